@@ -1,0 +1,34 @@
+"""Reinforcement learning for language models that call functions."""
+
+from callgrove import envs, rewards
+from callgrove.algorithms import advantages, losses
+from callgrove.config import Config
+from callgrove.envs import shortlist
+from callgrove.errors import CallgroveError, InputError
+from callgrove.loops.rl import train
+from callgrove.protocols import Context, LossInputs
+from callgrove.records import Episode, Example, Group, Reply, Reward, Task, ToolCall, Turn
+from callgrove.run.run import Run
+
+__all__ = [
+    "CallgroveError",
+    "Config",
+    "Context",
+    "Episode",
+    "Example",
+    "Group",
+    "InputError",
+    "LossInputs",
+    "Reply",
+    "Reward",
+    "Run",
+    "Task",
+    "ToolCall",
+    "Turn",
+    "advantages",
+    "envs",
+    "losses",
+    "rewards",
+    "shortlist",
+    "train",
+]

@@ -1,0 +1,3 @@
+from callgrove.cli import app
+
+app(prog_name="callgrove")

@@ -1,0 +1,1 @@
+"""Advantages and losses: plain functions to use, or to copy and change."""

@@ -1,0 +1,1 @@
+"""Chat templates, tool prompts and the parsing of calls."""

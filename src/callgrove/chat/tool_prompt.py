@@ -1,0 +1,71 @@
+"""Tools for a model whose chat template has none: they are listed, and called, as in Python.
+
+That form takes about half the tokens of JSON, and small models already know it.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from callgrove.chat.messages import as_call
+from callgrove.records import Message, Tool
+
+_TYPES = {
+    "string": "str",
+    "integer": "int",
+    "number": "float",
+    "boolean": "bool",
+    "array": "list",
+    "object": "dict",
+}
+# A small model never tries the form, and so cannot be rewarded for it, until it has seen it.
+_EXAMPLE: list[Message] = [
+    {"role": "user", "content": "Set a timer called tea for 4 minutes."},
+    {"role": "assistant", "content": 'set_timer(label="tea", minutes=4)'},
+]
+
+
+def with_tool_prompt(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """The conversation in system, user and assistant text alone."""
+    plain = [_plain(message) for message in messages]
+    if not tools:
+        return plain
+    system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
+    listing = "\n".join(_describe(tool["function"]) for tool in tools)
+    system.append(f"Functions:\n{listing}\nReply with a function call if one fits.")
+    example = [] if any(message.get("tool_calls") for message in messages) else _EXAMPLE
+    return [{"role": "system", "content": "\n\n".join(system)}, *example, *plain]
+
+
+def _plain(message: Message) -> Message:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"Result: {message['content']}"}
+    lines = [message["content"]] if message["content"] else []
+    for call in map(as_call, message.get("tool_calls", ())):
+        arguments = ", ".join(f"{key}={_json(value)}" for key, value in call.arguments.items())
+        lines.append(f"{call.name}({arguments})")
+    role = "system" if message["role"] == "developer" else message["role"]
+    return {"role": role, "content": "\n".join(lines)}
+
+
+def _describe(function: Mapping[str, Any]) -> str:
+    schema = function["parameters"]
+    arguments, notes = [], []
+    for key, details in (schema.get("properties") or {}).items():
+        kind = _TYPES.get(str(details.get("type")))
+        arguments.append(f"{key}: {kind or 'any'}")
+        # Whatever the signature cannot say (choices, items, defaults) is kept as JSON.
+        said = {"description", "type"} if kind else {"description"}
+        rest = {name: value for name, value in details.items() if name not in said}
+        note = [details.get("description"), _json(rest) if rest else None]
+        note.append(None if key in (schema.get("required") or ()) else "Optional.")
+        if any(note):
+            notes.append(f"  {key}: {' '.join(str(part) for part in note if part)}")
+    if rest := {k: v for k, v in schema.items() if k not in ("type", "properties", "required")}:
+        notes.append(f"  {_json(rest)}")
+    comment = f"  # {function['description']}" if function.get("description") else ""
+    return "\n".join([f"{function['name']}({', '.join(arguments)}){comment}", *notes])
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,18 @@
+"""The `callgrove` command."""
+
+import typer
+
+from callgrove.cli.evaluate import evaluate
+from callgrove.cli.score import score
+from callgrove.cli.train import train
+
+app = typer.Typer(
+    help="Reinforcement learning for language models that call functions.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("train")(train)
+app.command("eval")(evaluate)
+app.command("score")(score)

@@ -1,0 +1,56 @@
+"""What every command shares: its two output streams and its exit status."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from callgrove.errors import CallgroveError, InputError
+from callgrove.run.report import say
+from callgrove.run.storage import to_json
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")
+]
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"Warning: {record.getMessage()}")
+
+
+@contextmanager
+def command(as_json: bool) -> Iterator[dict[str, Any]]:
+    """Runs a command's body, which fills in the document that `--json` prints."""
+    logging.getLogger("callgrove").handlers = [_Warnings()]
+    document: dict[str, Any] = {}
+    try:
+        with _stdout_reserved() if as_json else redirect_stdout(sys.stdout):
+            yield document
+    except KeyboardInterrupt as stop:
+        say(str(stop) or "Stopped.")
+        raise typer.Exit(1) from None
+    except (CallgroveError, OSError) as error:
+        say(f"Error: {error}")
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    if as_json:
+        print(to_json(document))
+
+
+@contextmanager
+def _stdout_reserved() -> Iterator[None]:
+    """Whatever the user's functions or their subprocesses print goes to standard error."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)

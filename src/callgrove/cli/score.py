@@ -1,0 +1,68 @@
+"""`callgrove score`."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import typer
+
+from callgrove.cli.common import AsJson, Overrides, command
+from callgrove.config import Config
+from callgrove.data.replies import read_replies
+from callgrove.data.tasks import read_catalogue, read_tasks
+from callgrove.errors import InputError
+from callgrove.records import Episode, Task
+from callgrove.rollouts.scoring import Scorer
+from callgrove.run.functions import load_function
+from callgrove.run.report import printable
+from callgrove.run.settings import parse_overrides
+
+_log = logging.getLogger(__name__)
+
+
+def score(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A file of tasks.")],
+    replies: Annotated[
+        str, typer.Argument(metavar="REPLIES", help='Lines of {"id": ..., "reply": ...}.')
+    ],
+    overrides: Overrides = None,
+    reward: Annotated[str, typer.Option(help="A built-in name, or FILE.py:FUNCTION.")] = "calls",
+    as_json: AsJson = False,
+) -> None:
+    """Score replies that you already have. No model is loaded."""
+    with command(as_json) as document:
+        config = Config(reward=reward).updated(parse_overrides(overrides or []))
+        scorer = Scorer(load_function("reward", config.reward), config.limits.reward_seconds)
+        catalogue = read_catalogue(config.data.tools) if config.data.tools else None
+        tasks, _ = read_tasks(data, catalogue, skip_broken=config.data.skip_broken)
+        rows = read_replies(replies, tasks)
+        episodes = asyncio.run(_score_all(scorer, [(task, episode) for _, task, episode in rows]))
+        _check_unscored(episodes, config.limits.unscored)
+        document["scores"] = [
+            {"id": name, "reward": e.reward and e.reward.value, "correct": e.reward and e.reward.correct}
+            for (name, _, _), e in zip(rows, episodes, strict=True)
+        ]
+        if not as_json:
+            print("\n".join(map(_line, document["scores"])))
+
+
+async def _score_all(scorer: Scorer, pairs: Sequence[tuple[Task, Episode]]) -> list[Episode]:
+    return [await scorer.score(task, episode) for task, episode in pairs]
+
+
+def _check_unscored(episodes: Sequence[Episode], limit: float) -> None:
+    if failed := [episode for episode in episodes if episode.reward is None]:
+        message = (
+            f"{len(failed)} of {len(episodes)} replies could not be scored. "
+            f"The first is at {failed[0].id}:\n{failed[0].error}"
+        )
+        if len(failed) > limit * len(episodes):
+            raise InputError(message)
+        _log.warning("%s", message)
+
+
+def _line(entry: Mapping[str, object]) -> str:
+    value = "unscored" if entry["reward"] is None else f"{entry['reward']:.3f}"
+    mark = "" if entry["correct"] is None else "right" if entry["correct"] else "wrong"
+    return printable(f"{entry['id']}\t{value}\t{mark}")

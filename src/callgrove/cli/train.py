@@ -1,0 +1,54 @@
+"""`callgrove train`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import tomli_w
+import typer
+
+from callgrove.cli.common import AsJson, command
+from callgrove.config import Config
+from callgrove.loops import rl
+from callgrove.run.preview import first_prompt
+from callgrove.run.report import describe_data, say
+from callgrove.run.settings import parse_overrides
+from callgrove.run.setup import as_config, prepare, storable
+
+
+def train(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG] [KEY=VALUE]...",
+            help="A TOML or YAML file, then settings such as model=NAME data.train=FILE "
+            "reward=FILE.py:FUNCTION steps=100 out=FOLDER. --dry-run prints them all.",
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in `out`, or the newest in runs/.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the input and show a prompt; write nothing.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model. With no arguments: a small one, on the built-in task, on any laptop."""
+    with command(as_json) as document:
+        words = list(arguments or [])
+        file = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_file()) else None
+        config = as_config(file, parse_overrides(words))
+        if dry_run:
+            document |= _dry_run(config, resume)
+        else:
+            result = rl.train(config, resume=resume)
+            document |= vars(result) | {"out": str(result.out)}
+
+
+def _dry_run(config: Config, resume: bool) -> dict[str, Any]:
+    setup = prepare(config, resume=resume, loop=rl.LOOP)
+    prompt, tokens = first_prompt(setup)
+    settings = storable(setup.config)
+    say(f"{tomli_w.dumps(settings)}\nThe first prompt has {tokens} tokens:\n{prompt}")
+    say(f"{describe_data(setup.splits)}. Nothing was trained or written.")
+    planned = {"out": setup.config.out, "steps": setup.config.steps}
+    return planned | {"eval_before": None, "eval_after": None, "config": settings}

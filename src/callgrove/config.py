@@ -1,0 +1,194 @@
+"""The settings of a run: their types, defaults and meaning."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from callgrove.errors import InputError, suggest
+
+Text = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+Count = Annotated[int, Field(ge=1)]
+CountOrZero = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+FUNCTION_KEYS = ("rollout", "reward", "advantage", "loss")
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Function(BaseModel):
+    """A function, or its name, with its parameters as the other keys."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    use: str | Callable[..., Any] | None = None
+    """A built-in name, `file.py:name` or `module:name`. None is the default for its role."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"use": value} if value is None or isinstance(value, str) or callable(value) else value
+
+
+class Data(_Section):
+    train: Text | None = None
+    """A file of tasks. None is the built-in task."""
+    eval: Text | None = None
+    held_out: CountOrZero | None = None
+    """Tasks kept out of `train` when there is no `eval`. None is a tenth, at most 300."""
+    tools: Text | None = None
+    """A catalogue of tools that rows refer to by name."""
+    skip_broken: bool = False
+
+
+class Sampling(_Section):
+    max_tokens: Count = 256
+    max_prompt_tokens: Count | None = None
+    """None is whatever leaves room for the reply in the model's context."""
+    temperature: Positive = 1.0
+    cache_tokens: Count = 16384
+
+
+class Optim(_Section):
+    lr: Positive | None = None
+    """None is chosen from the model's size, and stored with the run."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup: CountOrZero = 0
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    """0 turns clipping off."""
+    betas: tuple[Decay, Decay] = (0.9, 0.99)
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+
+
+class Lora(_Section):
+    rank: CountOrZero = 0
+    """0 trains all the weights."""
+    alpha: Count = 32
+    targets: list[str] | None = None
+    """Module names. None is every linear layer but the head."""
+
+
+class Checkpoint(_Section):
+    every: CountOrZero = 20
+    """0 saves only at the end and when interrupted."""
+    keep: Count = 2
+    keep_weights: CountOrZero = 0
+    """How many older checkpoints stay as weights alone."""
+
+
+class Eval(_Section):
+    every: CountOrZero | None = None
+    """None evaluates before and after training; 0 never does."""
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+
+
+class Limits(_Section):
+    rollout_seconds: Positive = 600.0
+    """For an episode's own code. Time spent waiting for the model does not count."""
+    reward_seconds: Positive = 60.0
+    turns: Count = 100
+    unscored: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The share of recent episodes that may be unscored before the run stops."""
+    logprob_gap: Positive | None = None
+    """The largest mean gap between sampler and learner. None is 0.01 in fp32, 0.1 in bf16."""
+
+
+class Config(_Section):
+    """All the settings of a run. Sections can be given as dicts, and `data` as a path."""
+
+    model: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    algorithm: Literal["grpo"] = "grpo"
+    rollout: Function = Function()
+    reward: Function = Function()
+    advantage: Function = Function()
+    loss: Function = Function()
+    steps: Count = 100
+    tasks_per_step: Count = 8
+    group_size: Count = 8
+    seed: CountOrZero = 0
+    out: Text | None = None
+    """The run folder. None is a new one under `runs/`."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    tree: bool = True
+    micro_batch_tokens: Count | None = None
+    """None is 1,024 on a CPU and 4,096 elsewhere, and is stored with the run."""
+    data: Data = Data()
+    sampling: Sampling = Sampling()
+    optim: Optim = Optim()
+    lora: Lora = Lora()
+    checkpoint: Checkpoint = Checkpoint()
+    eval: Eval = Eval()
+    limits: Limits = Limits()
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**long_form(settings))
+        except ValidationError as error:
+            problems = dict.fromkeys(_explain(problem) for problem in error.errors())
+            raise InputError("\n".join(problems)) from None
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were given, as opposed to left at their defaults."""
+        return _as_dict(self)
+
+    def updated(self, settings: Mapping[str, Any]) -> "Config":
+        return Config(**merge(self.given(), settings))
+
+
+def long_form(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Spell out `data="file"` and `reward=function` as the tables that they stand for."""
+    result = dict(settings)
+    if isinstance(result.get("data"), str | Path):
+        result["data"] = {"train": result["data"]}
+    for key in FUNCTION_KEYS:
+        if isinstance(result.get(key), str) or callable(result.get(key)):
+            result[key] = {"use": result[key]}
+    return result
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = long_form(base)
+    for key, value in long_form(changes).items():
+        old = merged.get(key)
+        if isinstance(old, Mapping) and isinstance(value, Mapping):
+            # One function's parameters mean nothing to another.
+            replaced = "use" in old and value.get("use", old["use"]) != old["use"]
+            value = dict(value) if replaced else {**old, **value}
+        merged[key] = value
+    return merged
+
+
+def keys() -> list[str]:
+    """Every setting's dotted name."""
+    names = []
+    for name, field in Config.model_fields.items():
+        section = isinstance(field.default, _Section)
+        inner = type(field.default).model_fields if section else ()
+        names += [f"{name}.{key}" for key in inner] or [name]
+    return names
+
+
+def _as_dict(section: BaseModel) -> dict[str, Any]:
+    given = {key: value for key, value in section if key in section.model_fields_set}
+    return {k: _as_dict(v) if isinstance(v, BaseModel) else v for k, v in given.items()}
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in problem["loc"][:2])
+    value = problem["input"]
+    if problem["type"] == "extra_forbidden":
+        if isinstance(value, Mapping) and value:
+            key = f"{key}.{next(iter(value))}"
+        elsewhere = [known for known in keys() if known.split(".")[-1] == key.split(".")[-1]]
+        hint = f"Did you mean {elsewhere[0]!r}?" if len(elsewhere) == 1 else suggest(key, keys())
+        return f"Unknown setting {key!r}. {hint}"
+    if problem["type"] == "model_type" and key not in FUNCTION_KEYS:
+        inner = [known for known in keys() if known.startswith(f"{key}.")]
+        return f"{key} is a section, not a value. Set one of: {', '.join(inner)}."
+    return f"{key}={value!r} is not valid. {problem['msg']}."

@@ -1,0 +1,43 @@
+"""The errors that callgrove raises on purpose. Each message names the cause and the fix."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class CallgroveError(Exception):
+    """The run cannot go on, and the message says why. Commands exit with status 1."""
+
+
+class InputError(CallgroveError):
+    """The user's settings, data or functions are wrong. Commands exit with status 2."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """The run was asked to stop, and has saved what it had finished."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or lists the choices if none is near."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    if not choices:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
+
+
+def describe(error: BaseException) -> str:
+    """An exception from the user's code, with their frames and none of ours."""
+    if isinstance(error, CallgroveError):
+        return str(error)
+    hidden = (Path(__file__).parent, Path(traceback.__file__).parent / "asyncio")
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith("<frozen")
+        and not any(Path(frame.filename).is_relative_to(folder) for folder in hidden)
+    ]
+    summary = "".join(traceback.format_exception_only(error))
+    return (summary + "".join(traceback.format_list(frames))).rstrip()

@@ -1,0 +1,1 @@
+"""The learner: scores turns on the token tree, and steps the weights."""

@@ -1,0 +1,92 @@
+"""Show a loss its inputs, and normalise what it gives over the whole step."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from callgrove.errors import InputError, describe
+from callgrove.learning.scoring import Scores
+from callgrove.protocols import Loss, LossInputs
+from callgrove.records import Example
+
+
+class Objective:
+    """The loss of one optimiser step, summed over its micro-batches."""
+
+    def __init__(self, loss: Loss, examples: Sequence[Example]) -> None:
+        self._loss = loss
+        # By the number of dimensions that a value has: per example, or per token.
+        self._counts = {1: len(examples), 2: sum(example.tokens for example in examples)}
+        self._total = 0.0
+        self._sums: dict[str, float] = defaultdict(float)
+        self._seen: dict[str, int] = defaultdict(int)
+
+    def add(self, examples: Sequence[Example], scores: Scores) -> Tensor:
+        """These examples' share of the step's loss."""
+        inputs = _inputs(examples, scores)
+        try:
+            output = self._loss(inputs)
+        except Exception as error:
+            raise InputError(f"The loss raised {describe(error)}") from error
+        values, metrics = output if isinstance(output, tuple) else (output, {})
+        share = _real("The loss", values, inputs.mask).sum() / self._counts[values.ndim]
+        if not share.requires_grad:
+            raise InputError(
+                "The loss has no gradient, so nothing would be learned. "
+                "Compute it from inputs.logprobs."
+            )
+        self._total += share.item()
+        for name, metric in {"entropy": inputs.entropy, **metrics}.items():
+            real = _real(f"The loss's metric {name!r}", metric, inputs.mask)
+            self._sums[name] += real.detach().float().sum().item()
+            self._seen[name] += len(real)
+        return share
+
+    def metrics(self) -> dict[str, float]:
+        """The loss, and the mean of each metric over what was computed."""
+        means = {name: total / self._seen[name] for name, total in self._sums.items()}
+        return {**means, "loss": self._total}
+
+
+def _real(subject: str, values: object, mask_BT: Tensor) -> Tensor:
+    """The values without padding. Indexing drops a NaN there, which multiplying would not."""
+    if isinstance(values, Tensor) and values.shape == mask_BT.shape:
+        return values[mask_BT]
+    if isinstance(values, Tensor) and values.shape == mask_BT.shape[:1]:
+        return values
+    got = f"shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
+    raise InputError(
+        f"{subject} must be a tensor with a value per token {list(mask_BT.shape)} or per example "
+        f"{list(mask_BT.shape[:1])}, but it is {got}. Leave out the mean: the learner averages "
+        "over the whole step, so that the gradient does not depend on micro-batches."
+    )
+
+
+def _inputs(examples: Sequence[Example], scores: Scores) -> LossInputs:
+    turns = [turn for example in examples for turn in example.turns]
+    lengths = [example.tokens for example in examples]
+
+    def padded(values_E: Tensor) -> Tensor:
+        return pad_sequence(list(values_E.split(lengths)), batch_first=True)
+
+    def joined(parts: Iterable[Sequence[float]]) -> Tensor:
+        return padded(scores.logprobs_E.new_tensor([value for part in parts for value in part]))
+
+    logprobs_BT = padded(scores.logprobs_E)
+    # Turns have no old scores when the weights have not changed since the batch began.
+    old = [turn.old_logprobs for turn in turns if turn.old_logprobs is not None]
+    reference = [turn.reference_logprobs for turn in turns if turn.reference_logprobs is not None]
+    numbers = ([n] * len(t.sampled_ids) for e in examples for n, t in enumerate(e.turns))
+    return LossInputs(
+        logprobs=logprobs_BT,
+        old_logprobs=joined(old) if len(old) == len(turns) else logprobs_BT.detach(),
+        sampler_logprobs=joined(turn.logprobs for turn in turns),
+        advantages=joined(example.advantages for example in examples),
+        entropy=padded(scores.entropy_E),
+        mask=padded(torch.ones_like(scores.logprobs_E, dtype=torch.bool)),
+        turn=joined(numbers).long(),
+        _reference_logprobs=joined(reference) if len(reference) == len(turns) else None,
+    )

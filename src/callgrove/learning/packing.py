@@ -1,0 +1,34 @@
+"""Cut a batch into micro-batches under a token budget."""
+
+from collections.abc import Sequence
+
+from callgrove.learning.scoring import input_ids
+from callgrove.records import Turn
+from callgrove.tree.trie import Ids, build_tree, shared_prefix
+
+
+def pack(units: Sequence[Sequence[Turn]], budget: int, *, on_tree: bool) -> list[list[int]]:
+    """Indices of `units`, which are never split, with those that share tokens side by side."""
+    sequences = [[input_ids(turn) for turn in unit] for unit in units]
+    batches: list[list[int]] = []
+    previous: list[Ids] = []
+    room = 0
+    for index in sorted(range(len(units)), key=lambda i: sequences[i][0].tobytes()):
+        unit = sequences[index]
+        alone = size(unit, on_tree=on_tree)
+        # What it shares with its neighbour alone, so this never underestimates the tree.
+        shared = max((shared_prefix(unit[0], ids) for ids in previous), default=0) * on_tree
+        if batches and alone - shared <= room:
+            batches[-1].append(index)
+            room -= alone - shared
+        else:
+            batches.append([index])
+            # A long prompt must not be computed again for each of its samples.
+            room = max(budget - alone, budget // 4 * on_tree)
+        previous = unit
+    return batches
+
+
+def size(sequences: Sequence[Ids], *, on_tree: bool) -> int:
+    """How many tokens the model computes for these sequences."""
+    return len(build_tree(sequences).tokens) if on_tree else sum(map(len, sequences))

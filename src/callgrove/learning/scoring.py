@@ -1,0 +1,98 @@
+"""Log-probabilities of sampled ids. E: entries (one per sampled id), R: rows, V: vocabulary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from callgrove.models.model import Model
+from callgrove.records import Turn
+from callgrove.tree.attention import tree_layout
+from callgrove.tree.trie import Ids, build_tree
+
+LOGITS_PER_CHUNK = 2**23
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Values for every sampled id of some turns, one turn after another."""
+
+    logprobs_E: Tensor
+    entropy_E: Tensor
+    computed: int
+    """How many tokens went through the model."""
+
+
+def input_ids(turn: Turn) -> Ids:
+    """What the model reads to score a turn. The last sampled id predicts nothing."""
+    return np.array(turn.prompt_ids + turn.sampled_ids[:-1], np.int64)
+
+
+def score_turns(model: Model, turns: Sequence[Turn], *, entropy_gradient: bool = False) -> Scores:
+    return (_score_tree if model.on_tree else _score_flat)(model, turns, entropy_gradient)
+
+
+def join(parts: Sequence[Scores]) -> Scores:
+    return Scores(
+        torch.cat([part.logprobs_E for part in parts]),
+        torch.cat([part.entropy_E for part in parts]),
+        sum(part.computed for part in parts),
+    )
+
+
+def _score_flat(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> Scores:
+    parts = []
+    for turn in turns:
+        ids, targets_E = input_ids(turn), model.tensor(np.array(turn.sampled_ids, np.int64))
+        logits_EV, _ = model.flat_logits(ids, len(targets_E))
+        rows_E = torch.arange(len(targets_E), device=model.device)
+        picked = _pick(logits_EV / turn.temperature, rows_E, targets_E, entropy_gradient)
+        parts.append(Scores(*picked, len(ids)))
+    return join(parts)
+
+
+def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> Scores:
+    tree = build_tree([input_ids(turn) for turn in turns])
+    hidden_ND = model.tree_hidden(tree.tokens, tree.positions, tree_layout(tree, model.device))
+
+    # An entry is (parent node, target id). Entries with one node and temperature share logits.
+    counts = [len(turn.sampled_ids) for turn in turns]
+    nodes_E = np.concatenate([path[-n:] for path, n in zip(tree.paths, counts, strict=True)])
+    temperatures_E = np.repeat([turn.temperature for turn in turns], counts)
+    targets_E = np.array([token for turn in turns for token in turn.sampled_ids], np.int64)
+    _, first_R, rows_E = np.unique(
+        np.stack([nodes_E, temperatures_E]), axis=1, return_index=True, return_inverse=True
+    )
+    hidden_RD = hidden_ND[model.tensor(nodes_E[first_R])]
+    temperatures_R = model.tensor(temperatures_E[first_R].astype(np.float32))
+
+    def chunk(start: int, stop: int, entries: Ids, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        logits = model.head(hidden) / temperatures_R[start:stop, None]
+        rows, targets = model.tensor(rows_E[entries] - start), model.tensor(targets_E[entries])
+        return _pick(logits, rows, targets, entropy_gradient)
+
+    size = max(1, LOGITS_PER_CHUNK // model.network.get_output_embeddings().weight.shape[0])
+    order, results = [], []
+    for index, hidden in enumerate(hidden_RD.split(size)):
+        start, stop = index * size, (index + 1) * size
+        order.append(np.flatnonzero((rows_E >= start) & (rows_E < stop)))
+        compute = partial(chunk, start, stop, order[-1])
+        # All chunks but the last are computed again in the backward pass, and not kept.
+        keep = stop >= len(hidden_RD) or not torch.is_grad_enabled()
+        results.append(compute(hidden) if keep else checkpoint(compute, hidden, use_reentrant=False))
+    restore_E = model.tensor(np.argsort(np.concatenate(order)))
+    logprobs_E, entropy_E = (torch.cat(values)[restore_E] for values in zip(*results, strict=True))
+    return Scores(logprobs_E, entropy_E, len(tree.tokens))
+
+
+def _pick(
+    logits_RV: Tensor, rows_E: Tensor, targets_E: Tensor, entropy_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    logprobs_RV = logits_RV.log_softmax(-1)
+    source_RV = logprobs_RV if entropy_gradient else logprobs_RV.detach()
+    entropy_R = -(source_RV.exp() * source_RV).sum(-1)
+    return logprobs_RV[rows_E, targets_E], entropy_R[rows_E]

@@ -1,0 +1,1 @@
+"""Training loops, written with the public calls of `Run` alone."""

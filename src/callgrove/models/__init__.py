@@ -1,0 +1,1 @@
+"""Unmodified transformers models: finding, loading and running them."""

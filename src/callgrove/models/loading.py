@@ -1,0 +1,138 @@
+"""Load tokenizers and weights, add LoRA, and write the result back."""
+
+import copy
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from callgrove.config import Config
+from callgrove.errors import InputError
+from callgrove.models.devices import pick_device, pick_dtype
+from callgrove.models.model import Model
+from callgrove.models.probe import switch_to_tree
+
+
+def load_tokenizer(name: str) -> Any:
+    if (base := _base_of_adapter(name)) and not (Path(name) / "tokenizer_config.json").exists():
+        return load_tokenizer(base)
+    return _load(transformers.AutoTokenizer.from_pretrained, name)
+
+
+def load_architecture(name: str) -> Any:
+    """The model's config, without its weights."""
+    if base := _base_of_adapter(name):
+        return load_architecture(base)
+    return _load(transformers.AutoConfig.from_pretrained, name)
+
+
+def load_end_ids(name: str) -> list[int]:
+    """The end-of-text ids that the model's own files list."""
+    if base := _base_of_adapter(name):
+        return load_end_ids(base)
+    configs = [load_architecture(name).get_text_config()]
+    try:
+        configs.append(transformers.GenerationConfig.from_pretrained(name))
+    except OSError:
+        pass  # The file is optional.
+    ids: list[int] = []
+    for config in configs:
+        listed = getattr(config, "eos_token_id", None)
+        ids += [listed] if isinstance(listed, int) else listed or []
+    return ids
+
+
+def load_model(config: Config, *, trainable: bool, checkpoint: Path | None = None) -> Model:
+    """The run's initial policy, or the one that a checkpoint of the run holds."""
+    device = pick_device(config.device)
+    dtype = pick_dtype(config.precision, device)
+    lora = trainable and config.lora.rank > 0
+    source = str(checkpoint) if checkpoint and not lora else config.model
+    # Small updates vanish in bf16, so whatever is trained stays in fp32.
+    network = _load_network(source, torch.float32 if trainable and not lora else dtype)
+    model = Model(network, dtype, flat_reason="tree=false")
+    if lora:
+        model.adapter = _add_lora(network, config, checkpoint)
+    else:
+        network.requires_grad_(trainable)
+    # Dropout stays off for good: the learner must score the distribution that was sampled.
+    network.to(device).eval()
+    if config.tree:
+        switch_to_tree(model)
+    return model
+
+
+def save_model(model: Model, folder: Path, *, merge: bool = False) -> None:
+    """Write what was trained: the whole model, the adapter alone, or the two merged."""
+    if model.adapter is None:
+        model.network.save_pretrained(folder)
+    elif merge:
+        copy.deepcopy(model.adapter).float().merge_and_unload().save_pretrained(folder)
+    else:
+        model.adapter.save_pretrained(folder, save_embedding_layers=False)
+
+
+def is_adapter(name: str) -> bool:
+    return (Path(name) / "adapter_config.json").is_file()
+
+
+def _base_of_adapter(name: str) -> str | None:
+    if not is_adapter(name):
+        return None
+    settings = json.loads((Path(name) / "adapter_config.json").read_text(encoding="utf-8"))
+    return str(settings["base_model_name_or_path"])
+
+
+def _load_network(name: str, dtype: torch.dtype) -> Any:
+    if base := _base_of_adapter(name):
+        from peft import PeftModel
+
+        # Merged, so that the reference is this policy and not the base beneath it.
+        adapted = PeftModel.from_pretrained(_load_network(base, torch.float32), name)
+        network = adapted.merge_and_unload().to(dtype)
+        network.name_or_path = name
+        return network
+    loader = transformers.AutoModelForCausalLM.from_pretrained
+    network, report = _load(loader, name, dtype=dtype, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"The model {name!r} has no weights for {', '.join(missing[:3])}, so they would be "
+            "random. Use a complete causal language model."
+        )
+    return network
+
+
+def _add_lora(network: Any, config: Config, checkpoint: Path | None) -> Any:
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    if checkpoint:
+        return PeftModel.from_pretrained(network, checkpoint, is_trainable=True)
+    settings = LoraConfig(
+        r=config.lora.rank,
+        lora_alpha=config.lora.alpha,
+        target_modules=config.lora.targets or "all-linear",
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(config.seed)
+        try:
+            return get_peft_model(network, settings)
+        except ValueError as error:
+            raise InputError(f"lora.targets does not fit this model: {error}") from None
+
+
+def _load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        return loader(name, trust_remote_code=False, **options)
+    except MemoryError:
+        raise
+    except Exception as error:  # The hub client and each file format raise their own types.
+        cause = str(error).strip().split("\n")[0]
+        raise InputError(
+            f"Cannot load the model {name!r}: {cause}\nGive a Hugging Face model name, a folder "
+            "with a model in it, or a run folder. A gated model needs `hf auth login`."
+        ) from None

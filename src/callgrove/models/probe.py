@@ -1,0 +1,70 @@
+"""Put a model on the token tree only if the tree computes what the model itself does."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from callgrove.models.model import Model
+from callgrove.tree.attention import TREE_ATTENTION, UnsupportedAttention, tree_layout
+from callgrove.tree.trie import build_tree
+
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+
+
+def switch_to_tree(model: Model) -> None:
+    """Switch tree attention on, or leave the model as it is and set its `flat_reason`."""
+    own_attention = model.network.config._attn_implementation
+    model.flat_reason = _ruled_out_by(model.network) or _probe(model)
+    if not model.on_tree:
+        model.network.set_attn_implementation(own_attention)
+
+
+def _ruled_out_by(network: Any) -> str | None:
+    """What a short probe could miss, found from the config."""
+    config = network.config.get_text_config()
+    layers = set(getattr(config, "layer_types", None) or ())
+    if others := layers - {"full_attention", "sliding_attention"}:
+        return f"it has {', '.join(sorted(others))} layers"
+    if getattr(network, "_is_stateful", False):
+        return "it has recurrent layers"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if settings.get("rope_type") in ("dynamic", "longrope"):
+            return "its position encoding depends on the sequence's length"
+    if not network.is_backend_compatible():
+        return "it does not use transformers' attention interface"
+    return None
+
+
+@torch.no_grad()
+def _probe(model: Model) -> str | None:
+    vocabulary = model.network.get_input_embeddings().num_embeddings
+    trunk, left, right = np.random.default_rng(0).integers(vocabulary, size=(3, 6))
+    sequences = [np.concatenate([trunk, left]), np.concatenate([trunk, right]), right]
+    flat = torch.cat([model.flat_logits(ids, len(ids))[0] for ids in sequences])
+
+    model.network.set_attn_implementation(TREE_ATTENTION)
+    tree = build_tree(sequences)
+    layout = tree_layout(tree, model.device)
+    try:
+        logits = model.head(model.tree_hidden(tree.tokens, tree.positions, layout))
+    except UnsupportedAttention as error:
+        return str(error)
+    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
+        return f"it failed on a small tree ({error})"
+    if layout.windows != _windows(model.network.config.get_text_config()):
+        return "its layers do not attend as its config says"
+    difference = logits[model.tensor(np.concatenate(tree.paths))] - flat
+    if not difference.norm() <= _TOLERANCE[model.dtype] * flat.norm():
+        return "on a small tree its logits differ from its own"
+    return None
+
+
+def _windows(config: Any) -> list[int | None]:
+    # A model that applies its window only through the mask would lose it on the tree.
+    window = getattr(config, "sliding_window", None)
+    layers = getattr(config, "layer_types", None)
+    if layers is None:
+        return [window] * int(config.num_hidden_layers)
+    return [window if layer == "sliding_attention" else None for layer in layers]

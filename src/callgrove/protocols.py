@@ -1,0 +1,140 @@
+"""The narrow interfaces between the user's functions, the loop and the hardware."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from callgrove.records import Episode, Example, FinishReason, Group, Message, Reply, Task, Tool, Turn
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Context(Protocol):
+    """What a rollout is given: the way to call the model. Each call is recorded as a turn."""
+
+    @property
+    def training(self) -> bool:
+        """False during evaluation."""
+
+    @property
+    def seed(self) -> int:
+        """For the environment's own randomness. The episodes of a group have the same one."""
+
+    async def chat(
+        self,
+        messages: Sequence[Message | Reply],
+        tools: Sequence[Tool] = (),
+        *,
+        role: str | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
+    ) -> Reply:
+        """Sample one reply. Training overrides `top_p`, `top_k` and a temperature of 0."""
+
+    def reward(self, reply: Reply, value: float, state: str | None = None) -> None:
+        """Reward one step. It is kept on the turn, and added to the episode's reward."""
+
+
+Rollout: TypeAlias = Callable[[Task, Context], Awaitable[Any]]
+"""Gives the episode's reward, or None to leave that to the reward function."""
+RewardFunction: TypeAlias = Callable[[Task, Episode], Any]
+"""Gives a number, a bool, a `Reward`, or None for unscored. It may be async."""
+Advantage: TypeAlias = Callable[[Sequence[Group]], Sequence[Example]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One reply to sample. Every setting is explicit: none comes from the model's defaults."""
+
+    prompt_ids: tuple[int, ...]
+    max_tokens: int
+    temperature: float
+    """0 is greedy."""
+    seed: int
+    stop_ids: frozenset[int] = frozenset()
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    versions: tuple[int, ...]
+    finish_reason: FinishReason
+
+
+class Sampler(Protocol):
+    async def generate(self, request: Request) -> Completion: ...
+
+    def publish(self, version: int) -> None:
+        """Take the learner's weights, and forget all that was computed with older ones."""
+
+    def release(self) -> None:
+        """Give back memory that the learner is about to need."""
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """Whole examples as tensors of shape [B, T]: B examples, T sampled tokens, padded with 0."""
+
+    logprobs: Tensor
+    """Under the current weights, with a gradient."""
+    old_logprobs: Tensor
+    """Under the weights before this batch's first update."""
+    sampler_logprobs: Tensor
+    advantages: Tensor
+    entropy: Tensor
+    mask: Tensor
+    """True on real tokens."""
+    turn: Tensor
+    """Which of the example's turns each token is in."""
+    _reference_logprobs: Tensor | None = None
+
+    @property
+    def reference_logprobs(self) -> Tensor:
+        """Under the run's initial weights."""
+        if self._reference_logprobs is None:
+            raise AttributeError("This loss declares Needs(reference=False) but reads it.")
+        return self._reference_logprobs
+
+
+Loss: TypeAlias = Callable[[LossInputs], "Tensor | tuple[Tensor, Mapping[str, Tensor]]"]
+"""Gives a value per token [B, T] or per example [B], and optionally metrics of those shapes."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a loss uses. The defaults skip nothing."""
+
+    reference: bool = True
+    entropy_gradient: bool = True
+    zero_advantages: bool = True
+    """False promises that an example whose advantages are all zero has no loss."""
+
+
+class Learner(Protocol):
+    version: int
+    """How many optimiser steps the weights have had."""
+
+    def score(self, turns: Sequence[Turn], *, reference: bool = False) -> list[tuple[float, ...]]:
+        """The log-probability of each sampled id."""
+
+    def accumulate(self, examples: Sequence[Example], loss: Loss, needs: Needs) -> dict[str, float]:
+        """Compute the gradient of the loss, normalised over all of `examples`; give metrics."""
+
+    def step(self, lr: float) -> dict[str, float]:
+        """Clip and apply that gradient, unless it is not finite; give metrics."""
+
+    def save_weights(self, folder: Path, *, merge: bool = False) -> None:
+        """Write a folder that transformers loads; with LoRA and no `merge`, one for peft."""
+
+    def save_optimizer(self, folder: Path) -> None: ...
+
+    def load_optimizer(self, folder: Path) -> None: ...

@@ -1,0 +1,167 @@
+"""The records that pass between layers: typed, immutable and free of torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = Mapping[str, Any]
+"""A chat message in OpenAI's shape."""
+Tool = Mapping[str, Any]
+"""A tool in OpenAI's shape: `{"type": "function", "function": {"name": ...}}`."""
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call to a function. Two calls are equal when their names and arguments are."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    id: str | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One problem. For function calling, `answer` is the list of expected calls."""
+
+    id: str
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    answer: Any = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The row's other columns."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What the model said. It can be appended to the messages of the next call."""
+
+    text: str
+    """Everything it wrote, calls included, without the stop token."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    content: str = ""
+    """The text outside the calls."""
+    parse_error: str | None = None
+    """Set when the text tries to make a call and is malformed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """One model call, stored as what it adds to the earlier turn that it continues."""
+
+    added_ids: tuple[int, ...]
+    """The prompt's ids after the parent's prompt and sampled ids."""
+    sampled_ids: tuple[int, ...]
+    """The only ids that ever carry a loss. They include the stop token."""
+    logprobs: tuple[float, ...] = ()
+    """The sampler's, from the whole vocabulary at `temperature` (at 1 when greedy)."""
+    versions: tuple[int, ...] = ()
+    """For each sampled id, how many updates the weights that sampled it had had."""
+    temperature: float = 1.0
+    finish_reason: FinishReason = "stop"
+    reply: Reply = Reply("")
+    added_messages: tuple[Message, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    parent: Turn | None = field(default=None, repr=False, compare=False)
+    index: int = 0
+    """Its place among the episode's calls."""
+    policy: str = "policy"
+    role: str | None = None
+    reward: float | None = None
+    state: str | None = None
+    old_logprobs: tuple[float, ...] | None = None
+    """The learner's before its update. `Run.score` fills in this and the reference's."""
+    reference_logprobs: tuple[float, ...] | None = None
+
+    @property
+    def prompt_ids(self) -> tuple[int, ...]:
+        ids: list[int] = []
+        for turn in self._ancestors():
+            ids += turn.added_ids + turn.sampled_ids
+        return (*ids, *self.added_ids)
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """The messages that the model was shown."""
+        lineage = [*self._ancestors(), self]
+        return tuple(message for turn in lineage for message in turn.added_messages)
+
+    def _ancestors(self) -> list[Turn]:
+        ancestors, turn = [], self.parent
+        while turn is not None:
+            ancestors.append(turn)
+            turn = turn.parent
+        return ancestors[::-1]
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A score to learn from and, apart from it, whether the episode counts as right."""
+
+    value: float
+    correct: bool | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """Logged as `reward/NAME`; they do not change `value`."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One run of a rollout. A reward of None means unscored, which is never the same as 0."""
+
+    id: str
+    turns: tuple[Turn, ...]
+    reward: Reward | None = None
+    error: str | None = None
+
+    @property
+    def reply(self) -> Reply:
+        """The model's last reply."""
+        return self.turns[-1].reply
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one task, which are compared with each other."""
+
+    task: Task
+    episodes: tuple[Episode, ...]
+    """The scored ones."""
+    unscored: tuple[Episode, ...] = ()
+
+    @property
+    def rewards(self) -> list[float]:
+        """The reward of each of `episodes`."""
+        return [episode.reward.value for episode in self.episodes if episode.reward is not None]
+
+
+@dataclass(frozen=True)
+class Example:
+    """What a loss must see whole: turns, with an advantage for each of their sampled ids."""
+
+    turns: tuple[Turn, ...]
+    advantages: tuple[float, ...]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(turn.sampled_ids) for turn in self.turns)
+
+    @classmethod
+    def of(cls, episode: Episode, advantage: float) -> Example:
+        """Give every id that the episode sampled the same advantage."""
+        tokens = sum(len(turn.sampled_ids) for turn in episode.turns)
+        return cls(episode.turns, (float(advantage),) * tokens)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The result on held-out tasks. Accuracy is None when the reward gives no `correct`."""
+
+    accuracy: float | None
+    reward: float
+    tasks: int
+    """How many were scored."""
+    interval: tuple[float, float] | None
+    """Wilson's 95% interval for the accuracy."""
+    unscored: int

@@ -1,0 +1,91 @@
+"""An event loop of our own for rollouts, so that a run also works inside a notebook's."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from callgrove.errors import InputError
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.1
+
+
+class Background(Executor):
+    """Runs coroutines on another thread. As an executor, runs work on the thread that waits.
+
+    That keeps all of torch on one thread, with one pool of workers and one allocator arena.
+    """
+
+    def __init__(self, stall_seconds: float) -> None:
+        self._stall_seconds = stall_seconds
+        self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, name="rollouts", daemon=True)
+        self._thread.start()
+
+    def wait(self, coroutine: Coroutine[Any, Any, T], poll: Callable[[], None]) -> T:
+        """The coroutine's result. `poll` is called meanwhile, and may raise to cancel it."""
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        future.add_done_callback(lambda _: self._work.put(lambda: None))
+        alive, asked = threading.Event(), 0.0
+        alive.set()
+        try:
+            while not future.done():
+                if alive.is_set():
+                    alive.clear()
+                    asked = time.monotonic()
+                    self._loop.call_soon_threadsafe(alive.set)
+                elif time.monotonic() - asked > self._stall_seconds:
+                    raise InputError(
+                        f"A rollout or async reward has run for {self._stall_seconds:g} s without "
+                        "an await, which holds up every episode. Move blocking work into `await "
+                        "asyncio.to_thread(...)`, or raise limits.rollout_seconds."
+                    )
+                with suppress(queue.Empty):
+                    self._work.get(timeout=_POLL_SECONDS)()
+                poll()
+            return future.result()
+        finally:
+            future.cancel()
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._work.put(partial(_resolve, future, partial(fn, *args, **kwargs)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join(timeout=2)
+
+    def _serve(self) -> None:
+        self._loop.run_forever()
+        if pending := asyncio.all_tasks(self._loop):
+            for task in pending:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(pending, timeout=1))
+        self._loop.close()
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a call that never returns does not stop Python from exiting."""
+    future: Future[T] = Future()
+    threading.Thread(target=_resolve, args=(future, function), daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _resolve(future: Future[T], function: Callable[[], T]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(function())
+    except (StopIteration, SystemExit) as error:  # Neither can pass through an event loop.
+        future.set_exception(RuntimeError(repr(error)).with_traceback(error.__traceback__))
+    except Exception as error:
+        future.set_exception(error)

@@ -1,0 +1,194 @@
+"""The context of one episode: it renders each call, samples it and records it as a turn."""
+
+import asyncio
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from callgrove.chat.messages import as_tool
+from callgrove.chat.template import ChatTemplate
+from callgrove.config import Config
+from callgrove.errors import InputError
+from callgrove.protocols import Request, Sampler
+from callgrove.records import Message, Reply, Tool, Turn
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What episodes talk to."""
+
+    sampler: Sampler
+    template: ChatTemplate
+    context_length: int | None
+
+
+def check_length(prompt: int, reply: int, config: Config, context_length: int | None) -> None:
+    """Refuse a prompt that is too long. Nothing is ever cut."""
+    limit = config.sampling.max_prompt_tokens
+    shorter = "Show fewer tools (rollout=shortlist rollout.k=8), shorten the messages"
+    if limit is not None and prompt > limit:
+        raise InputError(
+            f"The prompt has {prompt} tokens, over sampling.max_prompt_tokens={limit}. "
+            f"{shorter}, or raise the limit."
+        )
+    if context_length is not None and prompt + reply > context_length:
+        raise InputError(
+            f"The prompt has {prompt} tokens, so a reply of {reply} does not fit the model's "
+            f"context of {context_length}. {shorter}, or lower sampling.max_tokens."
+        )
+
+
+class EpisodeContext:
+    def __init__(
+        self,
+        policy: Policy,
+        config: Config,
+        *,
+        training: bool,
+        seed: int,
+        sample: int,
+        deadline: asyncio.Timeout,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.training = training
+        self.seed = seed
+        self.fault: Exception | None = None
+        """The sampler's failure, which is the run's and not the episode's."""
+        self._policy, self._config, self._sample = policy, config, sample
+        self._deadline, self._warn = deadline, warn
+        self._turns: dict[int, Turn] = {}
+        self._transcripts: dict[int, str] = {}
+        self._calls = self._sampling = 0
+        self._time_left = 0.0
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        return tuple(self._turns[index] for index in sorted(self._turns))
+
+    async def chat(
+        self,
+        messages: Sequence[Message | Reply],
+        tools: Sequence[Tool] = (),
+        *,
+        role: str | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
+    ) -> Reply:
+        template = self._policy.template
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InputError("ctx.chat takes a list of messages, each with a role and content.")
+        shown = tuple(map(template.message, messages))
+        offered = tuple(map(as_tool, tools or ()))
+        text = template.render(shown, offered)
+        parent, before, added = self._splice(shown, text)
+        index = self._next_call()
+        seed = derive_seed(self.seed, self._sample, index)
+        request = self._request(before + added, seed, max_tokens, temperature, top_p, top_k)
+        with self._clock_stopped():
+            try:
+                completion = await self._policy.sampler.generate(request)
+            except Exception as error:
+                self.fault = error
+                raise
+
+        spoken = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids
+        reply = template.parse(template.decode(spoken), offered)
+        self._transcripts[index] = text + template.decode(completion.ids)
+        self._turns[index] = Turn(
+            added_ids=added,
+            sampled_ids=completion.ids,
+            logprobs=completion.logprobs,
+            versions=completion.versions,
+            temperature=request.temperature,
+            finish_reason=completion.finish_reason,
+            reply=reply,
+            added_messages=shown[len(parent.messages) if parent else 0 :],
+            tools=parent.tools if parent and parent.tools == offered else offered,
+            parent=parent,
+            index=index,
+            role=role,
+        )
+        return reply
+
+    def reward(self, reply: Reply, value: float, state: str | None = None) -> None:
+        turn = next((turn for turn in self._turns.values() if turn.reply is reply), None)
+        if turn is None or not math.isfinite(value):
+            raise InputError("ctx.reward takes a reply from this ctx.chat, and a finite number.")
+        self._turns[turn.index] = replace(turn, reward=float(value), state=state)
+
+    def _next_call(self) -> int:
+        if self._calls == self._config.limits.turns:
+            raise InputError(
+                f"The rollout called the model more than limits.turns={self._calls} times. "
+                "End it sooner, or raise the limit."
+            )
+        self._calls += 1
+        return self._calls - 1
+
+    def _splice(
+        self, messages: tuple[Message, ...], text: str
+    ) -> tuple[Turn | None, tuple[int, ...], tuple[int, ...]]:
+        """The earlier turn that this prompt continues, that turn's stored ids, and the rest."""
+        encode = self._policy.template.encode
+        fresh = encode(text)
+        for turn in reversed(self.turns):
+            transcript = self._transcripts[turn.index]
+            if text.startswith(transcript) and messages[: len(turn.messages)] == turn.messages:
+                known = encode(transcript)
+                if fresh[: len(known)] == known:
+                    return turn, turn.prompt_ids + turn.sampled_ids, fresh[len(known) :]
+        return None, (), fresh
+
+    def _request(
+        self,
+        ids: tuple[int, ...],
+        seed: int,
+        max_tokens: int | None,
+        temperature: float | None,
+        top_p: float,
+        top_k: int,
+    ) -> Request:
+        config = self._config
+        default = config.sampling.temperature if self.training else config.eval.temperature
+        temperature = default if temperature is None else temperature
+        max_tokens = config.sampling.max_tokens if max_tokens is None else max_tokens
+        whole = isinstance(max_tokens, int) and isinstance(top_k, int)
+        if not (whole and max_tokens >= 1 and top_k >= 0 and temperature >= 0 and 0 < top_p <= 1):
+            raise InputError(
+                "ctx.chat needs whole numbers max_tokens >= 1 and top_k >= 0, temperature >= 0 and "
+                f"0 < top_p <= 1, but got {max_tokens=}, {top_k=}, {temperature=}, {top_p=}."
+            )
+        if self.training and (temperature == 0 or top_p < 1 or top_k):
+            self._warn(
+                "Training samples from the whole distribution that the learner scores, so the "
+                "rollout's top_p, top_k or temperature of 0 applies in evaluation only."
+            )
+            temperature, top_p, top_k = temperature or default, 1.0, 0
+        check_length(len(ids), max_tokens, config, self._policy.context_length)
+        stop_ids = self._policy.template.stop_ids
+        return Request(ids, max_tokens, temperature, seed, stop_ids, top_p, top_k)
+
+    @contextmanager
+    def _clock_stopped(self) -> Iterator[None]:
+        """Waiting in the sampler's queue is not the episode's fault."""
+        now = asyncio.get_running_loop().time
+        if (due := self._deadline.when()) is not None and not self._deadline.expired():
+            self._time_left = due - now()
+            self._deadline.reschedule(None)
+        self._sampling += 1
+        try:
+            yield
+        finally:
+            self._sampling -= 1
+            if not self._sampling:
+                # It may have expired, or the episode may have ended and left this call behind.
+                with suppress(RuntimeError):
+                    self._deadline.reschedule(now() + self._time_left)

@@ -1,0 +1,1 @@
+"""A run: its wiring, its folder, its checkpoints and its metrics."""

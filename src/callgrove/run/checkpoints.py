@@ -1,0 +1,121 @@
+"""Checkpoints, the final model, and the names `RUN`, `RUN@step` and `RUN@best`."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from callgrove.config import Checkpoint
+from callgrove.errors import InputError
+from callgrove.protocols import Learner
+from callgrove.run.folder import RunFolder
+from callgrove.run.storage import atomically, read_json, remove, to_json
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a run stands between two steps. Seeds and the schedule follow from it."""
+
+    step: int = 0
+    tasks_taken: int = 0
+    state: str = "{}"
+    """`Run.state`, as JSON."""
+
+
+class Checkpoints:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._root = folder.path / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self._root / f"step-{step:06d}"
+
+    def steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self._root.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def latest(self) -> Progress:
+        """That of the newest checkpoint that can be resumed, or the start."""
+        resumable = self._resumable()
+        if not resumable:
+            return Progress()
+        path = self.path(resumable[-1])
+        stored = read_json(path / "progress.json")
+        for name, size in stored.pop("sizes").items():
+            if not (path / name).is_file() or (path / name).stat().st_size != size:
+                raise InputError(
+                    f"{path / name} is missing or cut short. Restore it, or delete {path} to "
+                    "resume from the checkpoint before."
+                )
+        return Progress(**stored)
+
+    def save(self, progress: Progress, learner: Learner, tokenizer: Any) -> None:
+        if progress.step in self._resumable():
+            return
+        self._root.mkdir(exist_ok=True)
+        with atomically(self.path(progress.step)) as draft:
+            learner.save_weights(draft / "model")
+            tokenizer.save_pretrained(draft / "model")
+            learner.save_optimizer(draft)
+            files = (file for file in draft.rglob("*") if file.is_file())
+            sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
+            (draft / "progress.json").write_text(to_json({**vars(progress), "sizes": sizes}))
+
+    def prune(self, settings: Checkpoint) -> None:
+        whole = self._resumable()[-settings.keep :]
+        older = [step for step in self.steps() if step not in whole]
+        weights = {*older[::-1][: settings.keep_weights], self._folder.best_step()}
+        for step in older:
+            if step not in weights:
+                remove(self.path(step))
+                continue
+            remove(self.path(step) / "progress.json")  # First: it marks a checkpoint as whole.
+            for entry in list(self.path(step).iterdir()):
+                if entry.name != "model":
+                    remove(entry)
+
+    def export(self, step: int) -> None:
+        """Make `model/` from a checkpoint, sharing its large files where the disk allows."""
+        with atomically(self._folder.path / "model") as draft:
+            shutil.copytree(self.path(step) / "model", draft, copy_function=_link_or_copy)
+
+    def _resumable(self) -> list[int]:
+        return [step for step in self.steps() if (self.path(step) / "progress.json").exists()]
+
+
+def find_run(name: str) -> tuple[RunFolder, str] | None:
+    """The run that a model's name points into, and what follows its `@`."""
+    for path, label in ((name, ""), name.rpartition("@")[::2]):
+        if path and (folder := RunFolder(Path(path).expanduser())).exists:
+            return folder, label
+    return None
+
+
+def locate_model(name: str) -> str:
+    """A hub name as it is, and a folder or a run as the absolute path of its weights."""
+    if (found := find_run(name)) is None:
+        path = Path(name).expanduser()
+        if not path.exists() and (name.startswith(("/", ".", "~")) or "@" in name):
+            raise InputError(f"There is no model or run at {name}. Check the path.")
+        return str(path.resolve()) if path.exists() else name
+    folder, label = found
+    checkpoints, final = Checkpoints(folder), folder.path / "model"
+    if not label and folder.info()["status"] == "finished" and final.is_dir():
+        return str(final.resolve())
+    step = folder.best_step() if label == "best" else int(label) if label.isdecimal() else None
+    if step is not None and step in checkpoints.steps():
+        return str((checkpoints.path(step) / "model").resolve())
+    cause = f"has no checkpoint {label!r}" if label else "has no final model"
+    saved = ", ".join(f"{folder.path}@{step}" for step in checkpoints.steps())
+    fix = f"It has: {saved}." if saved else "It has no checkpoint: finish it with --resume."
+    raise InputError(f"The run {folder.path} {cause}. {fix}")
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    if source.endswith(".safetensors"):
+        try:
+            return os.link(source, target)
+        except OSError:
+            pass
+    shutil.copy2(source, target)

@@ -1,0 +1,150 @@
+"""The run folder: `run.json`, `config.toml`, `metrics.jsonl` and `episodes/`."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from callgrove.errors import InputError
+from callgrove.records import Episode, Evaluation, Group
+from callgrove.run.settings import read_settings
+from callgrove.run.storage import read_json, remove, to_json, write_text
+
+FORMAT = 1
+_PACKAGES = ("callgrove", "torch", "transformers", "peft")
+_log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._metrics = self.path / "metrics.jsonl"
+        self._lock = FileLock(self.path / ".lock", blocking=False, thread_local=False)
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def check_unused(self) -> None:
+        if self.exists:
+            raise InputError(
+                f"{self.path} already holds a run, and runs are never overwritten. Continue it "
+                "with --resume (in Python, resume=True), or choose another `out`."
+            )
+        nearest = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"out={self.path}: {nearest} is not a writable folder. Choose another.")
+        if nearest == self.path and any(not p.name.startswith(".") for p in self.path.iterdir()):
+            raise InputError(f"out={self.path} is not empty. Choose a new or an empty folder.")
+
+    def lock(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Stop it, or choose another `out`."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to out={self.path}: {error}. Choose another.") from None
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def info(self) -> dict[str, Any]:
+        info: dict[str, Any] = read_json(self.path / "run.json")
+        if info.get("format") != FORMAT:
+            raise InputError(
+                f"{self.path} is in run format {info.get('format')}, and this callgrove reads "
+                f"format {FORMAT}. Upgrade callgrove."
+            )
+        return info
+
+    def note(self, **facts: Any) -> None:
+        info = self.info() if self.exists else {"format": FORMAT, "functions": {}}
+        write_text(self.path / "run.json", to_json(info | facts, indent=2))
+
+    def settings(self) -> dict[str, Any]:
+        self.info()
+        return read_settings(self.path / "config.toml")
+
+    def begin(self, settings: Mapping[str, Any], step: int, **facts: Any) -> None:
+        """Start or continue from `step`, dropping what an earlier process logged past it."""
+        packages = {name: version(name) for name in _PACKAGES}
+        self.note(status="running", error=None, packages=packages, **facts)
+        write_text(self.path / "config.toml", tomli_w.dumps(settings))
+        kept = [line for line in self.metrics() if line["step"] <= step]
+        write_text(self._metrics, "".join(to_json(line) + "\n" for line in kept))
+        (self.path / "episodes").mkdir(exist_ok=True)
+        for file in self.path.glob("episodes/*-[0-9]*.jsonl"):
+            if int(file.stem.rpartition("-")[2]) > step:
+                file.unlink()
+        for leftover in list(self.path.glob("checkpoints/.step-*.partial")):
+            remove(leftover)
+
+    def record_function(self, role: str, name: str, source: str | None, step: int) -> None:
+        functions = self.info()["functions"]
+        history = functions.setdefault(role, [])
+        if any((entry["name"], entry["source"]) == (name, source) for entry in history):
+            return
+        if any(entry["name"] == name for entry in history):
+            _log.warning("The %s has been edited since the run began. Both are recorded.", role)
+        history.append({"name": name, "source": source, "first_step": step})
+        self.note(functions=functions)
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(to_json(line) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
+        try:
+            # What follows the last newline is nothing, or a line that a crash tore.
+            return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+        except ValueError as error:
+            raise InputError(f"{self._metrics} has a damaged line ({error}). Delete it.") from None
+
+    def log_evaluation(self, step: int, evaluation: Evaluation, groups: Sequence[Group]) -> None:
+        self.write_episodes("eval", step, groups)
+        self.log({"step": step, **{f"eval/{k}": v for k, v in vars(evaluation).items()}})
+
+    def evaluations(self) -> dict[int, Evaluation]:
+        keys = Evaluation.__dataclass_fields__
+        lines = (line for line in self.metrics() if "eval/tasks" in line)
+        return {line["step"]: Evaluation(*(line[f"eval/{k}"] for k in keys)) for line in lines}
+
+    def best_step(self) -> int | None:
+        """The trained step with the highest held-out accuracy, or else reward."""
+        scores = {s: (e.accuracy or 0, e.reward) for s, e in self.evaluations().items() if s}
+        return max(scores, key=scores.__getitem__, default=None)
+
+    def write_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
+        lines = (
+            to_json({"task": group.task.id, "answer": group.task.answer, **_stored(episode)}) + "\n"
+            for group in groups
+            for episode in (*group.episodes, *group.unscored)
+        )
+        write_text(self._episode_file(kind, step), "".join(lines))
+
+    def episodes(self, kind: str, step: int) -> list[dict[str, Any]]:
+        file = self._episode_file(kind, step)
+        return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+
+    def _episode_file(self, kind: str, step: int) -> Path:
+        return self.path / "episodes" / f"{kind}-{step:06d}.jsonl"
+
+
+def _stored(episode: Episode) -> dict[str, Any]:
+    turns = []
+    for turn in episode.turns:
+        stored = vars(turn) | {"parent": turn.parent.index if turn.parent else None}
+        if turn.parent and turn.parent.tools == turn.tools:
+            del stored["tools"]
+        turns.append({key: value for key, value in stored.items() if value is not None})
+    return vars(episode) | {"turns": turns}

@@ -1,0 +1,156 @@
+"""Find the functions that a config names, check them, and describe them for the record."""
+
+import functools
+import hashlib
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from callgrove import envs, rewards
+from callgrove.algorithms import advantages, losses
+from callgrove.config import Function
+from callgrove.errors import InputError, describe, suggest
+
+AnyFunction = Callable[..., Any]
+
+BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its default.
+    "rollout": {"single_turn": envs.single_turn, "shortlist": envs.shortlisted},
+    "reward": {"calls": rewards.calls},
+    "advantage": {"grpo": advantages.grpo},
+    "loss": {"clipped": losses.clipped},
+}
+FROM_PYTHON = "<python> "
+"""Starts the stored name of a function that was passed as an object, and cannot be found again."""
+_ARGUMENTS = {
+    "rollout": ("task", "ctx"),
+    "reward": ("task", "episode"),
+    "advantage": ("groups",),
+    "loss": ("inputs",),
+}
+
+
+def load_function(role: str, setting: Function) -> AnyFunction:
+    """The function, checked against its role, with its parameters bound."""
+    use = setting.use or next(iter(BUILT_IN[role]))
+    function = _find(role, use) if isinstance(use, str) else use
+    label = f"The {role} {name_of(role, use).removeprefix(FROM_PYTHON)}"
+    if role == "rollout" and not any(map(inspect.iscoroutinefunction, _layers(function))):
+        raise InputError(f"{label} must be an `async def`, since it awaits ctx.chat.")
+    signature, arguments = inspect.signature(function), _ARGUMENTS[role]
+    parameters = dict(setting.model_extra or {})
+    own = list(signature.parameters.values())[len(arguments) :]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
+        for key in parameters.keys() - {parameter.name for parameter in own}:
+            hint = suggest(key, [parameter.name for parameter in own])
+            raise InputError(f"{label} has no parameter {key!r} (set as {role}.{key}). {hint}")
+    try:
+        signature.bind(*arguments, **parameters)
+    except TypeError as error:
+        raise InputError(
+            f"{label} must take ({', '.join(arguments)}), but: {error}. "
+            f"Further parameters need a default, or a value set as {role}.NAME=VALUE."
+        ) from None
+    typed = {key: _typed(function, role, key, value) for key, value in parameters.items()}
+    return functools.partial(function, **typed) if typed else function
+
+
+def name_of(role: str, use: str | AnyFunction | None) -> str:
+    """What a stored config calls the function."""
+    if use is None:
+        return next(iter(BUILT_IN[role]))
+    if isinstance(use, str):
+        place, _, name = use.rpartition(":")
+        is_file = place.endswith(".py") and not use.startswith(FROM_PYTHON)
+        return f"{Path(place).expanduser().resolve()}:{name}" if is_file else use
+    built_in = (name for name, function in BUILT_IN[role].items() if function is use)
+    inner = _layers(use)[-2]
+    return next(built_in, FROM_PYTHON + getattr(inner, "__qualname__", type(inner).__name__))
+
+
+def source_of(function: AnyFunction) -> str | None:
+    """The source of the user's function; None for ours, or where Python has not kept it."""
+    inner = inspect.unwrap(_layers(function)[-2])
+    if str(getattr(inner, "__module__", "")).startswith("callgrove."):
+        return None
+    try:
+        return inspect.getsource(inner if inspect.isroutine(inner) else type(inner))
+    except (OSError, TypeError):
+        return None
+
+
+def _layers(function: Any) -> list[Any]:
+    """The function, what any partials around it hold, and last the innermost's `__call__`."""
+    if isinstance(function, functools.partial):
+        return [function, *_layers(function.func)]
+    return [function, type(function).__call__]
+
+
+def _find(role: str, use: str) -> AnyFunction:
+    if use in BUILT_IN[role]:
+        return BUILT_IN[role][use]
+    if use.startswith(FROM_PYTHON):
+        raise InputError(
+            f"This run's {role} was the Python object {use.removeprefix(FROM_PYTHON)}. Name it "
+            f"again as {role}=FILE.py:FUNCTION, or pass it again from Python."
+        )
+    place, _, name = use.rpartition(":")
+    if not place or not name.isidentifier():
+        raise InputError(
+            f"{role}={use} is not built in. {suggest(use, BUILT_IN[role])} "
+            f"Name your own as {role}=FILE.py:FUNCTION or {role}=MODULE:FUNCTION."
+        )
+    if place.endswith(".py") and not Path(place).expanduser().is_file():
+        raise InputError(f"{role}={use}: the file {place} does not exist. Check the path.")
+    try:
+        module = _import(place)
+    except Exception as error:
+        raise InputError(f"{role}={use}: importing {place} raised {describe(error)}") from None
+    function: AnyFunction | None = getattr(module, name, None)
+    if not callable(function):
+        names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise InputError(f"{role}={use}: {place} has no function {name!r}. {suggest(name, names)}")
+    return function
+
+
+def _import(place: str) -> ModuleType:
+    file = Path(place).expanduser().resolve() if place.endswith(".py") else None
+    folder = str(file.parent if file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)  # For the file's own imports of its siblings.
+    if file is None:
+        return importlib.import_module(place)
+    # Named by content, so that one file is run once, and again after an edit in a notebook.
+    source = file.read_bytes()
+    name = f"{file.stem}_{hashlib.sha256(bytes(file) + source).hexdigest()[:8]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(file)
+        try:
+            exec(compile(source, file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _typed(function: AnyFunction, role: str, key: str, value: Any) -> Any:
+    """The value as the parameter's annotation wants it, where there is one that can be read."""
+    try:
+        annotation = inspect.signature(function).parameters[key].annotation
+        if isinstance(annotation, str):
+            annotation = eval(annotation, inspect.unwrap(_layers(function)[-2]).__globals__)
+        if annotation is inspect.Parameter.empty:
+            return value
+        adapter = TypeAdapter(annotation, config={"coerce_numbers_to_str": True})
+    except (KeyError, NameError, AttributeError, PydanticUserError):
+        return value
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"{role}.{key}={value!r} is not valid. {error.errors()[0]['msg']}.") from None

@@ -1,0 +1,79 @@
+"""Turn groups and updates into the numbers that are logged."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+from callgrove.algorithms.advantages import centred
+from callgrove.chat.messages import tool_name
+from callgrove.data.answers import AcceptedCall
+from callgrove.records import Episode, Evaluation, Group, ToolCall
+
+
+def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
+    everyone = [(g, episode) for g in groups for episode in (*g.episodes, *g.unscored)]
+    rewards = [episode.reward for _, episode in everyone if episode.reward]
+    turns = [turn for _, episode in everyone for turn in episode.turns]
+    series: dict[str, Iterable[float | None]] = {
+        f"reward/{name}": [reward.parts.get(name) for reward in rewards]
+        for name in {name: None for reward in rewards for name in reward.parts}
+    }
+    series |= {
+        "reward/mean": (reward.value for reward in rewards),
+        "reward/correct": (reward.correct for reward in rewards),
+        "groups/no_signal": (not (g.episodes and any(centred(g.rewards))) for g in groups),
+        "replies/tokens": (len(turn.sampled_ids) for turn in turns),
+        "replies/truncated": (turn.finish_reason == "length" for turn in turns),
+        "replies/malformed": (turn.reply.parse_error is not None for turn in turns),
+        "tools/expected_not_shown": (_hid_a_tool(group, episode) for group, episode in everyone),
+    }
+    present = {key: [v for v in values if v is not None] for key, values in series.items()}
+    return {
+        "reward/mean": math.nan,
+        **{key: fmean(values) for key, values in present.items() if values},
+        "episodes/scored": len(rewards),
+        "episodes/unscored": len(everyone) - len(rewards),
+        "groups/single": sum(len(group.episodes) == 1 for group in groups),
+    }
+
+
+def combine(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The metrics of several optimiser steps as those of one training step."""
+    series = defaultdict(list)
+    for update in updates:
+        for key, value in update.items():
+            series[key].append(value)
+    counts = ("tokens/", "updates/", "time/")
+    return {
+        key: sum(values) if key.startswith(counts) else (max if key.endswith("/max") else fmean)(values)
+        for key, values in series.items()
+    }
+
+
+def evaluation_of(groups: Sequence[Group]) -> Evaluation:
+    rewards = [e.reward for group in groups for e in group.episodes if e.reward]
+    marks = [reward.correct for reward in rewards]
+    # A reward that says `correct` only when it is must not reach 100% by leaving out the rest.
+    accuracy = fmean(map(bool, marks)) if any(mark is not None for mark in marks) else None
+    return Evaluation(
+        accuracy=accuracy,
+        reward=fmean(reward.value for reward in rewards) if rewards else math.nan,
+        tasks=len(rewards),
+        interval=None if accuracy is None else _wilson(accuracy, len(marks)),
+        unscored=sum(len(group.unscored) for group in groups),
+    )
+
+
+def _wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
+    centre = share + z * z / (2 * count)
+    margin = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
+    scale = 1 + z * z / count
+    return max(0.0, (centre - margin) / scale), min(1.0, (centre + margin) / scale)
+
+
+def _hid_a_tool(group: Group, episode: Episode) -> bool | None:
+    answer = group.task.answer if isinstance(group.task.answer, list) else []
+    expected = {call.name for call in answer if isinstance(call, ToolCall | AcceptedCall)}
+    shown = {tool_name(tool) for turn in episode.turns for tool in turn.tools}
+    return not expected <= shown if expected and episode.turns else None

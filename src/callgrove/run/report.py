@@ -1,0 +1,124 @@
+"""What a person sees while a run goes on. All of it goes to standard error."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from callgrove.config import Config
+from callgrove.data.splits import Splits
+from callgrove.records import Evaluation
+from callgrove.run.folder import RunFolder
+
+_RECENT_STEPS = 5
+_log = logging.getLogger(__name__)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Replies and data must not be able to drive the terminal."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def describe_data(splits: Splits) -> str:
+    skipped = f", {splits.skipped_rows} broken rows skipped" if splits.skipped_rows else ""
+    return f"{len(splits.train)} training tasks, {len(splits.held_out)} held out{skipped}"
+
+
+def describe_model(model: str, facts: Mapping[str, str | None]) -> str:
+    reason = facts["flat_reason"]
+    path = f"the flat path, which is slower ({reason})" if reason else "the token tree"
+    return f"{model} on {facts['device']} in {facts['precision']}, on {path}"
+
+
+def describe_evaluation(result: Evaluation) -> str:
+    text = f"reward {result.reward:.3f} on {result.tasks} tasks"
+    if result.accuracy is not None and result.interval is not None:
+        low, high = result.interval
+        text = f"accuracy {result.accuracy:.1%} (95%: {low:.1%} to {high:.1%}), {text}"
+    return text + (f"; {result.unscored} more could not be scored" if result.unscored else "")
+
+
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        say(f"{label}...")
+        yield lambda done: None
+        return
+    with Progress(console=console, transient=True, redirect_stdout=False) as progress:
+        bar = progress.add_task(label, total=total)
+        yield lambda done: progress.update(bar, completed=done)
+
+
+class StepPrinter:
+    """A line for each step, and a warning when the last few show that nothing can be learned."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._recent: list[Mapping[str, float]] = []
+        self._warned: set[str] = set()
+
+    def show(self, line: Mapping[str, float]) -> None:
+        self._recent = [*self._recent, line][-_RECENT_STEPS:]
+        step, total = int(line["step"]), self._config.steps
+        minutes, seconds = divmod(round(self._mean("time/step") * max(0, total - step)), 60)
+        parts = [f"step {step:>{len(str(total))}}/{total}"]
+        shown = {"reward/mean": "reward {:.3f}", "reward/correct": "correct {:4.0%}"}
+        parts += [form.format(line[key]) for key, form in shown.items() if key in line]
+        parts += [f"{line['time/step']:4.1f} s", f"{minutes}:{seconds:02d} left"]
+        if line.get("episodes/unscored"):
+            parts.append(f"{line['episodes/unscored']} unscored")
+        if line.get("tools/expected_not_shown"):
+            parts.append(f"expected tool not shown {line['tools/expected_not_shown']:.0%}")
+        say("  ".join(parts))
+        if len(self._recent) == min(_RECENT_STEPS, total):
+            self._warn()
+
+    def _warn(self) -> None:
+        warnings = {
+            "groups/no_signal": "groups have equal rewards throughout, which teaches nothing. If "
+            "the tasks are not already solved, give partial credit or use a stronger model",
+            "replies/truncated": "replies are cut off. Raise sampling.max_tokens, which is "
+            f"{self._config.sampling.max_tokens}",
+        }
+        for key, advice in warnings.items():
+            if self._mean(key) > 0.9 and key not in self._warned:
+                self._warned.add(key)
+                _log.warning("%.0f%% of recent %s.", 100 * self._mean(key), advice)
+
+    def _mean(self, key: str) -> float:
+        return fmean(line.get(key, 0.0) for line in self._recent)
+
+
+def show_result(folder: RunFolder, step: int) -> None:
+    evaluations = folder.evaluations()
+    if step and 0 in evaluations and step in evaluations:
+        _show_replies(folder.episodes("eval", 0), folder.episodes("eval", step))
+        say(f"\nHeld out, before: {describe_evaluation(evaluations[0])}")
+        say(f"Held out, after:  {describe_evaluation(evaluations[step])}")
+    say(f"The model is in {folder.path / 'model'}")
+
+
+def _show_replies(before: Sequence[Any], after: Sequence[Any]) -> None:
+    """The first few tasks, whatever became of them."""
+    pairs = [pair for pair in zip(before, after, strict=False) if all(e["reward"] for e in pair)]
+    for pair in pairs[:4]:
+        say(f"\n{_one_line(pair[0]['turns'][0]['added_messages'][-1]['content'])}")
+        for label, episode in zip(("before", "after"), pair, strict=True):
+            mark = {True: "right", False: "wrong", None: ""}[episode["reward"]["correct"]]
+            say(f"  {label:<6} {mark}  {_one_line(episode['turns'][-1]['reply']['text'])}")
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 110 else f"{line[:107]}..."

@@ -1,0 +1,330 @@
+"""`Run`: the calls that every training loop is made of."""
+
+import json
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from callgrove.config import FUNCTION_KEYS, Config, Function
+from callgrove.data.splits import take
+from callgrove.errors import CallgroveError, InputError, Interrupted, describe
+from callgrove.protocols import Loss, Rollout
+from callgrove.records import Evaluation, Example, Group, Task
+from callgrove.run import report
+from callgrove.run.checkpoints import Checkpoints, Progress
+from callgrove.run.evaluation import run_held_out
+from callgrove.run.functions import AnyFunction, load_function, name_of, source_of
+from callgrove.run.metrics import combine, describe_groups, evaluation_of
+from callgrove.run.setup import ConfigSource, as_config, prepare, storable
+from callgrove.run.stopping import StopRequest
+from callgrove.run.storage import atomically
+from callgrove.run.updating import Updater
+
+
+@dataclass(frozen=True)
+class Result:
+    out: Path
+    steps: int
+    eval_before: float | None
+    """Held-out accuracy, from 0 to 1."""
+    eval_after: float | None
+
+
+@dataclass
+class _Step:
+    """What the step in progress has gathered."""
+
+    version: int
+    tasks_taken: int
+    started: float = field(default_factory=time.perf_counter)
+    batches: int = 0
+    groups: list[Group] = field(default_factory=list)
+    work: list[dict[str, float]] = field(default_factory=list)
+    logged: dict[str, float] = field(default_factory=dict)
+    updated: bool = False
+    save: bool = False
+
+
+class Run:
+    """A training run, to be used in a `with` block, whose end writes `model/`.
+
+    `config` is a `Config`, a dict or a file, and `settings` override it. `on_step` is given each
+    step's metrics. `loop` names the loop, so that no other one resumes the run.
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource = None,
+        *,
+        resume: bool = False,
+        on_step: Callable[[dict[str, float]], object] | None = None,
+        loop: str = "own",
+        **settings: Any,
+    ) -> None:
+        setup = prepare(as_config(config, settings), resume=resume, loop=loop)
+        self.tasks: Sequence[Task] = setup.splits.train
+        self._held_out, self._folder = setup.splits.held_out, setup.folder
+        self._configured, self._rollout = setup.functions, setup.functions["rollout"]
+        self._checkpoints, self._on_step = Checkpoints(setup.folder), on_step
+        self._stop, self._looping, self._entered = StopRequest(), False, False
+        with ExitStack() as stack:
+            stack.callback(self._folder.unlock)
+            if resume:
+                self._folder.lock()
+            self._progress = self._checkpoints.latest()
+            self._load(setup.config, stack)
+            if not resume:
+                self._folder.lock()
+                self._folder.check_unused()
+            facts = {"loop": loop, "data_hash": setup.splits.digest(), **self._engine.facts}
+            self._folder.begin(storable(self.config), self.step, **facts)
+            self._resources = stack.pop_all()
+        for role in FUNCTION_KEYS:
+            self._record(role, getattr(self.config, role).use, self._configured[role])
+        self.state: dict[str, Any] = json.loads(self._progress.state)
+        """Your loop's own JSON values. They are saved with each checkpoint."""
+        self._evaluated = set(self._folder.evaluations())
+        self._printer = report.StepPrinter(self.config)
+        self._current = _Step(self._learner.version, self._progress.tasks_taken)
+        report.say(report.describe_model(self.config.model, self._engine.facts))
+        start = f"resuming {self._folder.path} after step {self.step}" if resume else None
+        report.say(f"{report.describe_data(setup.splits)}; {start or f'writing {self._folder.path}'}")
+
+    @property
+    def step(self) -> int:
+        """How many steps are finished."""
+        return self._progress.step
+
+    @property
+    def result(self) -> Result:
+        accuracies = {step: e.accuracy for step, e in self._folder.evaluations().items()}
+        return Result(self._folder.path, self.step, accuracies.get(0), accuracies.get(self.step))
+
+    def rollouts(self, rollout: Rollout | None = None) -> Iterator[list[Group]]:
+        """Each step's groups, on the next `tasks_per_step` tasks."""
+        self._rollout = self._function("rollout", rollout)
+        for _ in self.steps():
+            first = self._current.tasks_taken
+            self._current.tasks_taken += self.config.tasks_per_step
+            places = range(first, self._current.tasks_taken)
+            yield self.collect(rollout, take(self.tasks, self.config.seed, places))
+
+    def steps(self) -> Iterator[int]:
+        """The number of each remaining step. Between two, the run logs, evaluates and saves."""
+        self._looping = True
+        try:
+            while self.step < self.config.steps:
+                yield self.step + 1
+                self._end_step()
+        finally:
+            self._looping = False
+
+    def collect(self, rollout: Rollout | None, tasks: Sequence[Task]) -> list[Group]:
+        """Sample and score `group_size` episodes of each task. Evaluation uses this rollout too."""
+        self._check_open()
+        self._rollout = self._function("rollout", rollout)
+        self._evaluate_if_due()
+        current, started = self._current, time.perf_counter()
+        current.batches += 1
+        batch = f"{self.step + 1}.{current.batches}"
+        groups = self._engine.collector.collect(
+            self._rollout, tasks, batch=batch, poll=lambda done: self._check_stop()
+        )
+        current.groups += groups
+        current.work.append({"time/rollouts": time.perf_counter() - started})
+        return groups
+
+    def score(
+        self, groups: Sequence[Group], needs: Collection[Literal["old", "reference"]]
+    ) -> list[Group]:
+        """The groups with each turn's `old_logprobs` or `reference_logprobs` filled in."""
+        if isinstance(needs, str) or not set(needs) <= {"old", "reference"}:
+            raise InputError(f'run.score takes a list of "old" and "reference", not {needs!r}.')
+        turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
+        scored = iter(self._updater.score(turns, old="old" in needs, reference="reference" in needs))
+
+        def filled(group: Group) -> Group:
+            episodes = [replace(e, turns=tuple(next(scored) for _ in e.turns)) for e in group.episodes]
+            return replace(group, episodes=tuple(episodes))
+
+        return [filled(group) for group in groups]
+
+    def advantages(self, groups: Sequence[Group]) -> Sequence[Example]:
+        """Examples from the configured `advantage`."""
+        try:
+            examples: Sequence[Example] = self._configured["advantage"](groups)
+        except Exception as error:
+            raise InputError(f"The advantage function failed: {describe(error)}") from error
+        return examples
+
+    def update(
+        self,
+        examples: Sequence[Example],
+        loss: Loss | None = None,
+        *,
+        epochs: int = 1,
+        minibatches: int = 1,
+    ) -> dict[str, float]:
+        """Step the weights and give the metrics. Outside `steps` and `rollouts` it ends a step."""
+        self._check_open()
+        started, loss = time.perf_counter(), self._function("loss", loss)
+        results = self._updater.update(examples, loss, self.step + 1, epochs, minibatches)
+        self._current.work += [*results, {"time/update": time.perf_counter() - started}]
+        self._current.updated = True
+        if not self._looping:
+            self._end_step()
+        return combine(results)
+
+    def evaluate(self, tasks: Sequence[Task] | None = None) -> Evaluation:
+        """Score the current weights on these tasks, or on the held-out ones."""
+        return evaluation_of(self._run_held_out(self._held_out if tasks is None else tasks))
+
+    def log(self, metrics: dict[str, float]) -> None:
+        """Add numbers to this step's line of `metrics.jsonl`."""
+        self._current.logged |= {name: float(value) for name, value in metrics.items()}
+
+    def save(self) -> None:
+        """Write a checkpoint: now, or inside a loop when its step ends."""
+        if self._looping or self._current.updated:
+            self._current.save = True
+        else:
+            self._save()
+
+    def __enter__(self) -> Self:
+        self._entered = True
+        self._stop.listen()
+        self._resources.callback(self._stop.close)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._resources:
+            try:
+                if error is None:
+                    self._finish()
+            except BaseException as failure:
+                error = failure
+                raise
+            finally:
+                self._entered = False
+                if error is not None:
+                    self._abandon(error)
+
+    def _load(self, config: Config, stack: ExitStack) -> None:
+        from callgrove.run.engine import Engine  # Imports torch, so bad input is refused first.
+
+        checkpoint = self._checkpoints.path(self.step) if self.step else None
+        weights = checkpoint / "model" if checkpoint else None
+        self._engine = Engine(config, self._configured["reward"], trainable=True, weights=weights)
+        stack.callback(self._engine.close)
+        self.config = self._engine.completed_config()
+        self._learner, sampler = self._engine.make_learner(), self._engine.sampler
+        if checkpoint:
+            self._learner.load_optimizer(checkpoint)
+        sampler.publish(self._learner.version)
+        precision = str(self._engine.facts["precision"])
+        self._updater = Updater(self._learner, sampler, self.config, precision)
+
+    def _function(self, role: str, given: AnyFunction | None) -> AnyFunction:
+        if given is None:
+            return self._configured[role]
+        function = load_function(role, Function(use=given))
+        self._record(role, given, function)
+        return function
+
+    def _record(self, role: str, use: str | AnyFunction | None, function: AnyFunction) -> None:
+        self._folder.record_function(role, name_of(role, use), source_of(function), self.step + 1)
+
+    def _end_step(self) -> None:
+        current, step = self._current, self.step + 1
+        line = describe_groups(current.groups) if current.groups else {}
+        line |= combine(current.work) | {"time/step": time.perf_counter() - current.started}
+        line = {"step": step, **line, **{k: v for k, v in current.logged.items() if k != "step"}}
+        progress = Progress(step, current.tasks_taken, _as_json(self.state))
+        self._folder.write_episodes("step", step, current.groups)
+        self._folder.log(line)
+        self._progress, self._current = progress, _Step(self._learner.version, current.tasks_taken)
+        self._printer.show(line)
+        self._evaluate_if_due()
+        every = self.config.checkpoint.every
+        if current.save or (every and step % every == 0):
+            self._save()
+        if self._on_step:
+            self._on_step(line)
+        self._check_stop()
+        self._current.started = time.perf_counter()
+
+    def _evaluate_if_due(self, *, final: bool = False) -> None:
+        every, step = self.config.eval.every, self.step
+        due = final or step == 0 or (every and step % every == 0)
+        if not due or every == 0 or not self._held_out or step in self._evaluated:
+            return
+        groups = self._run_held_out(self._held_out)
+        self._folder.log_evaluation(step, evaluation := evaluation_of(groups), groups)
+        self._evaluated.add(step)
+        report.say(f"Held out at step {step}: {report.describe_evaluation(evaluation)}")
+        if step == self._folder.best_step():
+            self._save()
+
+    def _run_held_out(self, tasks: Sequence[Task]) -> list[Group]:
+        self._check_open()
+        started = time.perf_counter()
+        groups = run_held_out(self._engine.collector, self._rollout, tasks, self._check_stop)
+        # What evaluation leaves in the cache would change the rounding of the next batch.
+        self._engine.sampler.release()
+        self._current.started += time.perf_counter() - started
+        return groups
+
+    def _save(self) -> None:
+        self._checkpoints.save(self._progress, self._learner, self._engine.template.tokenizer)
+        self._checkpoints.prune(self.config.checkpoint)
+
+    def _finish(self) -> None:
+        if self._current.updated:  # The loop was left by `break`.
+            self._end_step()
+        self._save()
+        if self._engine.result_needs_merging:
+            with atomically(self._folder.path / "model") as draft:
+                self._learner.save_weights(draft, merge=True)
+                self._engine.template.tokenizer.save_pretrained(draft)
+        else:
+            self._checkpoints.export(self.step)
+        self._evaluate_if_due(final=True)
+        self._folder.note(status="finished", steps=self.step)
+        report.show_result(self._folder, self.step)
+
+    def _abandon(self, error: BaseException) -> None:
+        """Keep the finished steps, unless the weights may be part of the trouble."""
+        suspect = type(error) in (KeyboardInterrupt, CallgroveError) or isinstance(error, OSError)
+        if self.step and self._between_steps() and not suspect:
+            self._save()
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        self._folder.note(status=status, steps=self.step, error=describe(error))
+
+    def _between_steps(self) -> bool:
+        return self._learner.version == self._current.version
+
+    def _check_stop(self) -> None:
+        if self._stop.made and self._between_steps():
+            raise Interrupted(
+                f"Stopped after step {self.step}, and saved. To go on, add --resume "
+                f"out={self._folder.path} (in Python, resume=True)."
+            )
+
+    def _check_open(self) -> None:
+        if not self._entered:
+            raise InputError("Use a Run inside its block: `with callgrove.Run(...) as run:`.")
+
+
+def _as_json(state: dict[str, Any]) -> str:
+    try:
+        if json.loads(text := json.dumps(state)) == state:
+            return text
+    except (TypeError, ValueError):
+        pass
+    raise InputError(
+        "run.state would not come back the same from a checkpoint. Keep to JSON values: dicts "
+        "with text keys, lists, text, finite numbers, bools and None."
+    )

@@ -1,0 +1,1 @@
+"""The built-in sampler: continuous batching over a cache shaped as the token tree."""

@@ -1,0 +1,1 @@
+"""Shared tokens, computed once: the trie and the attention that follows it."""
