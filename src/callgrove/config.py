@@ -32,7 +32,9 @@ class Function(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _short_form(cls, value: Any) -> Any:
-        return {"use": value} if value is None or isinstance(value, str) or callable(value) else value
+        return (
+            {"use": value} if value is None or isinstance(value, str) or callable(value) else value
+        )
 
 
 class Data(_Section):

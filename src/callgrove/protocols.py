@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from callgrove.records import Episode, Example, FinishReason, Group, Message, Reply, Task, Tool, Turn
+from callgrove.records import (
+    Episode,
+    Example,
+    FinishReason,
+    Group,
+    Message,
+    Reply,
+    Task,
+    Tool,
+    Turn,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -33,8 +33,7 @@ def with_tool_prompt(messages: Sequence[Message], tools: Sequence[Tool]) -> list
     system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
     listing = "\n".join(_describe(tool["function"]) for tool in tools)
     system.append(f"Functions:\n{listing}\nReply with a function call if one fits.")
-    example = [] if any(message.get("tool_calls") for message in messages) else _EXAMPLE
-    return [{"role": "system", "content": "\n\n".join(system)}, *example, *plain]
+    return [{"role": "system", "content": "\n\n".join(system)}, *_EXAMPLE, *plain]
 
 
 def _plain(message: Message) -> Message:

@@ -40,7 +40,11 @@ def score(
         episodes = asyncio.run(_score_all(scorer, [(task, episode) for _, task, episode in rows]))
         _check_unscored(episodes, config.limits.unscored)
         document["scores"] = [
-            {"id": name, "reward": e.reward and e.reward.value, "correct": e.reward and e.reward.correct}
+            {
+                "id": name,
+                "reward": e.reward and e.reward.value,
+                "correct": e.reward and e.reward.correct,
+            }
             for (name, _, _), e in zip(rows, episodes, strict=True)
         ]
         if not as_json:

@@ -42,7 +42,9 @@ def read_text(path: str | Path) -> str:
         return re.sub("\r\n?", "\n", raw.decode(encoding))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(
+            f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
+        ) from None
 
 
 def read_rows(path: str | Path) -> list[Row]:

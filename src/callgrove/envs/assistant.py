@@ -13,6 +13,8 @@ from callgrove.records import Task, Tool, ToolCall
 
 TRAIN_TASKS = 2400
 HELD_OUT_TASKS = 300
+SETTINGS: dict[str, Any] = {"steps": 26, "sampling": {"max_tokens": 24, "temperature": 0.8}}
+"""What a run on this task starts from, beneath the user's settings."""
 
 _JSON_TYPES = {str: "string", int: "integer"}
 
@@ -63,7 +65,9 @@ class _Skill:
     phrasings: list[str]
 
     def tool(self) -> Tool:
-        properties = {key: {"type": _JSON_TYPES[type(pool[0])]} for key, pool in self.values.items()}
+        properties = {
+            key: {"type": _JSON_TYPES[type(pool[0])]} for key, pool in self.values.items()
+        }
         schema = {"type": "object", "properties": properties, "required": list(properties)}
         function = {"name": self.name, "description": self.description, "parameters": schema}
         return {"type": "function", "function": function}

@@ -40,7 +40,9 @@ class TorchLearner:
         with self._reference() if reference else nullcontext(self._model) as model:
             for batch in self._pack([[turn] for turn in turns]):
                 members = [turns[index] for index in batch]
-                found.update(zip(batch, _by_turn(score_turns(model, members), members), strict=True))
+                found.update(
+                    zip(batch, _by_turn(score_turns(model, members), members), strict=True)
+                )
         return [found[index] for index in range(len(turns))]
 
     def accumulate(self, examples: Sequence[Example], loss: Loss, needs: Needs) -> dict[str, float]:

@@ -83,7 +83,9 @@ def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> 
         compute = partial(chunk, start, stop, order[-1])
         # All chunks but the last are computed again in the backward pass, and not kept.
         keep = stop >= len(hidden_RD) or not torch.is_grad_enabled()
-        results.append(compute(hidden) if keep else checkpoint(compute, hidden, use_reentrant=False))
+        results.append(
+            compute(hidden) if keep else checkpoint(compute, hidden, use_reentrant=False)
+        )
     restore_E = model.tensor(np.argsort(np.concatenate(order)))
     logprobs_E, entropy_E = (torch.cat(values)[restore_E] for values in zip(*results, strict=True))
     return Scores(logprobs_E, entropy_E, len(tree.tokens))

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,8 @@ def load_end_ids(name: str) -> list[int]:
     if base := _base_of_adapter(name):
         return load_end_ids(base)
     configs = [load_architecture(name).get_text_config()]
-    try:
+    with suppress(OSError):  # The file is optional.
         configs.append(transformers.GenerationConfig.from_pretrained(name))
-    except OSError:
-        pass  # The file is optional.
     ids: list[int] = []
     for config in configs:
         listed = getattr(config, "eos_token_id", None)

@@ -67,7 +67,9 @@ def as_reward(result: object) -> Reward | None:
 
 def _plain(value: Any) -> Any:
     """A numpy or torch scalar as a Python one."""
-    return value.item() if isinstance(value, np.generic) or getattr(value, "ndim", 1) == 0 else value
+    return (
+        value.item() if isinstance(value, np.generic) or getattr(value, "ndim", 1) == 0 else value
+    )
 
 
 def _finite(value: Any) -> float:

@@ -20,7 +20,12 @@ class Engine:
     """A loaded policy, and the means to run episodes on it."""
 
     def __init__(
-        self, config: Config, reward: RewardFunction, *, trainable: bool, weights: Path | None = None
+        self,
+        config: Config,
+        reward: RewardFunction,
+        *,
+        trainable: bool,
+        weights: Path | None = None,
     ) -> None:
         self._config = config
         self.template, context_length = load_chat(config.model)

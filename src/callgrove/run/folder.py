@@ -39,7 +39,9 @@ class RunFolder:
             )
         nearest = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"out={self.path}: {nearest} is not a writable folder. Choose another.")
+            raise InputError(
+                f"out={self.path}: {nearest} is not a writable folder. Choose another."
+            )
         if nearest == self.path and any(not p.name.startswith(".") for p in self.path.iterdir()):
             raise InputError(f"out={self.path} is not empty. Choose a new or an empty folder.")
 
@@ -134,7 +136,9 @@ class RunFolder:
 
     def episodes(self, kind: str, step: int) -> list[dict[str, Any]]:
         file = self._episode_file(kind, step)
-        return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+        return (
+            [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+        )
 
     def _episode_file(self, kind: str, step: int) -> Path:
         return self.path / "episodes" / f"{kind}-{step:06d}.jsonl"

@@ -153,4 +153,6 @@ def _typed(function: AnyFunction, role: str, key: str, value: Any) -> Any:
     try:
         return adapter.validate_python(value)
     except ValidationError as error:
-        raise InputError(f"{role}.{key}={value!r} is not valid. {error.errors()[0]['msg']}.") from None
+        raise InputError(
+            f"{role}.{key}={value!r} is not valid. {error.errors()[0]['msg']}."
+        ) from None

@@ -46,7 +46,9 @@ def combine(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
             series[key].append(value)
     counts = ("tokens/", "updates/", "time/")
     return {
-        key: sum(values) if key.startswith(counts) else (max if key.endswith("/max") else fmean)(values)
+        key: sum(values)
+        if key.startswith(counts)
+        else (max if key.endswith("/max") else fmean)(values)
         for key, values in series.items()
     }
 

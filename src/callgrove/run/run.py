@@ -91,7 +91,9 @@ class Run:
         self._current = _Step(self._learner.version, self._progress.tasks_taken)
         report.say(report.describe_model(self.config.model, self._engine.facts))
         start = f"resuming {self._folder.path} after step {self.step}" if resume else None
-        report.say(f"{report.describe_data(setup.splits)}; {start or f'writing {self._folder.path}'}")
+        report.say(
+            f"{report.describe_data(setup.splits)}; {start or f'writing {self._folder.path}'}"
+        )
 
     @property
     def step(self) -> int:
@@ -144,10 +146,14 @@ class Run:
         if isinstance(needs, str) or not set(needs) <= {"old", "reference"}:
             raise InputError(f'run.score takes a list of "old" and "reference", not {needs!r}.')
         turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
-        scored = iter(self._updater.score(turns, old="old" in needs, reference="reference" in needs))
+        scored = iter(
+            self._updater.score(turns, old="old" in needs, reference="reference" in needs)
+        )
 
         def filled(group: Group) -> Group:
-            episodes = [replace(e, turns=tuple(next(scored) for _ in e.turns)) for e in group.episodes]
+            episodes = [
+                replace(e, turns=tuple(next(scored) for _ in e.turns)) for e in group.episodes
+            ]
             return replace(group, episodes=tuple(episodes))
 
         return [filled(group) for group in groups]

@@ -44,7 +44,11 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
     folder = _folder_to_resume(config.out, loop) if resume else _new_folder(config.out)
     config = _continued(folder, config) if resume else resolve(config)
     config = config.updated({"out": str(folder.path)})
-    if config.group_size < 2 and loop == "rl" and name_of("advantage", config.advantage.use) == "grpo":
+    if (
+        config.group_size < 2
+        and loop == "rl"
+        and name_of("advantage", config.advantage.use) == "grpo"
+    ):
         raise InputError(
             "group_size=1 leaves no other sample to compare with, so nothing would be learned. "
             "Set group_size to 2 or more."

@@ -73,9 +73,9 @@ class Updater:
     def _check_gap(self, gap: float) -> None:
         if not gap <= self._gap_limit:
             raise CallgroveError(
-                f"The sampler's and the learner's log-probabilities differ by {gap:.3g} on average, "
-                f"over the limit of {self._gap_limit:g}, so the update would be wrong and was not "
-                "made. Likely causes: turns were edited after sampling; the sampler has stale "
+                f"The sampler's and the learner's log-probabilities differ by {gap:.3g} on "
+                f"average, over the limit of {self._gap_limit:g}, so the update was not made. "
+                "Likely causes: turns were edited after sampling; the sampler has stale "
                 "weights; the model is random even in eval mode; or bf16 is too coarse for it (try "
                 "precision=fp32, then tree=false). To accept the gap, raise limits.logprob_gap."
             )

@@ -11,6 +11,7 @@ from callgrove.models.model import Model
 from callgrove.protocols import Completion, Request
 from callgrove.sampling.choice import choose
 from callgrove.sampling.decoders import Decoder, FlatDecoder, Row, TreeDecoder
+from callgrove.sampling.matmul import fast_linear
 
 MAX_RUNNING = 256
 """The most requests decoded at once, which bounds the logits of one step."""
@@ -96,7 +97,8 @@ class BuiltinSampler:
 
     @torch.inference_mode()
     def _step(self, jobs: list[_Job]) -> None:
-        logits, rows = self._decoder.logits([job.row for job in jobs])
+        with fast_linear(self._model):
+            logits, rows = self._decoder.logits([job.row for job in jobs])
         draws = [job.draws.random() for job in jobs]
         chosen = choose(logits, rows, [job.request for job in jobs], draws)
         for job, (token, logprob) in zip(jobs, chosen, strict=True):

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test test-wheel
+
+train: .venv/.installed
+	$(BIN)/callgrove train $(ARGS)
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+# Only the built wheel and what it declares, in a new environment, training the real model.
+test-wheel:
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(PYTHON) -m venv "$$scratch/env"; \
+	"$$scratch/env/bin/pip" wheel --quiet --no-deps --wheel-dir "$$scratch" .; \
+	"$$scratch/env/bin/pip" install --quiet --no-compile -c constraints.txt "$$scratch"/*.whl; \
+	cd "$$scratch"; env/bin/callgrove train steps=1 tasks_per_step=1 data.held_out=2 lora.rank=2
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "callgrove needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --no-compile -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[dev]'
+	touch $@ .venv/.installed

@@ -1,0 +1,90 @@
+"""Does the default run learn? Strict and lenient held-out accuracy, before and after.
+
+    python benchmarks/learning.py --seed 1
+    python benchmarks/learning.py --control      # rewards shuffled within each group
+    python benchmarks/learning.py --out RUN      # report on a default run that is finished
+
+Running a command again continues it.
+"""
+
+import argparse
+import json
+import math
+import random
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import callgrove as cg
+
+Episode = dict[str, Any]
+
+
+def shuffled_grpo(groups: Sequence[cg.Group]) -> list[cg.Example]:
+    def shuffled(group: cg.Group) -> cg.Group:
+        rewards = [episode.reward for episode in group.episodes]
+        random.Random(group.episodes[0].id).shuffle(rewards)
+        episodes = (replace(e, reward=r) for e, r in zip(group.episodes, rewards, strict=True))
+        return replace(group, episodes=tuple(episodes))
+
+    return cg.advantages.grpo([shuffled(group) for group in groups if group.episodes])
+
+
+def strict(episode: Episode) -> bool:
+    return bool(episode["reward"]["correct"])
+
+
+def lenient(episode: Episode) -> bool:
+    """The reply names the right tool, then has each value, whatever the syntax, case or keys.
+
+    Values count in the order of the tool's parameters, or each right after its own key.
+    """
+    (call,) = episode["answer"]
+    _, named, rest = episode["turns"][-1]["reply"]["text"].lower().partition(call["name"])
+    values = {k: rf"\b{re.escape(str(v).lower())}\b" for k, v in call["arguments"].items()}
+    in_order = re.search(".*".join(values.values()), rest, re.DOTALL)
+    by_key = all(re.search(rf"{key}\W+{value}", rest) for key, value in values.items())
+    return bool(named and (in_order or by_key))
+
+
+def paired(
+    before: Sequence[Episode], after: Sequence[Episode], right: Callable[[Episode], bool]
+) -> dict[str, Any]:
+    """Accuracies in points, and the gain with its paired 95% interval."""
+    assert [episode["task"] for episode in before] == [episode["task"] for episode in after]
+    old, new = ([100.0 * right(episode) for episode in side] for side in (before, after))
+    gains = [b - a for a, b in zip(old, new, strict=True)]
+    gain, margin = statistics.fmean(gains), 1.96 * statistics.stdev(gains) / math.sqrt(len(gains))
+    means = {"before": statistics.fmean(old), "after": statistics.fmean(new), "gain": gain}
+    interval = [round(gain - margin, 1), round(gain + margin, 1)]
+    return {**{key: round(value, 1) for key, value in means.items()}, "interval": interval}
+
+
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--control", action="store_true")
+    parser.add_argument("--out", type=Path)
+    args = parser.parse_args()
+    out = args.out or Path("runs", f"{'control' if args.control else 'learning'}-{args.seed}")
+
+    started = (out / "run.json").exists()
+    if not started or json.loads((out / "run.json").read_text())["status"] != "finished":
+        advantage = shuffled_grpo if args.control else "grpo"
+        cg.train(out=out, seed=args.seed, advantage=advantage, resume=started)
+
+    before, *_, after = map(read_lines, sorted(out.glob("episodes/eval-*.jsonl")))
+    seconds = sum(line.get("time/step", 0) for line in read_lines(out / "metrics.jsonl"))
+    report = {"tasks": len(before), "training_minutes": round(seconds / 60, 1)}
+    print(json.dumps(report | {f.__name__: paired(before, after, f) for f in (strict, lenient)}))
+
+
+if __name__ == "__main__":
+    main()

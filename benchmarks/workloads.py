@@ -1,0 +1,58 @@
+"""The prompts that both trainers are timed on."""
+
+import itertools
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from callgrove.chat.template import ChatTemplate
+from callgrove.data.tasks import read_tasks
+from callgrove.envs import assistant
+from callgrove.records import Task
+
+TASKS = 4
+SHARED_TOKENS, OWN_TOKENS = 300, 20
+
+
+def toolbox(template: ChatTemplate, data: Path) -> list[Task]:
+    """A tool list that all tasks share, and a few tokens of their own."""
+
+    def ids(request: str, tools: list[Any]) -> tuple[int, ...]:
+        return template.encode(template.render([{"role": "user", "content": request}], tools))
+
+    def shared(tools: list[Any]) -> int:
+        pairs = zip(ids("Yes", tools), ids("No", tools), strict=False)
+        return next(index for index, (first, second) in enumerate(pairs) if first != second)
+
+    tools = list(assistant.tasks(held_out=True)[0].tools)
+    for tool in list(tools):
+        again = {**tool["function"], "name": f"{tool['function']['name']}_later"}
+        if shared([*tools, {**tool, "function": again}]) <= SHARED_TOKENS:
+            tools.append({**tool, "function": again})
+
+    def described(text: str) -> list[Any]:
+        return [*tools[:-1], {"function": {**tools[-1]["function"], "description": text}}]
+
+    tools = described(_padded("Do it", lambda text: shared(described(text)), SHARED_TOKENS))
+    starts = ["Check the weather in Oslo", "Buy six eggs", "Warm the hall", "Fly me to Rome"]
+    total = SHARED_TOKENS + OWN_TOKENS
+    requests = [_padded(start, lambda text: len(ids(text, tools)), total) for start in starts]
+    return [Task(text, [{"role": "user", "content": text}], tools) for text in requests]
+
+
+def bfcl(template: ChatTemplate, data: Path) -> list[Task]:
+    """Tasks from BFCL's `multiple` category, each with its own tools."""
+    tasks, _ = read_tasks(str(data / "bfcl" / "BFCL_v4_multiple.json"))
+    return random.Random(0).sample(tasks, TASKS)
+
+
+def _padded(text: str, tokens: Callable[[str], int], target: int) -> str:
+    words = itertools.cycle("as soon as you can and then tell me how it went".split())
+    while tokens(text) < target:
+        text += f" {next(words)}"
+    assert tokens(text) == target
+    return text
+
+
+WORKLOADS = {"toolbox": toolbox, "bfcl": bfcl}

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from callgrove import ToolCall
+from callgrove.chat.parsing import parse_reply
+
+F, G = ToolCall("f", {"a": 1}), ToolCall("m.g", {"s": "} ) </tool_call>"})
+F_JSON, G_JSON = (json.dumps({"name": c.name, "arguments": c.arguments}) for c in (F, G))
+
+
+@pytest.mark.parametrize(
+    ("text", "calls", "content"),
+    [
+        (f"Hi <tool_call>\n{F_JSON}\n</tool_call><tool_call>{G_JSON}</tool_call>", [F, G], "Hi"),
+        ('<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', [F], ""),
+        (f"[TOOL_CALLS][{F_JSON}, {G_JSON}]", [F, G], ""),
+        ('[TOOL_CALLS]f[ARGS]{"a": 1}', [F], ""),
+        ('{"name": "f", "parameters": {"a": 1}}', [F], ""),
+        ('Sure:\nf(a=1)\nm.g(s="} ) \\x3c/tool_call>")', [F, G], "Sure:"),
+        ("[f(a=1), f(a=1,)]", [F, F], ""),
+        ("f(from=-2.5, on=true)", [ToolCall("f", {"from": -2.5, "on": True})], ""),
+        ("f()", [ToolCall("f", {})], ""),
+        ("<think>\nf(a=2)\n</think>f(a=1)", [F], "<think>\nf(a=2)\n</think>"),
+        ("I would call f(a=1) here.", [], "I would call f(a=1) here."),
+        ('{"name": "Ada"}', [], '{"name": "Ada"}'),
+    ],
+)
+def test_calls_are_found(text, calls, content):
+    reply = parse_reply(text)
+    assert (reply.tool_calls, reply.content, reply.parse_error) == (calls, content, None)
+    assert reply.text == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>{"name": "f", "argu',
+        f"<tool_call>{F_JSON}",
+        '<tool_call>{"name": "f", "arguments": [1]}</tool_call>',
+        "<tool_call>" + "[" * 100_000,
+        'f(a="cut',
+        "f(1)",
+        "f(a=1, a=2)",
+        "f(a=__import__('os').getcwd())",
+        "f(a=9**9**9)",
+        "f(a={**x})",
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_malformed_call_is_reported_and_its_text_kept(text):
+    reply = parse_reply(text)
+    assert reply.parse_error
+    assert (reply.tool_calls, reply.text) == ([], text)
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=200)
+@given(st.dictionaries(st.sampled_from(["a", "class", "max-age"]), values))
+def test_any_arguments_are_read_back(arguments):
+    listed = ", ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
+    tagged = f"<tool_call>{json.dumps({'name': 'f', 'arguments': arguments})}</tool_call>"
+    for text in (f"f({listed})", tagged):
+        assert parse_reply(text).tool_calls == [ToolCall("f", arguments)]
+
+
+PIECES = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "f(", "a=", F_JSON, *"{}[]()\"'\\,1\n\0"]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(PIECES)).map("".join))
+def test_parsing_never_raises(text):
+    assert parse_reply(text).text == text

@@ -1,0 +1,53 @@
+import hypothesis
+import pytest
+import support
+import torch
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=25, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """Tiny models gain nothing from more, and subprocesses must round as this one does."""
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A model folder with traps: dropout, generation defaults, and padding that is end-of-text."""
+    folder = tmp_path_factory.mktemp("tiny")
+    tokenizer = support.tokenizer()
+    network = support.network(
+        "llama", vocab_size=len(tokenizer), attention_dropout=0.5, tie_word_embeddings=True
+    )
+    network.generation_config.update(
+        do_sample=True, top_k=1, repetition_penalty=2.0, eos_token_id=[0, 2]
+    )
+    network.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def settings(tiny, tmp_path):
+    """A run that takes a fraction of a second."""
+    rows = [{"messages": support.ask(f"hello {n}")} for n in range(20)]
+    return {
+        "model": tiny,
+        "data": support.write_lines(tmp_path / "tasks.jsonl", rows),
+        "reward": "support:even_ids",
+        "out": tmp_path / "run",
+        "steps": 3,
+        "tasks_per_step": 2,
+        "group_size": 4,
+        "device": "cpu",
+        "precision": "fp32",
+        "sampling": {"max_tokens": 6},
+        "optim": {"lr": 0.01},
+    }

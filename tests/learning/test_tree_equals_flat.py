@@ -1,0 +1,87 @@
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+import support
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import callgrove as cg
+from callgrove.learning import scoring
+from callgrove.protocols import Needs
+from callgrove.tree import attention
+
+# Few distinct ids, so that sequences share prefixes, repeat, and contain one another.
+ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
+model = cache(support.model)
+
+
+@st.composite
+def batches(draw):
+    trunk, examples = draw(ids), []
+    for _ in range(draw(st.integers(1, 6))):
+        turns = []
+        for _ in range(draw(st.integers(1, 3))):
+            parent = draw(st.sampled_from([None, *turns]))
+            prompt = (trunk if parent is None and draw(st.booleans()) else []) + draw(ids)
+            temperature = draw(st.sampled_from([1.0, 0.7]))
+            turns.append(support.turn(prompt, draw(ids), parent=parent, temperature=temperature))
+        count = sum(len(turn.sampled_ids) for turn in turns)
+        advantages = st.lists(st.sampled_from([-1.0, 0.3, 2.0]), min_size=count, max_size=count)
+        examples.append(cg.Example(tuple(turns), tuple(draw(advantages))))
+    return examples
+
+
+def token_loss(inputs):
+    return -inputs.advantages * inputs.logprobs - 0.1 * inputs.entropy
+
+
+def example_loss(inputs):
+    """Not a sum over tokens, so it is right only if it sees each example whole."""
+    return (inputs.logprobs * inputs.advantages * (1 + inputs.turn)).mul(0.1).sum(1) ** 2
+
+
+def by_plain_transformers(kind, examples):
+    """Log-probabilities and the gradient of `token_loss`, with no code of ours."""
+    network, logprobs, losses = support.network(kind), [], []
+    for example in examples:
+        advantages = iter(example.advantages)
+        for turn in example.turns:
+            logits = network(torch.tensor([turn.prompt_ids + turn.sampled_ids])).logits[0]
+            for offset, token in enumerate(turn.sampled_ids):
+                row = logits[len(turn.prompt_ids) - 1 + offset] / turn.temperature
+                distribution = torch.distributions.Categorical(logits=row)
+                logprobs.append(distribution.log_prob(torch.tensor(token)))
+                losses.append(-next(advantages) * logprobs[-1] - 0.1 * distribution.entropy())
+    torch.stack(losses).mean().backward()
+    gradients = {name: p.grad for name, p in network.named_parameters()}
+    return {"logprobs": torch.stack(logprobs).detach(), **gradients}
+
+
+@pytest.mark.parametrize("kind", support.ARCHITECTURES)
+@given(examples=batches(), block=st.sampled_from([1, 4, 128]), rows=st.sampled_from([3, 1000]))
+def test_tree_and_flat_both_equal_plain_transformers(kind, examples, block, rows):
+    expected = by_plain_transformers(kind, examples)
+    turns = [turn for example in examples for turn in example.turns]
+    with (
+        patch.object(attention, "block_size", lambda device: block),
+        patch.object(scoring, "LOGITS_PER_CHUNK", rows * support.VOCABULARY),
+    ):
+        for subject in (model(kind), model(kind, tree=False)):
+            learner = support.learner(subject)
+            logprobs = torch.tensor([value for turn in learner.score(turns) for value in turn])
+            learner.accumulate(examples, token_loss, Needs(reference=False))
+            support.assert_same({"logprobs": logprobs, **support.gradients(subject)}, expected)
+
+
+@pytest.mark.parametrize("loss", [token_loss, example_loss])
+@pytest.mark.parametrize("tree", [True, False])
+@given(examples=batches(), budget=st.sampled_from([1, 12, 30]))
+def test_micro_batch_size_does_not_change_the_gradient(loss, tree, examples, budget):
+    subject = model("qwen3", tree=tree)
+    whole = support.learner(subject).accumulate(examples, loss, Needs(reference=False))
+    expected = support.gradients(subject)
+    split = support.learner(subject, budget).accumulate(examples, loss, Needs(reference=False))
+    support.assert_same(support.gradients(subject), expected)
+    assert split["loss"] == pytest.approx(whole["loss"], rel=1e-4, abs=1e-6)

@@ -1,0 +1,37 @@
+import pytest
+import support
+import torch
+
+from callgrove.models.model import Model
+from callgrove.models.probe import switch_to_tree
+from callgrove.protocols import Request
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+HYBRID = {"layer_types": ["conv", "full_attention"]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("llama", {"rope_parameters": DYNAMIC}, "depends on the sequence's length"),
+        ("lfm2", HYBRID, "conv layers"),
+        ("gemma2", {"attn_implementation": "eager"}, "softcap"),
+        ("llama", {"sliding_window": 64}, "do not attend as its config says"),
+        ("llama", {"logit_scale": 3.0}, "logits differ"),
+        ("granite", {"logits_scaling": 4.0}, None),
+        ("cohere", {"logit_scale": 0.25}, None),
+        ("gpt2", {}, None),
+    ],
+)
+def test_a_model_takes_the_path_that_is_right_for_it(kind, options, reason):
+    model = Model(support.network(kind, **options))
+    switch_to_tree(model)
+    assert model.on_tree if reason is None else reason in model.flat_reason
+
+    prompt = (1, 2, 3)
+    (completion,) = support.generate(model, [Request(prompt, 5, 1.0, 0)])
+    logits = support.network(kind, **options)(torch.tensor([prompt + completion.ids])).logits
+    expected = logits[0, 2:-1].log_softmax(-1)[range(5), completion.ids].tolist()
+    (scored,) = support.learner(model).score([support.turn(prompt, completion.ids)])
+    assert completion.logprobs == pytest.approx(expected, abs=1e-4)
+    assert scored == pytest.approx(expected, abs=1e-4)

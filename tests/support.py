@@ -1,0 +1,169 @@
+"""Tiny models of real architectures, and records made by hand."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import callgrove as cg
+from callgrove.config import Optim
+from callgrove.learning.learner import TorchLearner
+from callgrove.models.model import Model
+from callgrove.models.probe import switch_to_tree
+from callgrove.sampling.sampler import BuiltinSampler
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(os.environ.get("CALLGROVE_DATA", ROOT.parent / "shared" / "data"))
+needs_bfcl = pytest.mark.skipif(
+    not (DATA / "bfcl").is_dir(), reason="set CALLGROVE_DATA to a folder that holds bfcl/"
+)
+
+VOCABULARY = 32
+ARCHITECTURES = {
+    "llama": ("llama", {}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral-window": ("mistral", {"sliding_window": 5}),
+    "qwen3-mixed": (
+        "qwen3",
+        {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    ),
+}
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CHATML_WITH_TOOLS = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+) + CHATML.replace(
+    "<|im_end|>",
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>",
+)
+
+
+def network(kind, **options):
+    kind, preset = ARCHITECTURES.get(kind, (kind, {}))
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.2,  # Large enough that attending to a wrong token shows.
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(kind, **settings | preset | options)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def model(kind="llama", *, tree=True, **options):
+    result = Model(network(kind, **options))
+    if tree:
+        switch_to_tree(result)
+        assert result.flat_reason is None
+    return result
+
+
+def learner(model, budget=10_000, **optim):
+    return TorchLearner(model, Optim(**optim), budget, lambda: model)
+
+
+def gradients(model):
+    return {name: p.grad.clone() for name, p in model.network.named_parameters()}
+
+
+def assert_same(actual, expected):
+    """Each tensor is within 1e-4 of its twin, in relative L2 error."""
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        # The floor is for a gradient that is zero but for rounding, as with one key to attend to.
+        assert (actual[name] - tensor).norm() <= 1e-4 * tensor.norm() + 1e-6, name
+
+
+def generate(model, requests, cache_tokens=4096):
+    async def everything():
+        sampler = BuiltinSampler(model, cache_tokens)
+        return await asyncio.gather(*map(sampler.generate, requests))
+
+    return asyncio.run(everything())
+
+
+def tokenizer(template=CHATML):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<|im_end|>", "<|im_start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = "system user assistant hello there weather function call str int the city days room"
+    core.train_from_iterator([text], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=template,
+    )
+
+
+def turn(prompt, sampled, **fields):
+    recorded = {"logprobs": (-1.0,) * len(sampled), "versions": (0,) * len(sampled)}
+    return cg.Turn(added_ids=tuple(prompt), sampled_ids=tuple(sampled), **recorded | fields)
+
+
+def group(*rewards):
+    episodes = (cg.Episode(str(n), (turn([1], [2]),), cg.Reward(r)) for n, r in enumerate(rewards))
+    return cg.Group(cg.Task("task", ()), tuple(episodes))
+
+
+def tool(name, description="", **types):
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    schema = {"type": "object", "properties": properties, "required": list(types)}
+    function = {"name": name, "description": description, "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+def ask(text):
+    return [{"role": "user", "content": text}]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def training_lines(out):
+    """A run's metrics, without the timings."""
+    lines = [line for line in read_lines(Path(out) / "metrics.jsonl") if "loss" in line]
+    return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in lines]
+
+
+def weights(out):
+    (file,) = Path(out).glob("model/*.safetensors")
+    return file.read_bytes()
+
+
+def even_ids(task, episode):
+    """A reward that a random model can earn."""
+    ids = episode.turns[-1].sampled_ids
+    share = sum(token % 2 == 0 for token in ids) / len(ids)
+    return cg.Reward(share, share > 0.7)
