@@ -88,9 +88,12 @@ def gradients(model):
 def assert_same(actual, expected):
     """Each tensor is within 1e-4 of its twin, in relative L2 error."""
     assert actual.keys() == expected.keys()
+    rounding = 1e-5 * max(tensor.norm() for tensor in expected.values())
     for name, tensor in expected.items():
-        # The floor is for a gradient that is zero but for rounding, as with one key to attend to.
-        assert (actual[name] - tensor).norm() <= 1e-4 * tensor.norm() + 1e-6, name
+        if tensor.norm() <= rounding:  # Zero in exact arithmetic, as with one key to attend to.
+            assert actual[name].norm() <= 2 * rounding, name
+        else:
+            assert (actual[name] - tensor).norm() < 1e-4 * tensor.norm(), name
 
 
 def generate(model, requests, cache_tokens=4096):

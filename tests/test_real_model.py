@@ -18,7 +18,7 @@ def test_the_tree_samples_and_scores_as_transformers_does():
         plain = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"{config.model} cannot be downloaded: {error}")
-    model, (template, _) = load_model(config, trainable=False), load_chat(config.model)
+    model, (template, _) = load_model(config, trainable=True), load_chat(config.model)
     assert model.on_tree
     tasks = assistant.tasks(held_out=True)[:2]
     prompts = [template.encode(template.render(task.messages, task.tools)) for task in tasks]

@@ -150,6 +150,11 @@ async def never_ends(task, ctx):
         await ctx.chat(task.messages)
 
 
+async def awaits_a_cancelled_job(task, ctx):
+    (job := asyncio.create_task(asyncio.sleep(9))).cancel()
+    await job
+
+
 async def never_asks(task, ctx):
     return 1.0
 
@@ -163,6 +168,7 @@ async def asks_too_much(task, ctx):
     [
         (hangs, "limits.rollout_seconds"),
         (never_ends, "limits.turns"),
+        (awaits_a_cancelled_job, "CancelledError"),
         (never_asks, "never called the model"),
         (asks_too_much, "sampling.max_prompt_tokens=100"),
     ],

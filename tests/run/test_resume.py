@@ -96,12 +96,13 @@ def test_an_own_loop_gets_its_state_back_and_no_other_loop_resumes_it(settings):
 
 def test_a_reward_that_starts_to_fail_loses_no_finished_step(settings):
     steps = []
-    settings["reward"] = lambda task, episode: (
-        support.even_ids(task, episode).value / (2 - len(steps))
-    )
+
+    def reward(task, episode):
+        return support.even_ids(task, episode).value / (not steps)
+
     with pytest.raises(cg.InputError, match="ZeroDivisionError"):
-        cg.train(**settings, on_step=steps.append)
-    assert locate_model(f"{settings['out']}@2").endswith("step-000002/model")
+        cg.train(**settings | {"reward": reward}, on_step=steps.append, limits={"unscored": 0})
+    assert locate_model(f"{settings['out']}@1").endswith("step-000001/model")
 
 
 def test_a_checkpoint_that_fails_half_way_is_not_there(settings, monkeypatch):
@@ -109,7 +110,8 @@ def test_a_checkpoint_that_fails_half_way_is_not_there(settings, monkeypatch):
         raise OSError("No space left on device")
 
     def fill(line):
-        monkeypatch.setattr(TorchLearner, "save_optimizer", full_disk)
+        if line["step"] == 2:
+            monkeypatch.setattr(TorchLearner, "save_optimizer", full_disk)
 
     with pytest.raises(OSError, match="No space"):
         cg.train(**settings, checkpoint={"every": 1}, on_step=fill)
@@ -158,7 +160,7 @@ def test_the_best_step_is_kept(settings):
 
     async def rollout(task, ctx):
         await ctx.chat(task.messages)
-        return None if ctx.training else len(steps) == 1  # Evaluation comes before on_step.
+        return None if ctx.training else len(steps) == 2
 
     options = {"steps": 5, "eval": {"every": 1}, "checkpoint": {"every": 1, "keep": 1}}
     out = cg.train(**settings | options, rollout=rollout, on_step=steps.append).out

@@ -24,7 +24,7 @@ def per_episode(
     groups: Sequence[Group], advantages: Callable[[Group], Sequence[float]]
 ) -> list[Example]:
     """Make examples from a function that gives one number for each of a group's episodes."""
-    examples = []
+    examples: list[Example] = []
     for group in groups:
         values = list(advantages(group)) if group.episodes else []
         if len(values) != len(group.episodes):

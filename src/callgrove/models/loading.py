@@ -13,6 +13,7 @@ import transformers
 from callgrove.config import Config
 from callgrove.errors import InputError
 from callgrove.models.devices import pick_device, pick_dtype
+from callgrove.models.memory import check_fits
 from callgrove.models.model import Model
 from callgrove.models.probe import switch_to_tree
 
@@ -49,6 +50,7 @@ def load_model(config: Config, *, trainable: bool, checkpoint: Path | None = Non
     device = pick_device(config.device)
     dtype = pick_dtype(config.precision, device)
     lora = trainable and config.lora.rank > 0
+    check_fits(load_architecture(config.model), device, dtype, full=trainable and not lora)
     source = str(checkpoint) if checkpoint and not lora else config.model
     # Small updates vanish in bf16, so whatever is trained stays in fp32.
     network = _load_network(source, torch.float32 if trainable and not lora else dtype)

@@ -99,7 +99,9 @@ class Collector:
         try:
             async with deadline:
                 given = await rollout(_own_copy(task), ctx)
-        except (Exception, SystemExit) as failure:
+        except (Exception, SystemExit, asyncio.CancelledError) as failure:
+            if (current := asyncio.current_task()) and current.cancelling():
+                raise  # Cancelled by us, and not by something that the rollout awaited.
             late = f"It took over limits.rollout_seconds={config.limits.rollout_seconds:g}."
             error = f"The rollout failed: {late if deadline.expired() else describe(failure)}"
         if ctx.fault is not None:

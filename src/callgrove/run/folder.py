@@ -95,7 +95,7 @@ class RunFolder:
         history = functions.setdefault(role, [])
         if any((entry["name"], entry["source"]) == (name, source) for entry in history):
             return
-        if any(entry["name"] == name for entry in history):
+        if "<lambda>" not in name and any(entry["name"] == name for entry in history):
             _log.warning("The %s has been edited since the run began. Both are recorded.", role)
         history.append({"name": name, "source": source, "first_step": step})
         self.note(functions=functions)

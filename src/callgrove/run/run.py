@@ -252,13 +252,14 @@ class Run:
         self._folder.write_episodes("step", step, current.groups)
         self._folder.log(line)
         self._progress, self._current = progress, _Step(self._learner.version, current.tasks_taken)
+        self._engine.sampler.release()  # A resumed run starts with an empty cache, so all do.
         self._printer.show(line)
+        if self._on_step:
+            self._on_step(line)
         self._evaluate_if_due()
         every = self.config.checkpoint.every
         if current.save or (every and step % every == 0):
             self._save()
-        if self._on_step:
-            self._on_step(line)
         self._check_stop()
         self._current.started = time.perf_counter()
 

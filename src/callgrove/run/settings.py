@@ -42,7 +42,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings by their dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         inner = value.items() if isinstance(value, Mapping) else None
         flat |= {key: value} if inner is None else {f"{key}.{k}": v for k, v in inner}
