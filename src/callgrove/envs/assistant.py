@@ -13,7 +13,7 @@ from callgrove.records import Task, Tool, ToolCall
 
 TRAIN_TASKS = 2400
 HELD_OUT_TASKS = 300
-SETTINGS: dict[str, Any] = {"steps": 38, "sampling": {"max_tokens": 24, "temperature": 0.8}}
+SETTINGS: dict[str, Any] = {"steps": 24, "sampling": {"max_tokens": 24, "temperature": 0.8}}
 """What a run on this task starts from, beneath the user's settings."""
 
 _JSON_TYPES = {str: "string", int: "integer"}
@@ -73,10 +73,11 @@ class _Skill:
         return {"type": "function", "function": function}
 
 
+# With no example in its description, a 135M model may never try a tool, and so never learn it.
 _SKILLS = [
     _Skill(
         "get_weather",
-        "Weather forecast.",
+        'Weather forecast. Example: get_weather(city="Bern", days=40)',
         {"city": CITIES, "days": range(1, 16)},
         [
             "What is the weather in {city} for the next {days} days?",
@@ -92,7 +93,7 @@ _SKILLS = [
     ),
     _Skill(
         "send_message",
-        "Text someone.",
+        'Text someone. Example: send_message(to="Joe", text="hello")',
         {"to": PEOPLE, "text": NOTES},
         [
             'Send "{text}" to {to}.',
@@ -108,7 +109,7 @@ _SKILLS = [
     ),
     _Skill(
         "add_to_cart",
-        "Buy something.",
+        'Buy something. Example: add_to_cart(item="limes", quantity=40)',
         {"item": GROCERIES, "quantity": range(2, 32)},
         [
             "Add {quantity} {item} to my cart.",
@@ -124,7 +125,7 @@ _SKILLS = [
     ),
     _Skill(
         "set_temperature",
-        "Heat or cool a room.",
+        'Heat or cool a room. Example: set_temperature(room="shed", degrees=40)',
         {"room": ROOMS, "degrees": range(10, 31)},
         [
             "Set the {room} to {degrees} degrees.",
@@ -140,7 +141,7 @@ _SKILLS = [
     ),
     _Skill(
         "translate",
-        "Translate a word.",
+        'Translate a word. Example: translate(word="dog", language="Czech")',
         {"word": WORDS, "language": LANGUAGES},
         [
             'Translate "{word}" into {language}.',
@@ -155,8 +156,8 @@ _SKILLS = [
         ],
     ),
     _Skill(
-        "book_flight",
-        "Book a flight.",
+        "get_ticket",
+        'Book a flight. Example: get_ticket(origin="Bern", destination="Riga")',
         {"origin": CITIES, "destination": CITIES},
         [
             "Book a flight from {origin} to {destination}.",
