@@ -15,7 +15,7 @@ async def try_twice(task: cg.Task, ctx: cg.Context) -> None:
 
 
 def main(**settings: Any) -> None:
-    with cg.Run(**settings) as run:
+    with cg.Run(rollout=try_twice, **settings) as run:
         by_id = {task.id: task for task in run.tasks}
         size = run.config.tasks_per_step
         for step in run.steps():

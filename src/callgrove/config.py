@@ -144,13 +144,16 @@ class Config(_Section):
 
 
 def long_form(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Spell out `data="file"` and `reward=function` as the tables that they stand for."""
-    result = dict(settings)
+    """Spell out `data="file"`, `reward=function` and dotted keys as the tables they stand for."""
+    result = {key: value for key, value in settings.items() if "." not in str(key)}
     if isinstance(result.get("data"), str | Path):
         result["data"] = {"train": result["data"]}
     for key in FUNCTION_KEYS:
         if isinstance(result.get(key), str) or callable(result.get(key)):
             result[key] = {"use": result[key]}
+    for key in [key for key in settings if "." in str(key)]:
+        section, _, rest = str(key).partition(".")
+        result = merge(result, {section: {rest: settings[key]}})
     return result
 
 

@@ -147,3 +147,17 @@ def test_help_and_score_do_not_import_torch(arguments):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "callgrove" in imported
     assert not imported & {"torch", "transformers"}
+
+
+def test_eval_never_passes_off_training_tasks_as_held_out(train, tmp_path):
+    out = document(*train)["out"]
+    assert document("eval", f"{out}/model")["tasks"] == 2
+    assert "held out 2 tasks" in callgrove("eval", out, "data.held_out=8").stderr
+    assert "20 tasks of data.eval are in" in callgrove("eval", out, "data.eval=tasks.jsonl").stderr
+    support.write_lines(tmp_path / "tasks.jsonl", [{"messages": support.ask("new")}] * 9)
+    assert callgrove("eval", out).exit_code == 2
+
+
+@pytest.mark.parametrize("argument", ["reward=calls", "sampling.max_prompt_tokens=3"])
+def test_a_dry_run_refuses_what_could_not_train(train, argument):
+    assert callgrove(*train, argument, "--dry-run").exit_code == 2

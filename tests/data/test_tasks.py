@@ -9,6 +9,7 @@ from callgrove.data.splits import read_splits, take
 from callgrove.data.tasks import read_catalogue, read_tasks
 
 TOOL = support.tool("weather", city="string")
+SCHEMA = TOOL["function"]["parameters"]
 CALL = {"name": "weather", "arguments": {"city": "Zürich"}}
 ROW = {"messages": support.ask("Zürich?\u2028"), "tools": [TOOL], "answer": [CALL], "level": 2}
 LINE = json.dumps(ROW, ensure_ascii=False)
@@ -30,6 +31,14 @@ SAVED = {
     "arguments encoded twice": twice(
         answer=[{"function": CALL | {"arguments": json.dumps(json.dumps(CALL["arguments"]))}}]
     ),
+    "input_schema": twice(tools=[{"name": "weather", "description": "", "input_schema": SCHEMA}]),
+    "null padding": twice(
+        tools=[
+            TOOL["function"]
+            | {"parameters": SCHEMA | {"properties": SCHEMA["properties"] | {"days": None}}}
+        ],
+        answer=[CALL | {"arguments": CALL["arguments"] | {"days": None}}],
+    ),
     "content parts": twice(messages=support.ask([{"type": "text", "text": "Zürich?\u2028"}])),
 }
 
@@ -47,6 +56,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(form, tmp_path):
     ("line", "cause"),
     [
         ('{"messages": [', "not valid JSON"),
+        (LINE.replace('"parameters"', '"params"'), "has `params` and no `parameters`"),
         ("7", "must be a JSON object"),
         ('{"prompt": "Hi"}', "no `messages`; its keys are prompt"),
         (json.dumps(ROW | {"id": 0}), "already has the id"),
@@ -115,3 +125,12 @@ def test_a_bfcl_file_without_its_answers_is_refused(tmp_path):
     row = {"id": "simple_0", "question": [support.ask("Hi")], "function": [TOOL["function"]]}
     with pytest.raises(InputError, match="possible_answer"):
         read_tasks(support.write_lines(tmp_path / "simple.json", [row]))
+
+
+@pytest.mark.parametrize(
+    ("changes", "answer"),
+    [({"tools": None}, [ToolCall(**CALL)]), ({"answer": {"name": "Ada"}}, {"name": "Ada"})],
+)
+def test_an_answer_is_calls_when_it_has_their_shape(changes, answer, tmp_path):
+    (task,), _ = read_tasks(support.write_lines(tmp_path / "tasks.jsonl", [ROW | changes]))
+    assert task.answer == answer

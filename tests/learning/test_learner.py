@@ -84,6 +84,8 @@ def test_the_gradient_is_clipped_and_its_norm_is_reported_from_before():
         (lambda i: reinforce(i).mean(), "Leave out the mean"),
         (lambda i: i.advantages, "no gradient"),
         (lambda i: i.reference_logprobs, "reference=False"),
+        (lambda i: (i.logprobs, None), "a dict of metrics"),
+        (lambda i: i.logprobs.exp().mul_(2), "cannot be differentiated"),
         (lambda i: 1 / 0, "ZeroDivisionError"),
     ],
 )

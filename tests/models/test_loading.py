@@ -20,3 +20,10 @@ def test_missing_weights_are_not_filled_in_at_random(tiny, tmp_path):
     save_file(kept, file)
     with pytest.raises(cg.InputError, match=r"no weights for model\.norm\.weight"):
         load_model(cg.Config(model=file.parent), trainable=True)
+
+
+@pytest.mark.parametrize("target", ["vproj", "lm_head", "embed_tokens"])
+def test_every_lora_target_must_be_a_layer_that_can_be_merged(tiny, target):
+    config = cg.Config(model=tiny, lora={"rank": 2, "targets": ["q_proj", target]})
+    with pytest.raises(cg.InputError, match=f"'{target}' is no layer"):
+        load_model(config, trainable=True)

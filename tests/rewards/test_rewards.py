@@ -73,3 +73,8 @@ def test_a_checker_that_hangs_is_killed():
     with pytest.raises(cg.InputError, match="TypeError"):
         cg.rewards.killable(matches)(None)
     assert multiprocessing.active_children() == []
+
+
+def test_running_out_of_tokens_is_not_abstaining():
+    cut = support.turn([], [], reply=parse_reply("Let me see"), finish_reason="length")
+    assert not cg.rewards.calls(cg.Task("t", (), answer=[]), cg.Episode("e", (cut,))).correct

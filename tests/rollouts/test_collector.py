@@ -208,3 +208,20 @@ def test_a_sampler_failure_ends_the_run_even_if_the_rollout_swallows_it():
 
     with pytest.raises(MemoryError):
         collect(rollout, sampler=Broken())
+
+
+def test_an_episode_cannot_change_the_task_of_another():
+    async def rollout(task, ctx):
+        await ctx.chat(task.messages)
+        task.extra["visits"] = task.extra.get("visits", 0) + 1
+        return task.extra["visits"]
+
+    assert collect(rollout)[0].rewards == [1, 1]
+
+
+def test_an_async_reward_that_exits_is_an_error_and_not_a_hang():
+    async def reward(task, episode):
+        raise SystemExit("no key")
+
+    with pytest.raises(cg.InputError, match="no key"):
+        collect(reward=reward, limits={"rollout_seconds": 5})

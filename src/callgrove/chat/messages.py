@@ -8,6 +8,7 @@ from callgrove.errors import InputError, suggest
 from callgrove.records import Message, Reply, Tool, ToolCall
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
 
 def as_message(message: object) -> Message:
@@ -36,8 +37,12 @@ def as_tool(tool: object) -> Tool:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f"a tool must be an object with a name, but one is {_brief(tool)}")
-    function = {key: value for key, value in function.items() if key != "type"}
-    schema = function["parameters"] = decoded(function.get("parameters")) or {"type": "object"}
+    function = {k: v for k, v in function.items() if k != "type" and v is not None}
+    keys = [key for key in _SCHEMA_KEYS if key in function]
+    if not keys and (others := [k for k, v in function.items() if isinstance(decoded(v), Mapping)]):
+        raise InputError(f"the tool {function['name']!r} has `{others[0]}` and no `parameters`")
+    schema = _without_padding(decoded(function.pop(keys[0]))) if keys else None
+    function["parameters"] = schema = schema or {"type": "object"}
     if not isinstance(schema, Mapping) or not _is_object_schema(schema):
         raise InputError(
             f"the parameters of the tool {function['name']!r} must be a JSON Schema such as "
@@ -89,6 +94,17 @@ def as_list(value: Any, name: str) -> list[Any]:
     if not isinstance(value, list | tuple):
         raise InputError(f"`{name}` must be a list, not {_brief(value)}")
     return list(value)
+
+
+def _without_padding(schema: Any) -> Any:
+    """A copy without the nulls that a table fills in for other tools' keys."""
+    if isinstance(schema, list):
+        return list(map(_without_padding, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    meant = ("default", "const") if schema.get("type") is not None else ()
+    kept = (key for key, value in schema.items() if value is not None or key in meant)
+    return {key: _without_padding(schema[key]) for key in kept}
 
 
 def _is_object_schema(schema: Mapping[str, Any]) -> bool:

@@ -16,6 +16,8 @@ Found = tuple[list[ToolCall], str] | None
 Syntax = Callable[[str], Found]
 
 _JSON = json.JSONDecoder()
+_JSON_CALL = re.compile(r'\s*\[?\s*\{\s*"(name|type|function|arguments|parameters)"')
+_CALL_KEYS = re.compile(r'"(arguments|parameters)"\s*:')
 _PYTHON_CALL = re.compile(r"^[ \t]*\[?([^\W\d][\w.\-]*)\(", re.MULTILINE)
 _PYTHON_PIECE = re.compile(r"""  "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | [^"'] """, re.X | re.S)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
@@ -24,8 +26,8 @@ _JSON_WORDS = {"true": True, "false": False, "null": None}
 def parse_reply(text: str, syntaxes: tuple[Syntax, ...] | None = None) -> Reply:
     """Read a reply in the first of the syntaxes that it uses; by default, any that is known."""
     thinking, marker, answer = text.rpartition("</think>")
-    if answer.lstrip().startswith("<think>"):  # Cut off while thinking: nothing was called yet.
-        return Reply(text, content=text)
+    if answer.lstrip().startswith("<think>"):
+        return Reply(text, content=text, parse_error="the reply ends inside <think>")
     for syntax in syntaxes or (tagged_calls, mistral_calls, bare_json_calls, python_calls):
         try:
             found = syntax(answer)
@@ -65,12 +67,12 @@ def bare_json_calls(text: str) -> Found:
     """A reply that is itself `{"name": ..., "parameters": ...}`, or several, as in Llama 3."""
     calls: list[ToolCall] = []
     text = text.strip().removeprefix("<|python_tag|>")
-    while re.match(r'\s*\[?\s*\{\s*"(name|type|function)"', text) and re.search(
-        r'"(arguments|parameters)"', text
-    ):
-        value, text = _leading_json(text)
+    while _JSON_CALL.match(text):
+        value, rest = _leading_json(text)
+        if not _CALL_KEYS.search(text[: len(text) - len(rest)]):
+            break  # Some other object that happens to have a name.
         calls += _as_calls(value)
-        text = text.lstrip(";,")
+        text = rest.lstrip(";,")
     return (calls, text) if calls else None
 
 

@@ -1,14 +1,18 @@
 """`callgrove eval`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from callgrove.cli.common import AsJson, Overrides, command
-from callgrove.config import Config, merge
+from callgrove.config import Config
+from callgrove.errors import InputError
+from callgrove.records import Task
 from callgrove.run.checkpoints import find_run
 from callgrove.run.evaluation import run_held_out
+from callgrove.run.folder import RunFolder
 from callgrove.run.functions import load_function
 from callgrove.run.metrics import evaluation_of
 from callgrove.run.report import describe_evaluation, describe_model, say
@@ -25,10 +29,13 @@ def evaluate(
 ) -> None:
     """Measure a model on held-out tasks: a run's own, or those in data.eval=FILE."""
     with command(as_json) as document:
-        config = _config(model, parse_overrides(overrides or []))
+        given = parse_overrides(overrides or [])
+        # RUN/model is the path that training prints, and means the run.
+        found = find_run(model.rstrip("/").removesuffix("/model"))
+        config, tasks = _for_run(model, found[0], given) if found else _for_model(model, given)
         rollout = load_function("rollout", config.rollout)
         reward = load_function("reward", config.reward)
-        tasks = load_splits(config).held_out
+        say(f"Held-out tasks of {config.data.eval or config.data.train or 'the built-in task'}")
 
         from callgrove.run.engine import Engine  # Imports torch, so bad input is refused first.
 
@@ -42,15 +49,32 @@ def evaluate(
         document |= vars(result)
 
 
-def _config(model: str, overrides: Mapping[str, Any]) -> Config:
-    settings: dict[str, Any] = {}
-    if found := find_run(model):
-        settings = found[0].settings()
-        # A loop of the user's own may have passed a rollout that the config does not name.
-        used = found[0].info()["functions"]["rollout"][-1]["name"]
-        settings = merge(settings, {"rollout": used})
-        if "train" in merge({}, overrides).get("data", {}):
-            settings["data"] = {}
-    config = resolve(Config(**merge(settings, {"model": model, **overrides})))
-    unused = {"train": None} if config.data.eval else {}
-    return config.updated({"data": unused, "eval": {"every": None}})
+def _for_model(model: str, given: Mapping[str, Any]) -> tuple[Config, list[Task]]:
+    config = resolve(Config(model=model).updated(given))
+    return config, load_splits(config).held_out
+
+
+def _for_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> tuple[Config, list[Task]]:
+    # A loop of the user's own may have passed a rollout that the config does not name.
+    used = run.info()["functions"]["rollout"][-1]["name"]
+    stored = Config(**run.settings()).updated({"rollout": used, "model": model})
+    config = resolve(stored.updated(given))
+    if given.get("data", {}).get("eval"):
+        # The training file, if it is still there, serves to warn of overlap.
+        if not Path(config.data.train or "").is_file():
+            config = config.updated({"data": {"train": None}})
+        return config, load_splits(config).held_out
+
+    count = given.get("data", {}).get("held_out") and config.data.held_out
+    splits = load_splits(config.updated({"data": {"held_out": stored.data.held_out}}))
+    if splits.digest() != run.info()["data_hash"]:
+        raise InputError(
+            f"These are not the tasks that {run.path} began with, so it is not known which it "
+            "was trained on. Name the tasks to evaluate on with data.eval=FILE."
+        )
+    if not splits.held_out or (count or 0) > len(splits.held_out):
+        raise InputError(
+            f"{run.path} held out {len(splits.held_out)} tasks and trained on the rest. Name other "
+            "tasks to evaluate on with data.eval=FILE."
+        )
+    return config, splits.held_out[:count]

@@ -9,7 +9,7 @@ import typer
 from callgrove.cli.common import AsJson, command
 from callgrove.config import Config
 from callgrove.loops import rl
-from callgrove.run.preview import first_prompt
+from callgrove.run.preview import describe_prompts
 from callgrove.run.report import describe_data, say
 from callgrove.run.settings import parse_overrides
 from callgrove.run.setup import as_config, prepare, storable
@@ -36,6 +36,8 @@ def train(
     with command(as_json) as document:
         words = list(arguments or [])
         file = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_file()) else None
+        if resume and file and Path(file).is_dir():
+            file, words = None, [f"out={file}", *words]
         config = as_config(file, parse_overrides(words))
         if dry_run:
             document |= _dry_run(config, resume)
@@ -46,9 +48,8 @@ def train(
 
 def _dry_run(config: Config, resume: bool) -> dict[str, Any]:
     setup = prepare(config, resume=resume, loop=rl.LOOP)
-    prompt, tokens = first_prompt(setup)
     settings = storable(setup.config)
-    say(f"{tomli_w.dumps(settings)}\nThe first prompt has {tokens} tokens:\n{prompt}")
-    say(f"{describe_data(setup.splits)}. Nothing was trained or written.")
+    say(f"{tomli_w.dumps(settings)}\n{describe_prompts(setup)}")
+    say(f"{describe_data(setup.config, setup.splits)}. Nothing was trained or written.")
     planned = {"out": setup.config.out, "steps": setup.config.steps}
     return planned | {"eval_before": None, "eval_after": None, "config": settings}

@@ -16,7 +16,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_NEXT_VALUE = re.compile(r"[^\s\ufeff]")
 
 
 @dataclass(frozen=True)
@@ -56,21 +55,28 @@ def read_rows(path: str | Path) -> list[Row]:
 
 
 def _values(text: str, path: str | Path) -> Iterator[Row]:
-    decoder = json.JSONDecoder()
-    position, line, counted = 0, 1, 0
-    while start := _NEXT_VALUE.search(text, position):
-        line, counted = line + text.count("\n", counted, start.start()), start.start()
-        place = f"{path}, line {line}"
-        try:
-            value, position = decoder.raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "nested too deeply, or a number is too long")
-            if counted == len(text) - len(text.lstrip()) and start[0] == "[":
-                # The rest of a broken array cannot be told apart into rows.
-                raise InputError(
-                    f"{path}, line {getattr(error, 'lineno', line)}: not valid JSON ({cause})."
-                ) from None
-            yield Row(place, problem=f"not valid JSON ({cause})")
-            position = text.find("\n", counted) + 1 or len(text)
-        else:
+    decoder, lines = json.JSONDecoder(), text.split("\n")
+    number = 0
+    while number < len(lines):
+        place, first = f"{path}, line {number + 1}", number
+        source, number = lines[number].lstrip("\ufeff \t"), number + 1
+        while source.strip():
+            try:
+                value, end = decoder.raw_decode(source)
+            except (ValueError, RecursionError) as error:
+                # Valid so far, so the value may go on. Doubling keeps the work linear.
+                if getattr(error, "pos", -1) >= len(source.rstrip()) and number < len(lines):
+                    more = lines[number : 2 * number - first]
+                    source, number = "\n".join([source, *more]), number + len(more)
+                    continue
+                cause = getattr(error, "msg", "nested too deeply, or a number is too long")
+                if source[0] == "[":  # The rest of a broken array cannot be told apart into rows.
+                    line = first + getattr(error, "lineno", 1)
+                    raise InputError(f"{path}, line {line}: not valid JSON ({cause}).") from None
+                yield Row(place, problem=f"not valid JSON ({cause})")
+                number = first + 1
+                break
             yield Row(place, value)
+            rest, *unused = source[end:].split("\n")
+            source, number = rest.lstrip("\ufeff \t"), number - len(unused)
+            place, first = f"{path}, line {number}", number - 1

@@ -1,7 +1,8 @@
 """Rows to tasks."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -106,27 +107,35 @@ def _tools(value: Any, catalogue: Mapping[str, Tool]) -> tuple[Tool, ...]:
 
 
 def _answer(value: Any, tools: tuple[Tool, ...]) -> Any:
-    """A list of calls if the row has tools and the answer names any; otherwise as it is."""
+    """A list of calls if that is what the answer holds; otherwise as it is."""
     entries = decoded(value)
     entries = [entries] if isinstance(entries, Mapping) else entries
-    if not tools or not isinstance(entries, list):
+    schemas = {tool_name(tool): tool["function"]["parameters"] for tool in tools}
+    if entries == []:
+        return []
+    if not isinstance(entries, list) or not any(_is_call(entry, schemas) for entry in entries):
         return value
-    if entries and not any(map(_names_a_call, entries)):
-        return value
-    calls: list[ToolCall | AcceptedCall] = [
-        entry if isinstance(entry, AcceptedCall) else as_call(entry) for entry in entries
-    ]
-    names = [tool_name(tool) for tool in tools]
-    for call in calls:
-        if call.name not in names:
+    calls: list[ToolCall | AcceptedCall] = []
+    for entry in entries:
+        call = entry if isinstance(entry, AcceptedCall) else as_call(entry)
+        if schemas and call.name not in schemas:
             raise InputError(
                 f"the answer calls {call.name!r}, which is not among the row's tools. "
-                + suggest(call.name, names)
+                + suggest(call.name, schemas)
             )
+        if schemas and isinstance(call, ToolCall):
+            # A table pads each call with the other tools' arguments, as nulls.
+            declared = schemas[call.name].get("properties") or {}
+            kept = {k: v for k, v in call.arguments.items() if v is not None or k in declared}
+            call = replace(call, arguments=kept)
+        calls.append(call)
     return calls
 
 
-def _names_a_call(entry: object) -> bool:
-    if isinstance(entry, Mapping):
-        return "name" in entry or "function" in entry
-    return isinstance(entry, AcceptedCall)
+def _is_call(entry: object, tool_names: Collection[str]) -> bool:
+    if not isinstance(entry, Mapping):
+        return isinstance(entry, AcceptedCall)
+    function = entry.get("function", entry)
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        return False
+    return "arguments" in function or "parameters" in function or function["name"] in tool_names

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -47,7 +47,7 @@ class TorchLearner:
 
     def accumulate(self, examples: Sequence[Example], loss: Loss, needs: Needs) -> dict[str, float]:
         self._optimizer.zero_grad()
-        objective = Objective(loss, examples)
+        objective = Objective(loss, examples, needs.entropy_gradient)
         active = [e for e in examples if needs.zero_advantages or any(e.advantages)]
         gaps: list[float] = []
         computed = 0
@@ -99,24 +99,20 @@ class TorchLearner:
         pieces = [turns]
         if len(turns) > len(examples) and self._size(turns) > self._budget:
             pieces = [turns[start:stop] for start, stop in self._cuts(turns)]
+        forward = partial(score_turns, self._model, entropy_gradient=needs.entropy_gradient)
         if len(pieces) == 1:
-            scores = score_turns(self._model, turns, entropy_gradient=needs.entropy_gradient)
-            torch.autograd.backward(objective.add(examples, scores))
+            scores = forward(turns)
+            _backpropagate(scores, objective.gradient(examples, scores))
             return scores
 
-        # Too large for one pass: find the loss's gradient by the scores, then carry it back.
+        # Too large for one pass: score it all, then carry the gradient back piece by piece.
         with torch.no_grad():
-            parts = [score_turns(self._model, piece) for piece in pieces]
-        for part in parts:
-            part.logprobs_E.requires_grad_()
-            part.entropy_E.requires_grad_(needs.entropy_gradient)
-        scores = join(parts)
-        torch.autograd.backward(objective.add(examples, scores))
-        for piece, part in zip(pieces, parts, strict=True):
-            again = score_turns(self._model, piece, entropy_gradient=needs.entropy_gradient)
-            pairs = (again.logprobs_E, part.logprobs_E.grad), (again.entropy_E, part.entropy_E.grad)
-            terms = [(value * grad).sum() for value, grad in pairs if grad is not None]
-            torch.autograd.backward(terms)
+            scores = join([forward(piece) for piece in pieces])
+        gradients, start = objective.gradient(examples, scores), 0
+        for piece in pieces:
+            stop = start + sum(len(turn.sampled_ids) for turn in piece)
+            _backpropagate(forward(piece), [g if g is None else g[start:stop] for g in gradients])
+            start = stop
         return replace(scores, computed=2 * scores.computed)
 
     def _cuts(self, turns: Sequence[Turn]) -> list[tuple[int, int]]:
@@ -147,6 +143,11 @@ class TorchLearner:
 
     def _size(self, turns: Sequence[Turn]) -> int:
         return size([input_ids(turn) for turn in turns], on_tree=self._model.on_tree)
+
+
+def _backpropagate(scores: Scores, gradients: Sequence[torch.Tensor | None]) -> None:
+    pairs = zip((scores.logprobs_E, scores.entropy_E), gradients, strict=True)
+    torch.autograd.backward([(value * grad).sum() for value, grad in pairs if grad is not None])
 
 
 def _turns(examples: Sequence[Example]) -> list[Turn]:

@@ -1,7 +1,8 @@
 """Show a loss its inputs, and normalise what it gives over the whole step."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,22 +17,36 @@ from callgrove.records import Example
 class Objective:
     """The loss of one optimiser step, summed over its micro-batches."""
 
-    def __init__(self, loss: Loss, examples: Sequence[Example]) -> None:
-        self._loss = loss
+    def __init__(self, loss: Loss, examples: Sequence[Example], entropy_gradient: bool) -> None:
+        self._loss, self._entropy_gradient = loss, entropy_gradient
         # By the number of dimensions that a value has: per example, or per token.
         self._counts = {1: len(examples), 2: sum(example.tokens for example in examples)}
         self._total = 0.0
         self._sums: dict[str, float] = defaultdict(float)
         self._seen: dict[str, int] = defaultdict(int)
 
-    def add(self, examples: Sequence[Example], scores: Scores) -> Tensor:
-        """These examples' share of the step's loss."""
-        inputs = _inputs(examples, scores)
+    def gradient(self, examples: Sequence[Example], scores: Scores) -> list[Tensor | None]:
+        """Add these examples' share of the loss; give its gradient by logprobs and by entropy."""
+        leaves = [
+            scores.logprobs_E.detach().requires_grad_(),
+            scores.entropy_E.detach().requires_grad_(self._entropy_gradient),
+        ]
+        share = self._share(_inputs(examples, Scores(leaves[0], leaves[1], scores.computed)))
+        try:
+            torch.autograd.backward(share)
+        except RuntimeError as error:  # Such as an in-place operation.
+            raise InputError(f"The loss cannot be differentiated: {error}") from None
+        return [leaf.grad for leaf in leaves]
+
+    def _share(self, inputs: LossInputs) -> Tensor:
         try:
             output = self._loss(inputs)
         except Exception as error:
             raise InputError(f"The loss raised {describe(error)}") from error
-        values, metrics = output if isinstance(output, tuple) else (output, {})
+        paired = isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping)
+        values: Any
+        metrics: Any
+        values, metrics = output if paired else (output, {})
         share = _real("The loss", values, inputs.mask).sum() / self._counts[values.ndim]
         if not share.requires_grad:
             raise InputError(
@@ -57,6 +72,10 @@ def _real(subject: str, values: object, mask_BT: Tensor) -> Tensor:
         return values[mask_BT]
     if isinstance(values, Tensor) and values.shape == mask_BT.shape[:1]:
         return values
+    if isinstance(values, tuple):
+        raise InputError(
+            f"{subject} must be a tensor, or a pair of a tensor and a dict of metrics."
+        )
     got = f"shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
     raise InputError(
         f"{subject} must be a tensor with a value per token {list(mask_BT.shape)} or per example "

@@ -11,11 +11,14 @@ import torch
 import transformers
 
 from callgrove.config import Config
-from callgrove.errors import InputError
+from callgrove.errors import InputError, suggest
 from callgrove.models.devices import pick_device, pick_dtype
+from callgrove.models.fingerprint import fingerprint
 from callgrove.models.memory import check_fits
 from callgrove.models.model import Model
 from callgrove.models.probe import switch_to_tree
+
+_BASE_FINGERPRINT = "base_fingerprint.txt"
 
 
 def load_tokenizer(name: str) -> Any:
@@ -74,6 +77,8 @@ def save_model(model: Model, folder: Path, *, merge: bool = False) -> None:
         copy.deepcopy(model.adapter).float().merge_and_unload().save_pretrained(folder)
     else:
         model.adapter.save_pretrained(folder, save_embedding_layers=False)
+        if base := fingerprint(model.network.name_or_path):
+            (folder / _BASE_FINGERPRINT).write_text(base)
 
 
 def is_adapter(name: str) -> bool:
@@ -84,7 +89,13 @@ def _base_of_adapter(name: str) -> str | None:
     if not is_adapter(name):
         return None
     settings = json.loads((Path(name) / "adapter_config.json").read_text(encoding="utf-8"))
-    return str(settings["base_model_name_or_path"])
+    base, recorded = str(settings["base_model_name_or_path"]), Path(name) / _BASE_FINGERPRINT
+    if recorded.exists() and recorded.read_text() != fingerprint(base):
+        raise InputError(
+            f"The adapter {name} was trained on {base}, which has since changed or gone. Put those "
+            "weights back."
+        )
+    return base
 
 
 def _load_network(name: str, dtype: torch.dtype) -> Any:
@@ -111,6 +122,7 @@ def _add_lora(network: Any, config: Config, checkpoint: Path | None) -> Any:
 
     if checkpoint:
         return PeftModel.from_pretrained(network, checkpoint, is_trainable=True)
+    _check_targets(network, config.lora.targets or [])
     settings = LoraConfig(
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,
@@ -123,6 +135,16 @@ def _add_lora(network: Any, config: Config, checkpoint: Path | None) -> Any:
             return get_peft_model(network, settings)
         except ValueError as error:
             raise InputError(f"lora.targets does not fit this model: {error}") from None
+
+
+def _check_targets(network: Any, targets: list[str]) -> None:
+    # The head often shares its weights with the embeddings, and merging would change both.
+    ends = (network.get_input_embeddings(), network.get_output_embeddings())
+    names = [name for name, m in network.named_modules() if m not in ends and hasattr(m, "weight")]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            hint = suggest(target, {name.rpartition(".")[2] for name in names})
+            raise InputError(f"lora.targets: {target!r} is no layer that LoRA can adapt. {hint}")
 
 
 def _load(loader: Callable[..., Any], name: str, **options: Any) -> Any:

@@ -17,16 +17,12 @@ def calls(task: Task, episode: Episode) -> Reward:
     0.1 for parsing, 0.1 for using tools that exist, 0.3 for the right names and 0.3 for the
     right arguments, with the last 0.2 for being correct.
     """
-    expected, reply = task.answer, episode.reply
-    if not isinstance(expected, list) or not all(isinstance(e, Expected) for e in expected):
-        raise InputError(
-            f"The reward `calls` needs expected calls, but task {task.id!r} has the answer "
-            f'{expected!r}. Give the row `tools` and "answer": [{{"name": ..., "arguments": '
-            "{...}}], or [] for no call; or set reward=FILE.py:FUNCTION."
-        )
+    expected, reply = expected_calls(task), episode.reply
     made = reply.tool_calls
     if not expected:
-        abstained = not made and reply.parse_error is None
+        # A reply that was cut off may have been on its way to a call.
+        finished = episode.turns[-1].finish_reason == "stop"
+        abstained = finished and not made and reply.parse_error is None
         return Reward(float(abstained), abstained)
 
     # Shares are of the longer list, so that spraying calls lowers them.
@@ -42,6 +38,17 @@ def calls(task: Task, episode: Episode) -> Reward:
     }
     points = parts["parses"] + parts["known"] + 3 * (parts["name"] + parts["arguments"])
     return Reward((points + 2 * correct) / 10, correct, parts)
+
+
+def expected_calls(task: Task) -> list[Expected]:
+    answer = task.answer
+    if not isinstance(answer, list) or not all(isinstance(call, Expected) for call in answer):
+        raise InputError(
+            f"The reward `calls` needs expected calls, but task {task.id!r} has the answer "
+            f'{answer!r}. Give the row "answer": [{{"name": ..., "arguments": {{...}}}}], or [] '
+            "for no call; or set reward=FILE.py:FUNCTION."
+        )
+    return answer
 
 
 def _pair_up(expected: Sequence[Expected], made: Sequence[ToolCall]) -> list[float]:

@@ -37,6 +37,8 @@ class Background(Executor):
         alive.set()
         try:
             while not future.done():
+                if not self._thread.is_alive():
+                    raise InputError("A rollout or reward stopped the event loop. Raise an error.")
                 if alive.is_set():
                     alive.clear()
                     asked = time.monotonic()

@@ -1,10 +1,10 @@
 """Run a rollout on many tasks at once, and gather the episodes into groups."""
 
 import asyncio
+import copy
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 
 from callgrove.config import Config
@@ -109,7 +109,7 @@ class Collector:
         if error is None and not ctx.turns:
             error = "The rollout never called the model. It must `await ctx.chat(...)`."
         episode = Episode(f"{batch or 'eval'}/{place}/{sample}", ctx.turns, error=error)
-        return episode if error else await self._scorer.score(task, episode, given)
+        return episode if error else await self._scorer.score(_own_copy(task), episode, given)
 
     def _report(self, failures: Sequence[tuple[Task, Episode]]) -> None:
         """Show each kind of failure once. Every one is counted and stored."""
@@ -121,8 +121,10 @@ class Collector:
 
 
 def _own_copy(task: Task) -> Task:
-    """A rollout that appends to its task's messages must not change those of other episodes."""
-    return replace(task, messages=[dict(m) for m in task.messages], tools=list(task.tools))
+    """What a rollout or a reward changes in its task must not reach other episodes."""
+    # A catalogue is too large to copy for each episode, so only the list of tools is new.
+    messages, answer, extra = copy.deepcopy((list(task.messages), task.answer, task.extra))
+    return Task(task.id, messages, list(task.tools), answer, extra)
 
 
 def _group(task: Task, episodes: Sequence[Episode]) -> Group:

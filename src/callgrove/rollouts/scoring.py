@@ -23,7 +23,7 @@ class Scorer:
         """The episode with its reward, or with the reason that it has none."""
         try:
             reward = as_reward(await self._call(task, episode) if given is None else given)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return replace(episode, error=f"The reward failed: {describe(error)}")
         if reward is None:
             return replace(episode, error="The reward gave None.")

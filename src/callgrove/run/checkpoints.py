@@ -10,7 +10,7 @@ from callgrove.config import Checkpoint
 from callgrove.errors import InputError
 from callgrove.protocols import Learner
 from callgrove.run.folder import RunFolder
-from callgrove.run.storage import atomically, read_json, remove, to_json
+from callgrove.run.storage import atomically, read_json, remove, to_json, write_text
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,9 @@ class Checkpoints:
         return Progress(**stored)
 
     def save(self, progress: Progress, learner: Learner, tokenizer: Any) -> None:
-        if progress.step in self._resumable():
-            return
+        if progress.step in self._resumable():  # The weights are there; `state` may be newer.
+            file = self.path(progress.step) / "progress.json"
+            return write_text(file, to_json(read_json(file) | vars(progress)))
         self._root.mkdir(exist_ok=True)
         with atomically(self.path(progress.step)) as draft:
             learner.save_weights(draft / "model")

@@ -60,6 +60,7 @@ class Engine:
         budget = 1024 if self._model.device.type == "cpu" else 4096
         return config.updated(
             {
+                "precision": self.facts["precision"],
                 "optim": {"lr": config.optim.lr or lr},
                 "micro_batch_tokens": config.micro_batch_tokens or budget,
             }

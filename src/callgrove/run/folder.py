@@ -1,7 +1,6 @@
 """The run folder: `run.json`, `config.toml`, `metrics.jsonl` and `episodes/`."""
 
 import json
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -18,7 +17,6 @@ from callgrove.run.storage import read_json, remove, to_json, write_text
 
 FORMAT = 1
 _PACKAGES = ("callgrove", "torch", "transformers", "peft")
-_log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -89,16 +87,6 @@ class RunFolder:
                 file.unlink()
         for leftover in list(self.path.glob("checkpoints/.step-*.partial")):
             remove(leftover)
-
-    def record_function(self, role: str, name: str, source: str | None, step: int) -> None:
-        functions = self.info()["functions"]
-        history = functions.setdefault(role, [])
-        if any((entry["name"], entry["source"]) == (name, source) for entry in history):
-            return
-        if "<lambda>" not in name and any(entry["name"] == name for entry in history):
-            _log.warning("The %s has been edited since the run began. Both are recorded.", role)
-        history.append({"name": name, "source": source, "first_step": step})
-        self.note(functions=functions)
 
     def log(self, line: Mapping[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:

@@ -1,26 +1,26 @@
 """A dry run: every check that needs no weights, and the first prompt as the model would see it."""
 
-from dataclasses import dataclass
+from contextlib import suppress
 
+from callgrove.errors import InputError
 from callgrove.protocols import Completion, Request
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
 from callgrove.rollouts.context import Policy
 from callgrove.run.setup import Setup
 
-_TASKS_TRIED = 16
-
-
-@dataclass
-class _Asked(Exception):
-    request: Request
+_TASKS_TRIED = 200
 
 
 class _Listener:
-    """A sampler that ends the rollouts at their first call."""
+    """A sampler that notes each request and gives up its episode."""
+
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
 
     async def generate(self, request: Request) -> Completion:
-        raise _Asked(request)
+        self.requests.append(request)
+        raise _Asked
 
     def publish(self, version: int) -> None:
         pass
@@ -29,17 +29,30 @@ class _Listener:
         pass
 
 
-def first_prompt(setup: Setup) -> tuple[str, int]:
-    """The first prompt that the configured rollout sends, and its length in tokens."""
+class _Asked(Exception):
+    pass
+
+
+def describe_prompts(setup: Setup) -> str:
+    """Run the rollout on the first tasks as far as its first call, and say what it would send."""
     from callgrove.run.engine import load_chat  # Imports torch.
 
-    config, tasks = setup.config.updated({"group_size": 1}), setup.splits.train[:_TASKS_TRIED]
+    config = setup.config.updated({"group_size": 1, "limits": {"unscored": 1.0}})
+    tasks, listener, errors = setup.splits.train[:_TASKS_TRIED], _Listener(), []
     template, context_length = load_chat(config.model)
     with Background(config.limits.rollout_seconds) as background:
-        policy = Policy(_Listener(), template, context_length)
+        policy = Policy(listener, template, context_length)
         collector = Collector(policy, setup.functions["reward"], config, background)
-        try:
-            collector.collect(setup.functions["rollout"], tasks, batch="preview")
-        except _Asked as asked:
-            return template.decode(asked.request.prompt_ids), len(asked.request.prompt_ids)
-    return "", 0
+        for task in tasks:
+            with suppress(_Asked):
+                (group,) = collector.collect(setup.functions["rollout"], [task], batch="preview")
+                errors.append(f"task {task.id!r}: {group.unscored[0].error}")
+    failed = f"{len(errors)} of the first {len(tasks)} tasks never reach the model"
+    if len(errors) > setup.config.limits.unscored * len(tasks) or not listener.requests:
+        raise InputError(f"{failed}, such as {errors[0]}")
+    prompts = [request.prompt_ids for request in listener.requests]
+    return (
+        f"The first prompt:\n{template.decode(prompts[0])}\n"
+        f"It has {len(prompts[0])} tokens, and the longest of the first {len(prompts)} has "
+        f"{max(map(len, prompts))}.{f' {failed}.' if errors else ''}"
+    )

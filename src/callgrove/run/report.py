@@ -29,9 +29,10 @@ def printable(text: str) -> str:
     return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
-def describe_data(splits: Splits) -> str:
+def describe_data(config: Config, splits: Splits) -> str:
     skipped = f", {splits.skipped_rows} broken rows skipped" if splits.skipped_rows else ""
-    return f"{len(splits.train)} training tasks, {len(splits.held_out)} held out{skipped}"
+    source = config.data.train or "The built-in task"
+    return f"{source}: {len(splits.train)} training tasks, {len(splits.held_out)} held out{skipped}"
 
 
 def describe_model(model: str, facts: Mapping[str, str | None]) -> str:

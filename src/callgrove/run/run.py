@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from callgrove.config import FUNCTION_KEYS, Config, Function
 from callgrove.data.splits import take
 from callgrove.errors import CallgroveError, InputError, Interrupted, describe
 from callgrove.protocols import Loss, Rollout
@@ -16,9 +15,9 @@ from callgrove.records import Evaluation, Example, Group, Task
 from callgrove.run import report
 from callgrove.run.checkpoints import Checkpoints, Progress
 from callgrove.run.evaluation import run_held_out
-from callgrove.run.functions import AnyFunction, load_function, name_of, source_of
 from callgrove.run.metrics import combine, describe_groups, evaluation_of
-from callgrove.run.setup import ConfigSource, as_config, prepare, storable
+from callgrove.run.provenance import Functions
+from callgrove.run.setup import ConfigSource, Setup, as_config, prepare, storable
 from callgrove.run.stopping import StopRequest
 from callgrove.run.storage import atomically
 from callgrove.run.updating import Updater
@@ -67,7 +66,6 @@ class Run:
         setup = prepare(as_config(config, settings), resume=resume, loop=loop)
         self.tasks: Sequence[Task] = setup.splits.train
         self._held_out, self._folder = setup.splits.held_out, setup.folder
-        self._configured, self._rollout = setup.functions, setup.functions["rollout"]
         self._checkpoints, self._on_step = Checkpoints(setup.folder), on_step
         self._stop, self._looping, self._entered = StopRequest(), False, False
         with ExitStack() as stack:
@@ -75,25 +73,22 @@ class Run:
             if resume:
                 self._folder.lock()
             self._progress = self._checkpoints.latest()
-            self._load(setup.config, stack)
+            self._load(setup, stack)
             if not resume:
                 self._folder.lock()
                 self._folder.check_unused()
             facts = {"loop": loop, "data_hash": setup.splits.digest(), **self._engine.facts}
             self._folder.begin(storable(self.config), self.step, **facts)
             self._resources = stack.pop_all()
-        for role in FUNCTION_KEYS:
-            self._record(role, getattr(self.config, role).use, self._configured[role])
+        self._functions = Functions(self.config, setup.functions, self._folder, self.step + 1)
         self.state: dict[str, Any] = json.loads(self._progress.state)
         """Your loop's own JSON values. They are saved with each checkpoint."""
         self._evaluated = set(self._folder.evaluations())
         self._printer = report.StepPrinter(self.config)
         self._current = _Step(self._learner.version, self._progress.tasks_taken)
         report.say(report.describe_model(self.config.model, self._engine.facts))
-        start = f"resuming {self._folder.path} after step {self.step}" if resume else None
-        report.say(
-            f"{report.describe_data(setup.splits)}; {start or f'writing {self._folder.path}'}"
-        )
+        report.say(report.describe_data(self.config, setup.splits))
+        report.say(f"{'Resuming' if resume else 'Writing'} {self._folder.path}")
 
     @property
     def step(self) -> int:
@@ -107,7 +102,7 @@ class Run:
 
     def rollouts(self, rollout: Rollout | None = None) -> Iterator[list[Group]]:
         """Each step's groups, on the next `tasks_per_step` tasks."""
-        self._rollout = self._function("rollout", rollout)
+        self._functions.use("rollout", rollout, self.step + 1)
         for _ in self.steps():
             first = self._current.tasks_taken
             self._current.tasks_taken += self.config.tasks_per_step
@@ -127,13 +122,13 @@ class Run:
     def collect(self, rollout: Rollout | None, tasks: Sequence[Task]) -> list[Group]:
         """Sample and score `group_size` episodes of each task. Evaluation uses this rollout too."""
         self._check_open()
-        self._rollout = self._function("rollout", rollout)
+        rollout = self._functions.use("rollout", rollout, self.step + 1)
         self._evaluate_if_due()
         current, started = self._current, time.perf_counter()
         current.batches += 1
         batch = f"{self.step + 1}.{current.batches}"
         groups = self._engine.collector.collect(
-            self._rollout, tasks, batch=batch, poll=lambda done: self._check_stop()
+            rollout, tasks, batch=batch, poll=lambda done: self._check_stop()
         )
         current.groups += groups
         current.work.append({"time/rollouts": time.perf_counter() - started})
@@ -161,7 +156,7 @@ class Run:
     def advantages(self, groups: Sequence[Group]) -> Sequence[Example]:
         """Examples from the configured `advantage`."""
         try:
-            examples: Sequence[Example] = self._configured["advantage"](groups)
+            examples: Sequence[Example] = self._functions.configured["advantage"](groups)
         except Exception as error:
             raise InputError(f"The advantage function failed: {describe(error)}") from error
         return examples
@@ -176,7 +171,7 @@ class Run:
     ) -> dict[str, float]:
         """Step the weights and give the metrics. Outside `steps` and `rollouts` it ends a step."""
         self._check_open()
-        started, loss = time.perf_counter(), self._function("loss", loss)
+        started, loss = time.perf_counter(), self._functions.use("loss", loss, self.step + 1)
         results = self._updater.update(examples, loss, self.step + 1, epochs, minibatches)
         self._current.work += [*results, {"time/update": time.perf_counter() - started}]
         self._current.updated = True
@@ -184,19 +179,28 @@ class Run:
             self._end_step()
         return combine(results)
 
-    def evaluate(self, tasks: Sequence[Task] | None = None) -> Evaluation:
-        """Score the current weights on these tasks, or on the held-out ones."""
-        return evaluation_of(self._run_held_out(self._held_out if tasks is None else tasks))
+    def evaluate(
+        self, rollout: Rollout | None = None, tasks: Sequence[Task] | None = None
+    ) -> Evaluation:
+        """Score the current weights, by default with the last rollout on the held-out tasks."""
+        given = rollout and self._functions.bound("rollout", rollout)
+        tasks = self._held_out if tasks is None else tasks
+        return evaluation_of(self._run_held_out(given or self._functions.last_rollout(), tasks))
 
     def log(self, metrics: dict[str, float]) -> None:
-        """Add numbers to this step's line of `metrics.jsonl`."""
-        self._current.logged |= {name: float(value) for name, value in metrics.items()}
+        """Add numbers to this step's line of `metrics.jsonl`; outside a loop, write a line."""
+        numbers = {name: float(value) for name, value in metrics.items() if name != "step"}
+        if self._looping:
+            self._current.logged |= numbers
+        else:
+            self._folder.log({"step": self.step, **numbers})
 
     def save(self) -> None:
         """Write a checkpoint: now, or inside a loop when its step ends."""
         if self._looping or self._current.updated:
             self._current.save = True
         else:
+            self._progress = replace(self._progress, state=_as_json(self.state))
             self._save()
 
     def __enter__(self) -> Self:
@@ -218,36 +222,27 @@ class Run:
                 if error is not None:
                     self._abandon(error)
 
-    def _load(self, config: Config, stack: ExitStack) -> None:
+    def _load(self, setup: Setup, stack: ExitStack) -> None:
         from callgrove.run.engine import Engine  # Imports torch, so bad input is refused first.
 
         checkpoint = self._checkpoints.path(self.step) if self.step else None
         weights = checkpoint / "model" if checkpoint else None
-        self._engine = Engine(config, self._configured["reward"], trainable=True, weights=weights)
+        self._engine = Engine(
+            setup.config, setup.functions["reward"], trainable=True, weights=weights
+        )
         stack.callback(self._engine.close)
         self.config = self._engine.completed_config()
         self._learner, sampler = self._engine.make_learner(), self._engine.sampler
         if checkpoint:
             self._learner.load_optimizer(checkpoint)
         sampler.publish(self._learner.version)
-        precision = str(self._engine.facts["precision"])
-        self._updater = Updater(self._learner, sampler, self.config, precision)
-
-    def _function(self, role: str, given: AnyFunction | None) -> AnyFunction:
-        if given is None:
-            return self._configured[role]
-        function = load_function(role, Function(use=given))
-        self._record(role, given, function)
-        return function
-
-    def _record(self, role: str, use: str | AnyFunction | None, function: AnyFunction) -> None:
-        self._folder.record_function(role, name_of(role, use), source_of(function), self.step + 1)
+        self._updater = Updater(self._learner, sampler, self.config)
 
     def _end_step(self) -> None:
         current, step = self._current, self.step + 1
         line = describe_groups(current.groups) if current.groups else {}
         line |= combine(current.work) | {"time/step": time.perf_counter() - current.started}
-        line = {"step": step, **line, **{k: v for k, v in current.logged.items() if k != "step"}}
+        line = {"step": step, **line, **current.logged}
         progress = Progress(step, current.tasks_taken, _as_json(self.state))
         self._folder.write_episodes("step", step, current.groups)
         self._folder.log(line)
@@ -268,17 +263,17 @@ class Run:
         due = final or step == 0 or (every and step % every == 0)
         if not due or every == 0 or not self._held_out or step in self._evaluated:
             return
-        groups = self._run_held_out(self._held_out)
+        groups = self._run_held_out(self._functions.last_rollout(), self._held_out)
         self._folder.log_evaluation(step, evaluation := evaluation_of(groups), groups)
         self._evaluated.add(step)
         report.say(f"Held out at step {step}: {report.describe_evaluation(evaluation)}")
         if step == self._folder.best_step():
             self._save()
 
-    def _run_held_out(self, tasks: Sequence[Task]) -> list[Group]:
+    def _run_held_out(self, rollout: Rollout, tasks: Sequence[Task]) -> list[Group]:
         self._check_open()
         started = time.perf_counter()
-        groups = run_held_out(self._engine.collector, self._rollout, tasks, self._check_stop)
+        groups = run_held_out(self._engine.collector, rollout, tasks, self._check_stop)
         # What evaluation leaves in the cache would change the rounding of the next batch.
         self._engine.sampler.release()
         self._current.started += time.perf_counter() - started
@@ -291,7 +286,8 @@ class Run:
     def _finish(self) -> None:
         if self._current.updated:  # The loop was left by `break`.
             self._end_step()
-        self._save()
+        self._looping = False
+        self.save()
         if self._engine.result_needs_merging:
             with atomically(self._folder.path / "model") as draft:
                 self._learner.save_weights(draft, merge=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from callgrove.config import FUNCTION_KEYS, merge
+from callgrove.config import FUNCTION_KEYS, long_form, merge
 from callgrove.data.files import read_text
 from callgrove.errors import InputError
 
@@ -24,10 +24,7 @@ def read_settings(path: str | Path) -> dict[str, Any]:
         ) from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold settings by name, such as `steps: 100`.")
-    nested: dict[str, Any] = {}
-    for key, value in settings.items():
-        nested = merge(nested, _nest(str(key), value))
-    return nested
+    return long_form({str(key): value for key, value in settings.items()})
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -36,7 +33,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         key, equals, text = override.partition("=")
         if not equals or not key or not text:
             raise InputError(f"{override!r} is not a setting. Write it as key=value, no spaces.")
-        settings = merge(settings, _nest(key, _value(key, text)))
+        settings = merge(settings, {key: _value(key, text)})
     return settings
 
 
@@ -47,11 +44,6 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
         inner = value.items() if isinstance(value, Mapping) else None
         flat |= {key: value} if inner is None else {f"{key}.{k}": v for k, v in inner}
     return flat
-
-
-def _nest(key: str, value: Any) -> dict[str, Any]:
-    section, dot, rest = key.partition(".")
-    return {section: {rest: value} if dot else value}
 
 
 def _value(key: str, text: str) -> Any:

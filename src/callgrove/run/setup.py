@@ -9,8 +9,9 @@ from typing import Any
 
 from callgrove.config import FUNCTION_KEYS, Config, merge
 from callgrove.data.splits import Splits, read_splits
-from callgrove.envs import assistant
+from callgrove.envs import assistant, single_turn
 from callgrove.errors import InputError
+from callgrove.rewards.function_calls import calls, expected_calls
 from callgrove.run.checkpoints import locate_model
 from callgrove.run.folder import RunFolder
 from callgrove.run.functions import FROM_PYTHON, AnyFunction, load_function, name_of
@@ -21,7 +22,15 @@ ConfigSource = Config | Mapping[str, Any] | str | Path | None
 _RUNS = Path("runs")
 # They leave what is learned as it is. The data's paths may move, since its hash is checked.
 _FREE_ON_RESUME = (
-    *("steps", "out", "device", "micro_batch_tokens", "sampling.cache_tokens", "eval.every"),
+    *(
+        "steps",
+        "out",
+        "device",
+        "precision",
+        "micro_batch_tokens",
+        "sampling.cache_tokens",
+        "eval.every",
+    ),
     *("checkpoint.", "limits.", "data."),
 )
 
@@ -42,6 +51,8 @@ def as_config(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
 
 def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
     folder = _folder_to_resume(config.out, loop) if resume else _new_folder(config.out)
+    if config.data.eval and not config.data.train and not resume:
+        raise InputError("data.eval is set, but there is nothing to train on. Set data.train too.")
     config = _continued(folder, config) if resume else resolve(config)
     config = config.updated({"out": str(folder.path)})
     if (
@@ -55,6 +66,10 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
         )
     functions = {role: load_function(role, getattr(config, role)) for role in FUNCTION_KEYS}
     splits = load_splits(config)
+    own_rollout = loop != "rl" or functions["rollout"] is not single_turn  # It may give the reward.
+    if functions["reward"] is calls and not own_rollout:
+        for task in (*splits.train, *splits.held_out):
+            expected_calls(task)
     if config.data.train and not config.data.eval and config.data.held_out is None:
         config = config.updated({"data": {"held_out": len(splits.held_out)}})
     if resume and splits.digest() != folder.info()["data_hash"]:
@@ -135,9 +150,11 @@ def _continued(folder: RunFolder, given: Config) -> Config:
         if use and name_of(role, use) == old.use:
             changes[role] = {**old.model_extra, **changes[role]}
     config = stored.updated(changes)
+    used = [entry["name"] for entry in folder.info()["functions"].get("rollout", ())]
     before, after = flatten(storable(stored)), flatten(storable(config))
     for key in sorted(before.keys() | after.keys()):
         named_again = str(before.get(f"{key.split('.')[0]}.use")).startswith(FROM_PYTHON)
+        named_again |= key == "rollout.use" and after[key] in used
         free = key.startswith(_FREE_ON_RESUME) or (named_again and key.endswith(".use"))
         if before.get(key) != after.get(key) and not free:
             raise InputError(

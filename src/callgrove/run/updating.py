@@ -29,9 +29,9 @@ def learning_rate(config: Config, step: int) -> float:
 
 
 class Updater:
-    def __init__(self, learner: Learner, sampler: Sampler, config: Config, precision: str) -> None:
+    def __init__(self, learner: Learner, sampler: Sampler, config: Config) -> None:
         self._learner, self._sampler, self._config = learner, sampler, config
-        self._gap_limit = config.limits.logprob_gap or _GAP_LIMITS[precision]
+        self._gap_limit = config.limits.logprob_gap or _GAP_LIMITS[config.precision]
         self._not_finite = 0
 
     def score(self, turns: Sequence[Turn], *, old: bool, reference: bool) -> list[Turn]:
@@ -56,6 +56,8 @@ class Updater:
         self._sampler.release()
         needs = needs_of(loss)
         turns = [turn for example in examples for turn in example.turns]
+        # Once the weights have moved on, only the sampler knows what they gave before.
+        turns = [self._with_old_if_stale(turn) for turn in turns]
         old = epochs * minibatches > 1 or any(turn.old_logprobs for turn in turns)
         scored = iter(self.score(turns, old=old, reference=needs.reference))
         examples = [replace(e, turns=tuple(next(scored) for _ in e.turns)) for e in examples]
@@ -69,6 +71,10 @@ class Updater:
                 self._check_finite(results[-1], step)
         self._sampler.publish(self._learner.version)
         return results
+
+    def _with_old_if_stale(self, turn: Turn) -> Turn:
+        stale = turn.old_logprobs is None and self._learner.version not in turn.versions
+        return replace(turn, old_logprobs=turn.logprobs) if stale else turn
 
     def _check_gap(self, gap: float) -> None:
         if not gap <= self._gap_limit:

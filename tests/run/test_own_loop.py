@@ -1,0 +1,70 @@
+import json
+
+import pytest
+import support
+
+import callgrove as cg
+
+
+async def always_right(task, ctx):
+    await ctx.chat(task.messages)
+    return True
+
+
+def one_step(run, rollout=None, **options):
+    return run.update(cg.advantages.grpo(run.collect(rollout, run.tasks[:2])), **options)
+
+
+def test_the_configured_loss_keeps_its_parameters_and_another_cannot_drop_them(settings):
+    with cg.Run(**settings, loss={"kl": 0.5}) as run:
+        assert "kl" in one_step(run, loss=cg.losses.clipped)
+        with pytest.raises(cg.InputError, match=r"loss\.kl is set"):
+            one_step(run, loss=lambda inputs: inputs.logprobs)
+
+
+def test_a_second_update_on_one_batch_is_clipped(settings):
+    with cg.Run(**settings) as run:
+        examples = cg.advantages.grpo(run.collect(None, run.tasks[:2]))
+        first, second = (run.update(examples)["clip_share"] for _ in range(2))
+    assert first == 0 < second
+
+
+def test_a_resumed_run_is_not_evaluated_with_another_rollout(settings):
+    def loop(**options):
+        with cg.Run(**settings | {"steps": 1}, **options) as run:
+            for _ in run.steps():
+                one_step(run, always_right)
+        return run.result
+
+    with pytest.raises(ZeroDivisionError):
+        loop(on_step=lambda line: 1 / 0)
+    with pytest.raises(cg.InputError, match="its rollout always_right"):
+        loop(resume=True)
+    assert loop(resume=True, rollout=always_right).eval_after == 1
+
+
+def test_state_and_logs_outside_a_loop_are_kept(settings):
+    with cg.Run(**settings) as run:
+        one_step(run)
+        run.save()
+        run.state["level"] = 2
+        run.log({"mine": 7})
+    assert {"step": 1, "mine": 7} in support.read_lines(settings["out"] / "metrics.jsonl")
+    with cg.Run(**settings, resume=True) as run:
+        assert run.state == {"level": 2}
+
+
+def test_resuming_with_another_reward_is_reported_and_recorded(settings, caplog):
+    cg.train(**settings | {"reward": support.even_ids})
+    cg.train(**settings | {"reward": lambda task, episode: 1.0, "steps": 4}, resume=True)
+    assert "reward is not the one that the run began with" in caplog.text
+    history = json.loads((settings["out"] / "run.json").read_text())["functions"]["reward"]
+    assert [entry["first_step"] for entry in history] == [1, 4]
+
+
+def test_an_adapter_is_refused_once_its_base_has_changed(settings, tmp_path):
+    base = cg.train(**settings).out
+    adapter = cg.train(**settings | {"model": base, "out": tmp_path / "b"}, lora={"rank": 2}).out
+    cg.train(out=base, steps=4, resume=True)
+    with pytest.raises(cg.InputError, match="has since changed"):
+        cg.train(**settings | {"model": adapter, "out": tmp_path / "c"})
