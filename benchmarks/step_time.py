@@ -17,14 +17,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from workloads import TASKS, WORKLOADS
+from workloads import DATA, TASKS, WORKLOADS
 
 from callgrove import Config, InputError, Task
 from callgrove.run.engine import load_chat
 
 SAMPLES, NEW_TOKENS = 8, 32
 HERE = Path(__file__).resolve().parent
-DATA = Path(os.environ.get("CALLGROVE_DATA", HERE.parent.parent / "shared" / "data"))
 
 
 class TrainerFailed(Exception):
@@ -64,12 +63,12 @@ def tune_peer(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def make_job(args: argparse.Namespace) -> dict[str, Any]:
-    template, _ = load_chat(args.model)
+    template, _ = load_chat(Config(model=args.model))
 
     def entry(task: Task) -> dict[str, Any]:
-        text = template.render(task.messages, task.tools)
+        prompt = template.render(task.messages, task.tools)
         shown = {"messages": task.messages, "tools": task.tools}
-        return {**shown, "text": text, "tokens": len(template.encode(text))}
+        return {**shown, "text": prompt.text, "tokens": len(prompt.ids)}
 
     # A short first step loads the kernels and allocates the optimiser, and is not timed.
     warm_up = [Task(str(n), [{"role": "user", "content": str(n)}]) for n in range(TASKS)]

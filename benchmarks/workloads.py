@@ -1,16 +1,18 @@
 """The prompts that both trainers are timed on."""
 
 import itertools
+import os
 import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from callgrove.chat.template import ChatTemplate
-from callgrove.data.tasks import read_tasks
+from callgrove.data.splits import read_tasks
 from callgrove.envs import assistant
 from callgrove.records import Task
 
+DATA = Path(os.environ.get("CALLGROVE_DATA", Path(__file__).resolve().parents[2] / "shared/data"))
 TASKS = 4
 SHARED_TOKENS, OWN_TOKENS = 300, 20
 
@@ -19,7 +21,7 @@ def toolbox(template: ChatTemplate, data: Path) -> list[Task]:
     """A tool list that all tasks share, and a few tokens of their own."""
 
     def ids(request: str, tools: list[Any]) -> tuple[int, ...]:
-        return template.encode(template.render([{"role": "user", "content": request}], tools))
+        return template.render([{"role": "user", "content": request}], tools).ids
 
     def shared(tools: list[Any]) -> int:
         pairs = zip(ids("Yes", tools), ids("No", tools), strict=False)

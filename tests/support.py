@@ -9,9 +9,13 @@ import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from typer.testing import CliRunner
 
 import callgrove as cg
+from callgrove.chat.parsing import auto
+from callgrove.cli import app
 from callgrove.config import Optim
+from callgrove.data.splits import read_tasks
 from callgrove.learning.learner import TorchLearner
 from callgrove.models.model import Model
 from callgrove.models.probe import switch_to_tree
@@ -19,8 +23,8 @@ from callgrove.sampling.sampler import BuiltinSampler
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("CALLGROVE_DATA", ROOT.parent / "shared" / "data"))
-needs_bfcl = pytest.mark.skipif(
-    not (DATA / "bfcl").is_dir(), reason="set CALLGROVE_DATA to a folder that holds bfcl/"
+needs_data = pytest.mark.skipif(
+    not (DATA / "bfcl").is_dir(), reason="set CALLGROVE_DATA to a folder of the public data sets"
 )
 
 VOCABULARY = 32
@@ -158,6 +162,26 @@ def training_lines(out):
     """A run's metrics, without the timings."""
     lines = [line for line in read_lines(Path(out) / "metrics.jsonl") if "loss" in line]
     return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in lines]
+
+
+def tasks_in(source, **data):
+    config = cg.Config(data={"train": source, **data})
+    return list(read_tasks(config.data.train, config.data)[0])
+
+
+def episode(text, tools=(), **fields):
+    """Of one turn, in which a model said this."""
+    return cg.Episode("e", (turn([], [1], reply=auto(text, tools), tools=tuple(tools), **fields),))
+
+
+def callgrove(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def document(*arguments):
+    result = callgrove(*arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
 
 
 def weights(out):

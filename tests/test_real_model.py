@@ -18,10 +18,10 @@ def test_the_tree_samples_and_scores_as_transformers_does():
         plain = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"{config.model} cannot be downloaded: {error}")
-    model, (template, _) = load_model(config, trainable=True), load_chat(config.model)
+    model, (template, _) = load_model(config, trainable=True), load_chat(config)
     assert model.on_tree
     tasks = assistant.tasks(held_out=True)[:2]
-    prompts = [template.encode(template.render(task.messages, task.tools)) for task in tasks]
+    prompts = [template.render(task.messages, task.tools).ids for task in tasks]
     done = support.generate(model, [Request(ids, 10, 0.0, 0, template.stop_ids) for ids in prompts])
     turns = [support.turn(ids, c.ids) for ids, c in zip(prompts, done, strict=True)]
     for ids, completion, scores in zip(

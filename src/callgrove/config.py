@@ -1,10 +1,22 @@
 """The settings of a run: their types, defaults and meaning."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from callgrove.errors import InputError, suggest
 
@@ -14,7 +26,54 @@ CountOrZero = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
-FUNCTION_KEYS = ("rollout", "reward", "advantage", "loss")
+FUNCTION_KEYS = ("rollout", "reward", "advantage", "loss", "parser")
+PYTHON_ROWS = "<python>"
+"""What a stored config says of tasks that were passed as objects."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Rows from Python, wrapped so that nothing consumes or copies them before they are read."""
+
+    rows: Iterable[Any]
+
+
+Source = str | list[str] | Rows
+
+
+def _as_source(value: Any) -> Source | None:
+    if value is None or isinstance(value, str | Path | Rows):
+        return str(value) if isinstance(value, Path) else value
+    if isinstance(value, list | tuple) and value and all(isinstance(v, str | Path) for v in value):
+        return list(map(str, value))
+    if isinstance(value, Mapping) or not isinstance(value, Iterable):
+        raise ValueError("give a path, a list of paths, or rows. Of a DatasetDict, give one split")
+    frame: Any = value  # Iterating over one of pandas gives its columns' names.
+    return Rows(frame.to_dict("records") if hasattr(frame, "iterrows") else value)
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        b" ".decode(name, "ignore")
+    except LookupError as error:
+        raise ValueError(error) from None
+    return name
+
+
+def _without_nulls(table: Any) -> Any:
+    return (
+        {k: v for k, v in table.items() if v is not None} if isinstance(table, Mapping) else table
+    )
+
+
+_Source = Annotated[
+    Source | None,
+    PlainValidator(_as_source),
+    PlainSerializer(lambda source: PYTHON_ROWS if isinstance(source, Rows) else source),
+]
+_Role = Literal[
+    "prompt", "answer", "tools", "system", "id", "category", "split_key", "chosen", "rejected"
+]
 
 
 class _Section(BaseModel):
@@ -38,14 +97,30 @@ class Function(BaseModel):
 
 
 class Data(_Section):
-    train: Text | None = None
-    """A file of tasks. None is the built-in task."""
-    eval: Text | None = None
+    train: _Source = None
+    """Files, folders, patterns, `hf:` datasets, or rows. None is the built-in task."""
+    weights: list[Positive] | None = None
+    """How often each entry of `train` is drawn from. None is by size."""
+    eval: _Source = None
     held_out: CountOrZero | None = None
     """Tasks kept out of `train` when there is no `eval`. None is a tenth, at most 300."""
     tools: Text | None = None
     """A catalogue of tools that rows refer to by name."""
+    columns: Annotated[dict[_Role, str], BeforeValidator(_without_nulls)] = {}
+    """For a layout that is not recognised: the column, or dotted path, that holds each part."""
+    system: str | None = None
+    """A system message for the tasks that have none."""
+    abstentions: bool = False
+    """Whether a recorded reply that uses none of its tools is a task too."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     skip_broken: bool = False
+
+
+class Chat(_Section):
+    template: Text | None = None
+    """A Jinja file, or its text, to use in place of the model's own."""
+    options: Annotated[dict[str, JsonValue], BeforeValidator(_without_nulls)] = {}
+    """The template's variables, such as `enable_thinking`."""
 
 
 class Sampling(_Section):
@@ -86,7 +161,16 @@ class Checkpoint(_Section):
 class Eval(_Section):
     every: CountOrZero | None = None
     """None evaluates before and after training; 0 never does."""
-    temperature: Annotated[float, Field(ge=0)] = 0.0
+    samples: Count = 1
+    """Episodes of each task, for pass@k."""
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    """None is greedy for one sample, and `sampling.temperature` for more."""
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> "Eval":
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("greedy samples are all the same, so raise eval.temperature")
+        return self
 
 
 class Limits(_Section):
@@ -109,6 +193,7 @@ class Config(_Section):
     reward: Function = Function()
     advantage: Function = Function()
     loss: Function = Function()
+    parser: Function = Function()
     steps: Count = 100
     tasks_per_step: Count = 8
     group_size: Count = 8
@@ -118,9 +203,12 @@ class Config(_Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     tree: bool = True
+    recompute: bool = True
+    """Activation checkpointing."""
     micro_batch_tokens: Count | None = None
-    """None is 1,024 on a CPU and 4,096 elsewhere, and is stored with the run."""
+    """None is 4,096, or 1,024 without `recompute`, and is stored with the run."""
     data: Data = Data()
+    chat: Chat = Chat()
     sampling: Sampling = Sampling()
     optim: Optim = Optim()
     lora: Lora = Lora()
@@ -146,14 +234,21 @@ class Config(_Section):
 def long_form(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Spell out `data="file"`, `reward=function` and dotted keys as the tables they stand for."""
     result = {key: value for key, value in settings.items() if "." not in str(key)}
-    if isinstance(result.get("data"), str | Path):
+    if isinstance(result.get("data"), Path | Iterable) and not isinstance(
+        result["data"], Mapping | Data
+    ):
         result["data"] = {"train": result["data"]}
+    if isinstance(result.get("reward"), list | tuple):
+        result["reward"] = {"use": "sum", "of": list(result["reward"])}
     for key in FUNCTION_KEYS:
         if isinstance(result.get(key), str) or callable(result.get(key)):
             result[key] = {"use": result[key]}
     for key in [key for key in settings if "." in str(key)]:
-        section, _, rest = str(key).partition(".")
-        result = merge(result, {section: {rest: settings[key]}})
+        section, *rest = str(key).split(".")
+        value = settings[key]
+        for name in reversed(rest):
+            value = {name: value}
+        result = merge(result, {section: value})
     return result
 
 
@@ -164,7 +259,12 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         if isinstance(old, Mapping) and isinstance(value, Mapping):
             # One function's parameters mean nothing to another.
             replaced = "use" in old and value.get("use", old["use"]) != old["use"]
-            value = dict(value) if replaced else {**old, **value}
+            tables = {
+                k: {**old[k], **value[k]}
+                for k in ("options", "columns")
+                if all(isinstance(side.get(k), Mapping) for side in (old, value))
+            }
+            value = dict(value) if replaced else {**old, **value, **tables}
         merged[key] = value
     return merged
 
@@ -196,4 +296,4 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "model_type" and key not in FUNCTION_KEYS:
         inner = [known for known in keys() if known.startswith(f"{key}.")]
         return f"{key} is a section, not a value. Set one of: {', '.join(inner)}."
-    return f"{key}={value!r} is not valid. {problem['msg']}."
+    return f"{key}={value!r} is not valid. {problem['msg'].removeprefix('Value error, ')}."

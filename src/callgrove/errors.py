@@ -14,18 +14,31 @@ class InputError(CallgroveError):
     """The user's settings, data or functions are wrong. Commands exit with status 2."""
 
 
+class UnreadableFile(InputError):
+    """A fault of a whole file, which is not to be skipped as one row's."""
+
+
 class Interrupted(KeyboardInterrupt):
     """The run was asked to stop, and has saved what it had finished."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], *, listing: bool = True) -> str:
     """A sentence that offers the nearest known word, or lists the choices if none is near."""
     choices = sorted(known)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
+    if not listing:
+        return ""
     if not choices:
         return "There are none to choose from."
     return f"Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
+
+
+def missing_extra(purpose: str, extra: str) -> InputError:
+    return InputError(
+        f"{purpose} needs callgrove's `{extra}` extra. In callgrove's folder, run "
+        f"pip install '.[{extra}]'; or run pip install 'callgrove[{extra}] @ GIT_URL'."
+    )
 
 
 def describe(error: BaseException) -> str:

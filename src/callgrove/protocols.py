@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from callgrove.records import (
-    Episode,
     Example,
     FinishReason,
     Group,
@@ -53,8 +52,13 @@ class Context(Protocol):
 
 Rollout: TypeAlias = Callable[[Task, Context], Awaitable[Any]]
 """Gives the episode's reward, or None to leave that to the reward function."""
-RewardFunction: TypeAlias = Callable[[Task, Episode], Any]
-"""Gives a number, a bool, a `Reward`, or None for unscored. It may be async."""
+RewardFunction: TypeAlias = Callable[[Task, Any], Any]
+"""Gives a number, a bool, a `Reward`, or None for unscored. It may be async.
+
+If its second parameter is named `episodes`, it takes a whole group and gives a list of those.
+"""
+Parser: TypeAlias = Callable[[str, Sequence[Tool]], Any]
+"""Gives the calls in a reply's text, or a `Reply`. It raises ValueError for a malformed one."""
 Advantage: TypeAlias = Callable[[Sequence[Group]], Sequence[Example]]
 
 

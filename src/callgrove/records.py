@@ -32,6 +32,8 @@ class Task:
     answer: Any = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The row's other columns."""
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The whole row, as its file has it."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,11 @@ class Reply:
     """Everything it wrote, calls included, without the stop token."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     content: str = ""
-    """The text outside the calls."""
+    """The text outside the calls and the thinking."""
     parse_error: str | None = None
-    """Set when the text tries to make a call and is malformed."""
+    """Set when the text makes a malformed call, or ends while thinking."""
+    reasoning: str = ""
+    """Its thinking, without the marks around it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +118,10 @@ class Episode:
     turns: tuple[Turn, ...]
     reward: Reward | None = None
     error: str | None = None
+    prompt_text: str = field(default="", repr=False)
+    """The last turn's prompt as the model read it, control tokens included. It is not stored."""
+    transcript: str = field(default="", repr=False)
+    """That prompt, and the reply with its stop token. It is not stored."""
 
     @property
     def reply(self) -> Reply:
@@ -163,5 +171,9 @@ class Evaluation:
     tasks: int
     """How many were scored."""
     interval: tuple[float, float] | None
-    """Wilson's 95% interval for the accuracy."""
+    """Wilson's 95% interval for the accuracy, with a task as one trial."""
     unscored: int
+    pass_at: Mapping[str, float] = field(default_factory=dict)
+    """By k: the chance that one of k samples of a task is correct."""
+    categories: Mapping[str, Evaluation] = field(default_factory=dict)
+    """The same, for each value of the tasks' `category` column."""

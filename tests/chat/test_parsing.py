@@ -1,14 +1,22 @@
 import json
 
 import pytest
+import support
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from callgrove import ToolCall
-from callgrove.chat.parsing import parse_reply
+from callgrove.chat.parsing import auto
 
+TOOLS = [support.tool("f", a="integer"), support.tool("m.g", s="string")]
+XML = "<tool_call>\n<function={}>\n<parameter={}>\n{}\n</parameter>\n</function>\n</tool_call>"
+HARMONY = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
 F, G = ToolCall("f", {"a": 1}), ToolCall("m.g", {"s": "} ) </tool_call>"})
 F_JSON, G_JSON = (json.dumps({"name": c.name, "arguments": c.arguments}) for c in (F, G))
+
+
+def parse_reply(text):
+    return auto(text, TOOLS)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +32,18 @@ F_JSON, G_JSON = (json.dumps({"name": c.name, "arguments": c.arguments}) for c i
         ("f(from=-2.5, on=true)", [ToolCall("f", {"from": -2.5, "on": True})], ""),
         ('{"arguments": {"a": 1}, "name": "f"}', [F], ""),
         ("f()", [ToolCall("f", {})], ""),
-        ("<think>\nf(a=2)\n</think>f(a=1)", [F], "<think>\nf(a=2)\n</think>"),
+        ("<think>\nf(a=2)\n</think>f(a=1)", [F], ""),
+        ("f(a=2)\n</think>\nf(a=1)", [F], ""),
+        ("[THINK]f(a=2)[/THINK]Hello", [], "Hello"),
+        (XML.format("f", "a", 1) + XML.format("m.g", "s", G.arguments["s"]), [F, G], ""),
+        (XML.format("m.g", "s", 1), [ToolCall("m.g", {"s": "1"})], ""),
+        (XML.format("m.g", "s", " a\n"), [ToolCall("m.g", {"s": " a\n"})], ""),
+        (XML.format("m.g", "s", "a</think>b"), [ToolCall("m.g", {"s": "a</think>b"})], ""),
+        (f'<|channel|>analysis<|message|>Hm<|end|><|start|>assistant{HARMONY}{{"a":1}}', [F], ""),
+        ("<|channel|>final<|message|>Hello", [], "Hello"),
+        ("<|tool_call>call:f{a:1}<tool_call|>", [F], ""),
+        ('[TOOL_CALLS]f[CALL_ID]abc123def[ARGS]{"a": 1}', [F], ""),
+        ('m.g(s="<tool_call>")', [ToolCall("m.g", {"s": "<tool_call>"})], ""),
         ("I would call f(a=1) here.", [], "I would call f(a=1) here."),
         ('{"name": "Ada"}', [], '{"name": "Ada"}'),
     ],
@@ -45,6 +64,10 @@ def test_calls_are_found(text, calls, content):
         'f(a="cut',
         "<think>I will call",
         '{"name": "f", "argu',
+        XML.format("f", "a", 1).removesuffix("</tool_call>"),
+        f'{HARMONY}{{"a":',
+        "<|channel|>analysis<|message|>Hm",
+        '<|tool_call>call:f{a:<|"|>cut',
         "f(1)",
         "f(a=1, a=2)",
         "f(a=__import__('os').getcwd())",
@@ -76,6 +99,8 @@ def test_any_arguments_are_read_back(arguments):
 
 
 PIECES = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "f(", "a=", F_JSON, *"{}[]()\"'\\,1\n\0"]
+PIECES += ["<function=f>", "<parameter=a>", "</parameter>", "</function>", HARMONY, "<|start|>"]
+PIECES += ["<|tool_call>call:f", '<|"|>', "<tool_call|>", "<think>", "</think>", "[ARGS]"]
 
 
 @settings(max_examples=500)

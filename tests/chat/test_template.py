@@ -2,10 +2,17 @@ import pytest
 import support
 
 from callgrove import InputError, ToolCall
+from callgrove.chat.customising import customise
 from callgrove.chat.template import ChatTemplate
+from callgrove.config import Chat
 
 WEATHER = support.tool("weather", "Forecast.", city="string")
 TAGGED = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+
+
+def read(template, text):
+    prompt = template.render(support.ask("Oslo?"), [WEATHER])
+    return template.read(prompt, tuple(template.tokenizer.encode(text)), stopped=False)
 
 
 def test_a_template_without_tools_is_given_everything_in_the_schema():
@@ -13,7 +20,7 @@ def test_a_template_without_tools_is_given_everything_in_the_schema():
     unit = {"type": "string", "description": "Which scale.", "enum": ["C", "F"]}
     tool["function"]["parameters"]["properties"]["unit"] = unit
     messages = [{"role": "system", "content": "Be brief."}, *support.ask("Oslo?")]
-    text = ChatTemplate(support.tokenizer()).render(messages, [tool])
+    text = ChatTemplate(support.tokenizer()).render(messages, [tool]).text
     assert (
         "Be brief.\n\nFunctions:\nweather(city: str, unit: str)  # Forecast.\n"
         '  unit: Which scale. {"enum": ["C", "F"]} Optional.\n'
@@ -23,9 +30,9 @@ def test_a_template_without_tools_is_given_everything_in_the_schema():
 
 def test_a_template_with_tools_keeps_its_own_prompt_and_syntax():
     template = ChatTemplate(support.tokenizer(support.CHATML_WITH_TOOLS))
-    assert "Functions:" not in template.render(support.ask("Oslo?"), [WEATHER])
-    assert template.parse(TAGGED, [WEATHER]).tool_calls == [ToolCall("weather", {"city": "Oslo"})]
-    assert template.parse('weather(city="Oslo")', [WEATHER]).tool_calls == []
+    assert "Functions:" not in template.render(support.ask("Oslo?"), [WEATHER]).text
+    assert read(template, TAGGED).tool_calls == [ToolCall("weather", {"city": "Oslo"})]
+    assert read(template, 'weather(city="Oslo")').tool_calls == []
 
 
 def test_a_call_syntax_that_cannot_be_read_is_refused():
@@ -39,9 +46,42 @@ def test_a_call_syntax_that_cannot_be_read_is_refused():
 def test_tools_reach_a_template_that_refuses_system_messages():
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
     template = ChatTemplate(support.tokenizer(strict + support.CHATML))
-    assert template.render(support.ask("Hi"), [WEATHER]).startswith("<|im_start|>user\nFunctions:")
+    assert template.render(support.ask("Hi"), [WEATHER]).text.startswith(
+        "<|im_start|>user\nFunctions:"
+    )
 
 
 def test_the_end_of_turn_token_stops_a_reply_even_when_no_file_lists_it():
     template = ChatTemplate(support.tokenizer(support.CHATML.replace("<|im_end|>", "<|end|>")), [9])
     assert template.stop_ids == {0, 2, 9}
+
+
+def test_the_users_parser_reads_replies_and_its_bugs_are_not_the_models_fault():
+    def parse(text, tools):
+        name, city = text.split("!")
+        return [{"name": {"w": "weather"}[name], "arguments": {"city": city}}]
+
+    template = ChatTemplate(support.tokenizer(support.CHATML_WITH_TOOLS), parser=parse)
+    reply = read(template, "<think>Hm!</think>w!Oslo")
+    assert (reply.tool_calls, reply.reasoning) == ([ToolCall("weather", {"city": "Oslo"})], "Hm!")
+    assert "unpack" in read(template, "Hello").parse_error
+    with pytest.raises(InputError, match="The parser failed: KeyError"):
+        read(template, "x!Oslo")
+
+
+def test_a_call_inside_thinking_that_the_prompt_opened_is_no_call():
+    opening = support.CHATML_WITH_TOOLS.replace(
+        "assistant\n{% endif", "assistant\n<think>\n{% endif"
+    )
+    template = ChatTemplate(support.tokenizer(opening))
+    assert read(template, TAGGED).parse_error == "the reply ends while thinking"
+    assert len(read(template, f"{TAGGED}</think>{TAGGED}").tool_calls) == 1
+
+
+def test_options_become_defaults_that_a_later_option_overrides():
+    tokenizer = support.tokenizer("{% macro say() %}{{ mood }}{% endmacro %}{{ say() }}")
+    for mood in ('it\'s "calm"\n{% raw %}', False):
+        customise(tokenizer, Chat(options={"mood": mood}))
+        assert ChatTemplate(tokenizer).render(support.ask("Hi"), []).text == str(mood)
+    with pytest.raises(InputError, match=r"never reads the option 'moood'.*mean 'mood'"):
+        customise(tokenizer, Chat(options={"moood": 1}))

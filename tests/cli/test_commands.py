@@ -1,12 +1,10 @@
-import json
 import subprocess
 import sys
 
 import pytest
 import support
-from typer.testing import CliRunner
+from support import callgrove, document
 
-from callgrove.cli import app
 from callgrove.run.settings import flatten
 
 EXAMPLES = support.ROOT / "examples" / "data"
@@ -26,16 +24,6 @@ def picky(task, episode):
 def not_async(task, ctx):
     pass
 """
-
-
-def callgrove(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def document(*arguments):
-    result = callgrove(*arguments, "--json")
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 @pytest.fixture
@@ -153,7 +141,7 @@ def test_eval_never_passes_off_training_tasks_as_held_out(train, tmp_path):
     out = document(*train)["out"]
     assert document("eval", f"{out}/model")["tasks"] == 2
     assert "held out 2 tasks" in callgrove("eval", out, "data.held_out=8").stderr
-    assert "20 tasks of data.eval are in" in callgrove("eval", out, "data.eval=tasks.jsonl").stderr
+    assert "20 held-out tasks are in" in callgrove("eval", out, "data.eval=tasks.jsonl").stderr
     support.write_lines(tmp_path / "tasks.jsonl", [{"messages": support.ask("new")}] * 9)
     assert callgrove("eval", out).exit_code == 2
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import callgrove as cg
 from callgrove.learning import scoring
+from callgrove.models.recompute import recompute_activations
 from callgrove.protocols import Needs
 from callgrove.tree import attention
 
@@ -85,3 +86,16 @@ def test_micro_batch_size_does_not_change_the_gradient(loss, tree, examples, bud
     split = support.learner(subject, budget).accumulate(examples, loss, Needs(reference=False))
     support.assert_same(support.gradients(subject), expected)
     assert split["loss"] == pytest.approx(whole["loss"], rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize("tree", [True, False])
+@given(batches())
+def test_recomputing_activations_keeps_the_gradient_and_runs_each_layer_again(tree, examples):
+    found, passes = support.model("qwen3-mixed", tree=tree), []
+    recompute_activations(found.network)
+    found.network.model.layers[0].input_layernorm.register_forward_hook(lambda *_: passes.append(1))
+    support.learner(found).accumulate(examples, token_loss, Needs(reference=False))
+    expected = by_plain_transformers("qwen3-mixed", examples)
+    del expected["logprobs"]
+    support.assert_same(support.gradients(found), expected)
+    assert len(passes) == 2 * (1 if tree else sum(len(example.turns) for example in examples))

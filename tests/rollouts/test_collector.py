@@ -16,7 +16,7 @@ from callgrove.rollouts.context import Policy
 
 TEMPLATE = ChatTemplate(support.tokenizer())
 # Letter by letter, which is not how the tokenizer would split this text.
-SPELLED = (*(TEMPLATE.encode(letter)[0] for letter in "hello"), 0)
+SPELLED = (*(TEMPLATE.tokenizer.encode(letter)[0] for letter in "hello"), 0)
 TASKS = [cg.Task(str(n), tuple(support.ask(f"task {n}"))) for n in range(4)]
 
 
@@ -44,13 +44,13 @@ async def two_turns(task, ctx):
 
 
 def test_a_later_turn_continues_the_sampled_ids_and_tool_output_is_only_context():
-    assert TEMPLATE.encode("hello<|im_end|>") != SPELLED
+    assert tuple(TEMPLATE.tokenizer.encode("hello<|im_end|>")) != SPELLED
     sampler = Scripted()
     for episode in collect(two_turns, sampler=sampler)[0].episodes:
         first, second = episode.turns
         assert second.prompt_ids == first.prompt_ids + SPELLED + second.added_ids
         assert second.prompt_ids in [request.prompt_ids for request in sampler.requests]
-        assert TEMPLATE.decode(second.prompt_ids) == TEMPLATE.render(second.messages, ())
+        assert TEMPLATE.decode(second.prompt_ids) == TEMPLATE.render(second.messages, ()).text
         assert [m["content"] for m in second.messages] == ["task 0", "hello", "weather"]
         assert (first.sampled_ids, second.sampled_ids) == (SPELLED, SPELLED)
         assert cg.Example.of(episode, 1.0).tokens == 12
@@ -63,7 +63,7 @@ def test_a_changed_context_starts_a_new_branch():
 
     _, second = collect(rollout)[0].episodes[0].turns
     assert second.parent is None
-    assert second.prompt_ids == TEMPLATE.encode(TEMPLATE.render(second.messages, second.tools))
+    assert second.prompt_ids == TEMPLATE.render(second.messages, second.tools).ids
 
 
 def test_seeds_differ_by_run_step_task_sample_and_turn():

@@ -1,67 +1,56 @@
-"""Bring messages, tools and calls, as people write them, to one shape."""
+"""Bring messages and calls, as people write them, to one shape."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from callgrove.chat.values import as_list, brief, decoded, lowered
 from callgrove.errors import InputError, suggest
-from callgrove.records import Message, Reply, Tool, ToolCall
+from callgrove.records import Message, ToolCall
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""Where templates look for an assistant's thinking. Our messages use the first."""
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("gpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("function", "observation", "ipython", "function_response"), "tool"),
+    "human": "user",
+}
 
 
-def as_message(message: object) -> Message:
+def as_message(given: object) -> Message:
     """A copy with text for content, and each call's arguments as a mapping."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"a message must have a role and content, but one is {_brief(message)}")
-    if (role := message["role"].lower()) not in _ROLES:
-        raise InputError(f"a message has the role {message['role']!r}. {suggest(role, _ROLES)}")
-    if "content" not in message and not message.get("tool_calls"):
-        raise InputError(f"a message has no content: {_brief(message)}")
-    result = {key: value for key, value in message.items() if value is not None}
-    result |= {"role": role, "content": _text(message.get("content"))}
-    if calls := result.pop("tool_calls", None):
-        result["tool_calls"] = [_call_entry(as_call(call)) for call in as_list(calls, "tool_calls")]
-    return result
+    message = lowered(given) if isinstance(given, Mapping) else {}
+    if not isinstance(message.get("role"), str):
+        raise InputError(f"a message must have a role and content, but one is {brief(given)}")
+    if (role := _ROLES.get(message["role"].strip().lower())) is None:
+        hint = suggest(message["role"].lower(), set(_ROLES.values()))
+        raise InputError(f"a message has the role {message['role']!r}. {hint}")
+    listed = [message.pop(key) for key in ("tool_calls", "function_call") if key in message]
+    calls = [as_call(call) for value in listed if value for call in as_list(value, "tool_calls")]
+    if "content" not in message and not calls:
+        raise InputError(f"a message has no content: {brief(given)}")
+    thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
+    message |= {"role": role, "content": as_text(message.get("content", ""), data=role == "tool")}
+    if any(thoughts):
+        message["reasoning_content"] = as_text(next(filter(None, thoughts)))
+    return message | ({"tool_calls": list(map(call_entry, calls))} if calls else {})
 
 
-def reply_message(reply: Reply, *, verbatim: bool) -> Message:
-    if verbatim or not reply.tool_calls:
-        return {"role": "assistant", "content": reply.text}
-    calls = [_call_entry(call) for call in reply.tool_calls]
-    return {"role": "assistant", "content": reply.content, "tool_calls": calls}
-
-
-def as_tool(tool: object) -> Tool:
-    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f"a tool must be an object with a name, but one is {_brief(tool)}")
-    function = {k: v for k, v in function.items() if k != "type" and v is not None}
-    keys = [key for key in _SCHEMA_KEYS if key in function]
-    if not keys and (others := [k for k, v in function.items() if isinstance(decoded(v), Mapping)]):
-        raise InputError(f"the tool {function['name']!r} has `{others[0]}` and no `parameters`")
-    schema = _without_padding(decoded(function.pop(keys[0]))) if keys else None
-    function["parameters"] = schema = schema or {"type": "object"}
-    if not isinstance(schema, Mapping) or not _is_object_schema(schema):
-        raise InputError(
-            f"the parameters of the tool {function['name']!r} must be a JSON Schema such as "
-            '{"type": "object", "properties": {"city": {"type": "string"}}}'
-        )
-    return {"type": "function", "function": function}
-
-
-def tool_name(tool: Tool) -> str:
-    return str(tool["function"]["name"])
+def assistant_message(content: str, calls: Sequence[ToolCall] = (), reasoning: str = "") -> Message:
+    optional = {"reasoning_content": reasoning, "tool_calls": list(map(call_entry, calls))}
+    return {"role": "assistant", "content": content, **{k: v for k, v in optional.items() if v}}
 
 
 def as_call(call: object) -> ToolCall:
     """From `{"name", "arguments"}`, alone or inside OpenAI's `function`."""
     if isinstance(call, ToolCall):
         return call
-    function = call.get("function", call) if isinstance(call, Mapping) else None
+    outer = call if isinstance(call, Mapping) else {}
+    function = decoded(outer.get("function") or outer)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f"a call must have a name and arguments, but one is {_brief(call)}")
+        raise InputError(f"a call must have a name and arguments, but one is {brief(call)}")
     key = next((key for key in ("arguments", "parameters") if key in function), None)
     if key is None and (others := set(function) - {"name", "id", "type"}):
         raise InputError(
@@ -70,67 +59,34 @@ def as_call(call: object) -> ToolCall:
     arguments = decoded(function.get(key))
     if not isinstance(arguments, Mapping) and arguments not in (None, ""):
         raise InputError(
-            f"the arguments of {function['name']!r} must be a JSON object, not {_brief(arguments)}"
+            f"the arguments of {function['name']!r} must be a JSON object, not {brief(arguments)}"
         )
-    identifier = call.get("id") if isinstance(call, Mapping) else None
+    identifier = None if outer.get("id") is None else str(outer["id"])
     return ToolCall(function["name"], dict(arguments or {}), identifier)
 
 
-def decoded(value: Any) -> Any:
-    """A list or object that was stored as JSON text, once or more. Other values stay."""
-    inner = value
-    while isinstance(inner, str) and inner.lstrip()[:1] in ("[", "{", '"'):
-        try:
-            inner = json.loads(inner)
-        except (ValueError, RecursionError):
-            return value
-    return inner if isinstance(inner, list | dict) else value
-
-
-def as_list(value: Any, name: str) -> list[Any]:
-    value = decoded(value)
-    if isinstance(value, Mapping):
-        return [value]
-    if not isinstance(value, list | tuple):
-        raise InputError(f"`{name}` must be a list, not {_brief(value)}")
-    return list(value)
-
-
-def _without_padding(schema: Any) -> Any:
-    """A copy without the nulls that a table fills in for other tools' keys."""
-    if isinstance(schema, list):
-        return list(map(_without_padding, schema))
-    if not isinstance(schema, Mapping):
-        return schema
-    meant = ("default", "const") if schema.get("type") is not None else ()
-    kept = (key for key, value in schema.items() if value is not None or key in meant)
-    return {key: _without_padding(schema[key]) for key in kept}
-
-
-def _is_object_schema(schema: Mapping[str, Any]) -> bool:
-    properties = schema.get("properties") or {}
-    return (
-        ("properties" in schema or isinstance(schema.get("type"), str))
-        and isinstance(properties, Mapping)
-        and all(isinstance(inner, Mapping) for inner in properties.values())
-    )
-
-
-def _call_entry(call: ToolCall) -> dict[str, Any]:
+def call_entry(call: ToolCall) -> dict[str, Any]:
     entry = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
     return entry if call.id is None else {"id": call.id, **entry}
 
 
-def _text(content: object) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "".join(part["text"] for part in content)
-    raise InputError(f"a message's content must be text, not {_brief(content)}")
+def call_id(*seed: object) -> str:
+    """Nine letters and digits, which is all that Mistral's templates accept."""
+    return hashlib.sha256(repr(seed).encode()).hexdigest()[:9]
 
 
-def _brief(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+def as_text(content: object, *, data: bool = False) -> str:
+    """Text, or a list of text parts. With `data`, as for a tool's result, any JSON value."""
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list | tuple) and (content or not data):
+        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        typed = all(isinstance(part, Mapping) and "type" in part for part in content)
+        if all(isinstance(part, str) for part in parts) and (typed or not data):
+            return "".join(map(str, parts))
+    if data or isinstance(content, int | float):
+        try:
+            return json.dumps(content, ensure_ascii=False)
+        except (TypeError, ValueError):
+            pass
+    raise InputError(f"a message's content must be text, not {brief(content)}")

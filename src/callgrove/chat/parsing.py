@@ -1,147 +1,87 @@
-"""Find the calls in a reply. Parsing never raises, and never evaluates the text as code."""
+"""From a reply's text to its thinking, calls and content. A malformed reply never raises."""
 
-import ast
-import json
 import re
-import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
+from callgrove.chat import syntaxes
 from callgrove.chat.messages import as_call
-from callgrove.errors import InputError
-from callgrove.records import Reply, ToolCall
+from callgrove.chat.pythonic import python_calls
+from callgrove.errors import InputError, describe
+from callgrove.protocols import Parser
+from callgrove.records import Reply, Tool
 
-Found = tuple[list[ToolCall], str] | None
-"""The calls and the text around them, or None when the text makes no call of that form."""
-Syntax = Callable[[str], Found]
+THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+"""What opens a model's thinking, and what closes it."""
 
-_JSON = json.JSONDecoder()
-_JSON_CALL = re.compile(r'\s*\[?\s*\{\s*"(name|type|function|arguments|parameters)"')
-_CALL_KEYS = re.compile(r'"(arguments|parameters)"\s*:')
-_PYTHON_CALL = re.compile(r"^[ \t]*\[?([^\W\d][\w.\-]*)\(", re.MULTILINE)
-_PYTHON_PIECE = re.compile(r"""  "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | [^"'] """, re.X | re.S)
-_JSON_WORDS = {"true": True, "false": False, "null": None}
+# Each syntax by what it begins with. The earliest wins, since an argument may quote another.
+_BEGINNINGS: dict[syntaxes.Syntax, str] = {
+    syntaxes.harmony_calls: r"<\|(channel|message)\|>",
+    syntaxes.xml_calls: r"(<tool_call>\s*)?<function=",
+    syntaxes.tagged_calls: r"<tool_call>",
+    syntaxes.mistral_calls: r"\[TOOL_CALLS\]",
+    syntaxes.gemma_calls: r"<\|tool_call>",
+    syntaxes.bare_json_calls: r"\A\s*(<\|python_tag\|>)?\s*\[?\s*\{",
+    python_calls: r"(?m)^[ \t]*\[?[^\W\d][\w.\-]*\((?=\s*([\w.\-$@]+\s*=|\)))",
+}
+SYNTAXES = tuple(_BEGINNINGS)
 
 
-def parse_reply(text: str, syntaxes: tuple[Syntax, ...] | None = None) -> Reply:
-    """Read a reply in the first of the syntaxes that it uses; by default, any that is known."""
-    thinking, marker, answer = text.rpartition("</think>")
-    if answer.lstrip().startswith("<think>"):
-        return Reply(text, content=text, parse_error="the reply ends inside <think>")
-    for syntax in syntaxes or (tagged_calls, mistral_calls, bare_json_calls, python_calls):
+def auto(text: str, tools: Sequence[Tool] = ()) -> Reply:
+    """Read a reply of an unknown model. A run uses its own model's syntax instead."""
+    # A template may have opened the thinking in the prompt. In an argument, no newline follows.
+    opened = "<think>" if re.search(r"</think>[ \t]*(\n|\Z)|\n</think>", text) else None
+    answer = split_thinking(text, opened)[1] or ""
+    starts = {s: m.start() for s, mark in _BEGINNINGS.items() if (m := re.search(mark, answer))}
+    syntax = min(starts, key=starts.__getitem__, default=python_calls if tools else None)
+    return parse_reply(text, tools, syntax, opened)
+
+
+def parse_reply(
+    text: str, tools: Sequence[Tool], syntax: syntaxes.Syntax | None, opened: str | None = None
+) -> Reply:
+    """`opened` is the mark of thinking that the prompt ended with, if any."""
+    reasoning, answer = split_thinking(text, opened)
+    if answer is None:
+        return Reply(text, parse_error="the reply ends while thinking", reasoning=reasoning)
+    try:
+        found = (syntax and syntax(answer, tools)) or Reply("", content=answer)
+    except (ValueError, TypeError, InputError, RecursionError) as error:
+        found = Reply("", content=answer, parse_error=str(error) or type(error).__name__)
+    reasoning = reasoning or found.reasoning.strip()
+    return replace(found, text=text, content=found.content.strip(), reasoning=reasoning)
+
+
+def split_thinking(text: str, opened: str | None = None) -> tuple[str, str | None]:
+    """The thinking that a text begins with, and the rest: None if the thinking never ends."""
+    opener = next((mark for mark in THINKING if text.lstrip().startswith(mark)), opened)
+    if opener is None:
+        return "", text
+    thinking, closed, answer = text.lstrip().removeprefix(opener).partition(THINKING[opener])
+    return thinking.strip(), answer if closed else None
+
+
+def parse_with(
+    parser: Parser, text: str, tools: Sequence[Tool], opened: str | None = None
+) -> Reply:
+    """The user's parser reads what follows the thinking. Its ValueError blames the reply."""
+    bugs: list[Exception] = []
+
+    def syntax(answer: str, tools: Sequence[Tool]) -> Reply:
         try:
-            found = syntax(answer)
-        except (ValueError, SyntaxError, TypeError, InputError, RecursionError, MemoryError) as e:
-            return Reply(text, content=text, parse_error=str(e) or type(e).__name__)
-        if found is not None:
-            return Reply(text, found[0], (thinking + marker + found[1]).strip())
-    return Reply(text, content=text)
+            found = parser(answer, tools)
+            if not isinstance(found, Reply | list | tuple | None):
+                raise TypeError(f"It gave {found!r}. Give a list of calls, or a Reply.")
+        except ValueError:
+            raise
+        except Exception as error:
+            bugs.append(error)
+            raise ValueError from None
+        if isinstance(found, Reply):
+            return found
+        return Reply("", list(map(as_call, found or ())), "" if found else answer)
 
-
-def tagged_calls(text: str) -> Found:
-    """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`, as in Qwen and Hermes."""
-    calls, content = [], ""
-    while "<tool_call>" in text:
-        before, _, text = text.partition("<tool_call>")
-        value, text = _leading_json(text)
-        if not text.startswith("</tool_call>"):
-            raise ValueError("a call is not closed by </tool_call>")
-        calls.append(as_call(value))
-        content, text = content + before, text.removeprefix("</tool_call>")
-    return (calls, content + text) if calls else None
-
-
-def mistral_calls(text: str) -> Found:
-    """`[TOOL_CALLS][{"name": ..., "arguments": ...}]`, or `[TOOL_CALLS]name[ARGS]{...}`."""
-    calls, content = [], ""
-    while "[TOOL_CALLS]" in text:
-        before, _, text = text.partition("[TOOL_CALLS]")
-        named = re.match(r"\s*([\w.\-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]", text)
-        value, text = _leading_json(text[named.end() :] if named else text)
-        calls += _as_calls({"name": named[1], "arguments": value} if named else value)
-        content += before
-    return (calls, content + text) if calls else None
-
-
-def bare_json_calls(text: str) -> Found:
-    """A reply that is itself `{"name": ..., "parameters": ...}`, or several, as in Llama 3."""
-    calls: list[ToolCall] = []
-    text = text.strip().removeprefix("<|python_tag|>")
-    while _JSON_CALL.match(text):
-        value, rest = _leading_json(text)
-        if not _CALL_KEYS.search(text[: len(text) - len(rest)]):
-            break  # Some other object that happens to have a name.
-        calls += _as_calls(value)
-        text = rest.lstrip(";,")
-    return (calls, text) if calls else None
-
-
-def python_calls(text: str) -> Found:
-    """`name(key=value, ...)` at the start of a line, alone or in a list."""
-    calls, content = [], ""
-    start = _PYTHON_CALL.search(text)
-    while start:
-        end = _closing_bracket(text, start.end())
-        calls.append(ToolCall(start[1], _keywords(text[start.end() : end])))
-        content += text[: start.start()]
-        text = re.sub(r"\A[ \t]*[,;\]]?", "", text[end + 1 :])
-        start = _PYTHON_CALL.search(text)
-    return (calls, content + text) if calls else None
-
-
-def _as_calls(value: Any) -> list[ToolCall]:
-    return [as_call(item) for item in (value if isinstance(value, list) else [value])]
-
-
-def _leading_json(text: str) -> tuple[Any, str]:
-    # The decoder finds the end, so a brace or a closing tag inside a string does no harm.
-    text = text.lstrip()
-    value, end = _JSON.raw_decode(text)
-    return value, text[end:].lstrip()
-
-
-def _closing_bracket(text: str, position: int) -> int:
-    depth = 1
-    while piece := _PYTHON_PIECE.match(text, position):
-        depth += {"(": 1, ")": -1}.get(piece[0], 0)
-        if depth == 0:
-            return position
-        position = piece.end()
-    raise ValueError("a call is not closed")
-
-
-def _keywords(source: str) -> dict[str, Any]:
-    """Split by hand, since a schema's keys need not be Python names (`from`, `max-age`)."""
-    arguments: dict[str, Any] = {}
-    pieces, depth = [""], 0
-    for piece in _PYTHON_PIECE.findall(source):
-        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
-        if piece == "," and depth == 0:
-            pieces.append("")
-        else:
-            pieces[-1] += piece
-    for argument in pieces if pieces[-1].strip() else pieces[:-1]:
-        keyword = re.fullmatch(r"\s*([\w.\-$@]+)\s*=\s*(.+?)\s*", argument, re.S)
-        if keyword is None:
-            raise ValueError(f"the argument {argument.strip()!r} is not written as key=value")
-        if keyword[1] in arguments:
-            raise ValueError(f"the argument {keyword[1]!r} is given twice")
-        with warnings.catch_warnings(action="ignore"):  # Such as a bad escape in a string.
-            arguments[keyword[1]] = _literal(ast.parse(keyword[2], mode="eval").body)
-    return arguments
-
-
-def _literal(node: ast.expr | None) -> Any:
-    """Only what JSON can hold."""
-    match node:
-        case ast.Constant(value=str() | int() | float() | None as value):
-            return value
-        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
-            return -number
-        case ast.Name(id=word) if word in _JSON_WORDS:
-            return _JSON_WORDS[word]
-        case ast.List(elts=items) | ast.Tuple(elts=items):
-            return [_literal(item) for item in items]
-        case ast.Dict(keys=keys, values=values):
-            return {str(_literal(k)): _literal(v) for k, v in zip(keys, values, strict=True)}
-    raise ValueError("an argument is not a plain value")
+    reply = parse_reply(text, tools, syntax, opened)
+    if bugs:
+        raise InputError(f"The parser failed: {describe(bugs[0])}")
+    return reply

@@ -36,15 +36,19 @@ def with_tool_prompt(messages: Sequence[Message], tools: Sequence[Tool]) -> list
     return [{"role": "system", "content": "\n\n".join(system)}, *_EXAMPLE, *plain]
 
 
+def result_as_text(message: Message) -> Message:
+    return {"role": "user", "content": f"Result: {message['content']}"}
+
+
 def _plain(message: Message) -> Message:
     if message["role"] == "tool":
-        return {"role": "user", "content": f"Result: {message['content']}"}
+        return result_as_text(message)
     lines = [message["content"]] if message["content"] else []
     for call in map(as_call, message.get("tool_calls", ())):
         arguments = ", ".join(f"{key}={_json(value)}" for key, value in call.arguments.items())
         lines.append(f"{call.name}({arguments})")
-    role = "system" if message["role"] == "developer" else message["role"]
-    return {"role": role, "content": "\n".join(lines)}
+    kept = {key: value for key, value in message.items() if key != "tool_calls"}
+    return kept | {"content": "\n".join(lines)}
 
 
 def _describe(function: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import typer
 
+from callgrove.cli import data
 from callgrove.cli.evaluate import evaluate
 from callgrove.cli.score import score
 from callgrove.cli.train import train
@@ -16,3 +17,4 @@ app = typer.Typer(
 app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("score")(score)
+app.add_typer(data.app, name="data")

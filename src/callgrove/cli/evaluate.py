@@ -1,6 +1,6 @@
 """`callgrove eval`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,16 +8,15 @@ import typer
 
 from callgrove.cli.common import AsJson, Overrides, command
 from callgrove.config import Config
+from callgrove.data.sources import describe_source, entries
 from callgrove.errors import InputError
 from callgrove.records import Task
 from callgrove.run.checkpoints import find_run
-from callgrove.run.evaluation import run_held_out
+from callgrove.run.evaluation import evaluation_of, run_held_out
 from callgrove.run.folder import RunFolder
-from callgrove.run.functions import load_function
-from callgrove.run.metrics import evaluation_of
-from callgrove.run.report import describe_evaluation, describe_model, say
+from callgrove.run.report import describe_evaluation, describe_model, printable, say
 from callgrove.run.settings import parse_overrides
-from callgrove.run.setup import load_splits, resolve
+from callgrove.run.setup import load_functions, load_splits, resolve, with_reward_for
 
 
 def evaluate(
@@ -33,41 +32,42 @@ def evaluate(
         # RUN/model is the path that training prints, and means the run.
         found = find_run(model.rstrip("/").removesuffix("/model"))
         config, tasks = _for_run(model, found[0], given) if found else _for_model(model, given)
-        rollout = load_function("rollout", config.rollout)
-        reward = load_function("reward", config.reward)
-        say(f"Held-out tasks of {config.data.eval or config.data.train or 'the built-in task'}")
+        functions = load_functions(config, ("rollout", "reward", "parser"))
+        source = config.data.eval or config.data.train or "the built-in task"
+        say(f"Held-out tasks of {describe_source(source)}")
 
         from callgrove.run.engine import Engine  # Imports torch, so bad input is refused first.
 
-        engine = Engine(config, reward, trainable=False)
+        engine = Engine(config, functions, trainable=False)
         try:
             say(describe_model(config.model, engine.facts))
-            result = evaluation_of(run_held_out(engine.collector, rollout, tasks))
+            result = evaluation_of(run_held_out(engine.collector, functions["rollout"], tasks))
         finally:
             engine.close()
-        print(describe_evaluation(result))
+        print(printable(describe_evaluation(result)))
         document |= vars(result)
 
 
-def _for_model(model: str, given: Mapping[str, Any]) -> tuple[Config, list[Task]]:
+def _for_model(model: str, given: Mapping[str, Any]) -> tuple[Config, Sequence[Task]]:
     config = resolve(Config(model=model).updated(given))
-    return config, load_splits(config).held_out
+    splits = load_splits(config)
+    return with_reward_for(config, splits.reward), splits.held_out
 
 
-def _for_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> tuple[Config, list[Task]]:
+def _for_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> tuple[Config, Sequence[Task]]:
     # A loop of the user's own may have passed a rollout that the config does not name.
     used = run.info()["functions"]["rollout"][-1]["name"]
     stored = Config(**run.settings()).updated({"rollout": used, "model": model})
     config = resolve(stored.updated(given))
     if given.get("data", {}).get("eval"):
         # The training file, if it is still there, serves to warn of overlap.
-        if not Path(config.data.train or "").is_file():
-            config = config.updated({"data": {"train": None}})
+        if not all(Path(str(entry)).exists() for entry in entries(config.data.train)):
+            config = config.updated({"data": {"train": None, "weights": None}})
         return config, load_splits(config).held_out
 
     count = given.get("data", {}).get("held_out") and config.data.held_out
     splits = load_splits(config.updated({"data": {"held_out": stored.data.held_out}}))
-    if splits.digest() != run.info()["data_hash"]:
+    if splits.digest != run.info()["data_hash"]:
         raise InputError(
             f"These are not the tasks that {run.path} began with, so it is not known which it "
             "was trained on. Name the tasks to evaluate on with data.eval=FILE."

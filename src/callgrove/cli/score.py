@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
@@ -10,13 +11,13 @@ import typer
 from callgrove.cli.common import AsJson, Overrides, command
 from callgrove.config import Config
 from callgrove.data.replies import read_replies
-from callgrove.data.tasks import read_catalogue, read_tasks
+from callgrove.data.splits import read_tasks
 from callgrove.errors import InputError
 from callgrove.records import Episode, Task
 from callgrove.rollouts.scoring import Scorer
-from callgrove.run.functions import load_function
 from callgrove.run.report import printable
 from callgrove.run.settings import parse_overrides
+from callgrove.run.setup import load_functions, with_reward_for
 
 _log = logging.getLogger(__name__)
 
@@ -27,16 +28,18 @@ def score(
         str, typer.Argument(metavar="REPLIES", help='Lines of {"id": ..., "reply": ...}.')
     ],
     overrides: Overrides = None,
-    reward: Annotated[str, typer.Option(help="A built-in name, or FILE.py:FUNCTION.")] = "calls",
+    reward: Annotated[
+        str | None, typer.Option(help="A built-in name, FILE.py:FUNCTION or a URL.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score replies that you already have. No model is loaded."""
     with command(as_json) as document:
-        config = Config(reward=reward).updated(parse_overrides(overrides or []))
-        scorer = Scorer(load_function("reward", config.reward), config.limits.reward_seconds)
-        catalogue = read_catalogue(config.data.tools) if config.data.tools else None
-        tasks, _ = read_tasks(data, catalogue, skip_broken=config.data.skip_broken)
-        rows = read_replies(replies, tasks)
+        config = Config(**parse_overrides([f"reward={reward}"] * bool(reward) + (overrides or [])))
+        tasks, tally = read_tasks(data, config.data)
+        functions = load_functions(with_reward_for(config, tally.reward), ("reward", "parser"))
+        scorer = Scorer(functions["reward"], config.limits.reward_seconds)
+        rows = read_replies(replies, tasks, functions["parser"], config.data.encoding)
         episodes = asyncio.run(_score_all(scorer, [(task, episode) for _, task, episode in rows]))
         _check_unscored(episodes, config.limits.unscored)
         document["scores"] = [
@@ -52,7 +55,15 @@ def score(
 
 
 async def _score_all(scorer: Scorer, pairs: Sequence[tuple[Task, Episode]]) -> list[Episode]:
-    return [await scorer.score(task, episode) for task, episode in pairs]
+    """The replies to one task are a group, for a reward that compares them."""
+    groups = defaultdict(list)
+    scored: dict[int, Episode] = {}
+    for index, (task, _) in enumerate(pairs):
+        groups[task.id].append(index)
+    for members in groups.values():
+        episodes = await scorer.score(pairs[members[0]][0], [pairs[index][1] for index in members])
+        scored.update(zip(members, episodes, strict=True))
+    return [scored[index] for index in range(len(pairs))]
 
 
 def _check_unscored(episodes: Sequence[Episode], limit: float) -> None:

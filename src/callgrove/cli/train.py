@@ -9,6 +9,7 @@ import typer
 from callgrove.cli.common import AsJson, command
 from callgrove.config import Config
 from callgrove.loops import rl
+from callgrove.run.config_files import RECIPES
 from callgrove.run.preview import describe_prompts
 from callgrove.run.report import describe_data, say
 from callgrove.run.settings import parse_overrides
@@ -20,7 +21,8 @@ def train(
         list[str] | None,
         typer.Argument(
             metavar="[CONFIG] [KEY=VALUE]...",
-            help="A TOML or YAML file, then settings such as model=NAME data.train=FILE "
+            help=f"A TOML or YAML file, or a recipe ({', '.join(RECIPES)}). Then "
+            "settings such as model=NAME data.train=FILE "
             "reward=FILE.py:FUNCTION steps=100 out=FOLDER. --dry-run prints them all.",
         ),
     ] = None,

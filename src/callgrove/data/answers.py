@@ -1,14 +1,23 @@
-"""Expected calls, and whether an argument matches one."""
+"""Whether a call's arguments are the expected ones, by the rules of BFCL's checker."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from callgrove.chat.tools import types_of
 from callgrove.records import ToolCall
 
 OPTIONAL = ""
 """Among an argument's accepted values, this means that it may be left out."""
+_KINDS = {
+    "string": str,
+    "integer": int,
+    "number": float,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,45 +29,110 @@ class AcceptedCall:
 
     name: str
     arguments: Mapping[str, Sequence[Any]]
+    schema: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The tool's parameters, which say what is required and of which type."""
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, ToolCall):
-            return other.name == self.name and all(check_arguments(self, other))
+            return other.name == self.name and all(check_arguments(self, other, self.schema))
         return isinstance(other, AcceptedCall) and vars(self) == vars(other)
 
 
-def check_arguments(expected: ToolCall | AcceptedCall, call: ToolCall) -> list[bool]:
-    """Whether each argument that is required or given is right."""
-    wanted, given = expected.arguments, call.arguments
-    if isinstance(expected, AcceptedCall):
-        return _check_accepted(wanted, given)
-    return [k in wanted and k in given and _same(wanted[k], given[k]) for k in {**wanted, **given}]
+Expected = ToolCall | AcceptedCall
 
 
-def _check_accepted(accepted: Mapping[str, Any], given: Mapping[str, Any]) -> list[bool]:
-    listed = {key: v if isinstance(v, list) else [v] for key, v in accepted.items()}
-    missing = [False for key in listed if key not in given and OPTIONAL not in listed[key]]
-    return missing + [any(_accepts(v, given[key]) for v in listed.get(key, ())) for key in given]
+def check_arguments(
+    expected: Expected, call: ToolCall, schema: Mapping[str, Any], *, exact_text: bool = False
+) -> list[bool]:
+    """Whether each argument that is needed or given is right."""
+    match = _Matcher(str if exact_text else _loose)
+    declared, given = schema.get("properties") or {}, call.arguments
+    if isinstance(expected, ToolCall):
+        # Leaving an argument out is the same as giving its default.
+        defaults = {
+            k: about["default"]
+            for k, about in declared.items()
+            if "default" in about and k not in schema.get("required", ())
+        }
+        wanted, got = {**defaults, **expected.arguments}, {**defaults, **given}
+        return [
+            key in wanted
+            and key in got
+            and match.same(wanted[key], got[key])
+            and _has_type(got[key], declared.get(key, {}), [wanted[key]])
+            for key in {**expected.arguments, **given}
+        ]
+
+    options = _listed(expected.arguments)
+    needed = {*schema.get("required", ()), *(k for k in options if OPTIONAL not in options[k])}
+    return [False] * len(needed - given.keys()) + [
+        key in options
+        and (key in declared or not declared)
+        and _has_type(value, declared.get(key, {}), options[key])
+        and _items_have_type(value, declared.get(key, {}), options[key])
+        and any(
+            match.accepts(option, value) or (option == OPTIONAL and value == [])
+            for option in options[key]
+        )
+        for key, value in given.items()
+    ]
 
 
-def _same(expected: Any, value: Any) -> bool:
-    if isinstance(expected, Mapping) and isinstance(value, Mapping):
-        return set(expected) == set(value) and all(_same(expected[k], value[k]) for k in value)
-    if isinstance(expected, list) and isinstance(value, list):
-        return len(expected) == len(value) and all(map(_same, expected, value))
-    return isinstance(expected, bool) == isinstance(value, bool) and bool(expected == value)
+@dataclass(frozen=True)
+class _Matcher:
+    text: Callable[[str], str]
+
+    def same(self, expected: Any, value: Any) -> bool:
+        if isinstance(expected, Mapping) and isinstance(value, Mapping):
+            return set(expected) == set(value) and all(
+                self.same(expected[k], value[k]) for k in value
+            )
+        return self._equal(expected, value, self.same)
+
+    def accepts(self, option: Any, value: Any) -> bool:
+        """An object among the options lists accepted values again, for each of its keys."""
+        if not isinstance(option, Mapping) or not isinstance(value, Mapping):
+            return self._equal(option, value, self.accepts)
+        listed = _listed(option)
+        return all(key in value or OPTIONAL in listed[key] for key in listed) and all(
+            any(self.accepts(inner, value[key]) for inner in listed.get(key, ())) for key in value
+        )
+
+    def _equal(self, expected: Any, value: Any, items: Callable[[Any, Any], bool]) -> bool:
+        if isinstance(expected, list) and isinstance(value, list):
+            return len(expected) == len(value) and all(map(items, expected, value))
+        if isinstance(expected, str) and isinstance(value, str):
+            return self.text(expected) == self.text(value)
+        return isinstance(expected, bool) == isinstance(value, bool) and bool(expected == value)
 
 
-def _accepts(option: Any, value: Any) -> bool:
-    if isinstance(option, Mapping) and isinstance(value, Mapping):
-        return all(_check_accepted(option, value))
-    if isinstance(option, list) and isinstance(value, list):
-        return len(option) == len(value) and all(map(_accepts, option, value))
-    if isinstance(option, str) and isinstance(value, str):
-        return _loose(option) == _loose(value)
-    return _same(option, value)
+def _has_type(
+    value: Any, schema: Mapping[str, Any], options: Sequence[Any], *, widen: bool = True
+) -> bool:
+    """The schema's type or the answer's own, which is how BFCL lets a variable's name stand in."""
+    kinds: set[type] = {_KINDS[name] for name in types_of(schema) if name in _KINDS}
+    if not kinds or (widen and float in kinds and type(value) is int):
+        return True
+    return type(value) in kinds | {
+        type(option) for option in options if option != OPTIONAL or len(options) == 1
+    }
+
+
+def _items_have_type(value: Any, schema: Mapping[str, Any], options: Sequence[Any]) -> bool:
+    """Inside a list, BFCL does not take 1 for 1.0, unless the argument is optional."""
+    items = schema.get("items")
+    if not isinstance(value, list) or not isinstance(items, Mapping):
+        return True
+    return any(
+        not isinstance(option, list) or all(_has_type(v, items, option, widen=False) for v in value)
+        for option in options
+    )
+
+
+def _listed(arguments: Mapping[str, Any]) -> dict[str, list[Any]]:
+    return {key: v if isinstance(v, list) else [v] for key, v in arguments.items()}
 
 
 def _loose(text: str) -> str:
     """BFCL compares text without case, spaces or common punctuation."""
-    return re.sub(r"[\s,./\-_*^]", "", text).lower().replace("'", '"')
+    return re.sub(r"[ ,./\-_*^]", "", text).lower().replace("'", '"')

@@ -1,62 +1,74 @@
 """The Berkeley Function Calling Leaderboard's files, as published."""
 
+import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from callgrove.chat.values import as_list
 from callgrove.data.answers import AcceptedCall
-from callgrove.data.files import read_rows
-from callgrove.errors import InputError
-
-_JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+from callgrove.data.rows import read_rows
+from callgrove.errors import InputError, UnreadableFile
 
 
-def is_bfcl(row: Mapping[str, Any]) -> bool:
-    return "question" in row and "function" in row and "messages" not in row
+class AnswerFile:
+    """The file of the same name in `possible_answer/`, read when it is first needed."""
+
+    def __init__(self, tasks: Path | None) -> None:
+        self._tasks = tasks
+
+    def truth(self, identifier: str) -> Any:
+        if "irrelevance" in identifier:
+            return []
+        if identifier not in self._by_id:
+            raise InputError(f"the answer file has no row with the id {identifier!r}")
+        return self._by_id[identifier]
+
+    @cached_property
+    def _by_id(self) -> dict[str, Any]:
+        if self._tasks is None:
+            raise UnreadableFile("BFCL rows that are not in a file need a `ground_truth` column.")
+        folder, stem = self._tasks.parent / "possible_answer", self._tasks.name.partition(".")[0]
+        files = [folder / self._tasks.name, *sorted(folder.glob(f"{stem}.*"))]
+        if not (file := next(filter(Path.exists, files), None)):
+            raise UnreadableFile(
+                f"{self._tasks} is a BFCL file, but its answers are not at {files[0]}. "
+                "Put BFCL's possible_answer folder beside it."
+            )
+        answers = {}
+        for row in read_rows(file):
+            if (
+                row.problem
+                or not isinstance(row.value, Mapping)
+                or not {"id", "ground_truth"} <= set(row.value)
+            ):
+                raise UnreadableFile(f"{row.place}: {row.problem or 'no id or no ground_truth'}.")
+            answers[str(row.value["id"])] = row.value["ground_truth"]
+        return answers
 
 
-def read_answers(path: Path) -> dict[str, Any]:
-    """Each task's `ground_truth`, by id, from the file of the same name in `possible_answer/`."""
-    file = path.parent / "possible_answer" / path.name
-    if not file.exists():
-        if "irrelevance" in path.name:
-            return {}
-        raise InputError(
-            f"{path} is a BFCL file, but its answers are not at {file}. "
-            "Put BFCL's possible_answer folder beside it."
+def category_of(identifier: str) -> str:
+    category = re.sub(r"_[\d\-]+$", "", identifier)
+    if re.search(r"java|multi_turn|memory|web_search", category):
+        raise UnreadableFile(
+            f"BFCL's category {category} needs its own checker. Name only its single-turn Python "
+            "files: simple_python, multiple, parallel, irrelevance and their live versions."
         )
-    answers = {}
-    for row in read_rows(file):
-        if not isinstance(row.value, Mapping) or not {"id", "ground_truth"} <= set(row.value):
-            raise InputError(f"{row.place}: {row.problem or 'no id or no ground_truth'}.")
-        answers[str(row.value["id"])] = row.value["ground_truth"]
-    return answers
+    return category
 
 
-def convert(row: Mapping[str, Any], answers: Mapping[str, Any]) -> dict[str, Any]:
-    """A BFCL row as a row of ours."""
-    turns, identifier = row["question"], str(row.get("id"))
-    if not isinstance(turns, list) or len(turns) != 1:
-        raise InputError("`question` must hold one turn; BFCL's multi-turn tasks are not read")
-    if identifier not in answers and "irrelevance" not in identifier:
-        raise InputError(f"the answer file has no row with the id {identifier!r}")
-    truth = answers.get(identifier, [])
-    if not isinstance(truth, list) or not all(
-        isinstance(call, dict) and all(isinstance(v, dict) for v in call.values()) for call in truth
-    ):
-        raise InputError(f"the answer to {identifier!r} is not a list of {{name: arguments}}")
-    others = {key: value for key, value in row.items() if key not in ("question", "function")}
-    return others | {
-        "messages": turns[0],
-        "tools": _json_schema(row["function"]),
-        "answer": [AcceptedCall(*entry) for call in truth for entry in call.items()],
-    }
+def one_turn(question: Any) -> Any:
+    turns = as_list(question, "question")
+    if turns and isinstance(turns[0], list):
+        if len(turns) > 1:
+            raise InputError("`question` must hold one turn; BFCL's multi-turn tasks are not read")
+        return turns[0]
+    return turns
 
 
-def _json_schema(value: Any, key: str = "") -> Any:
-    if isinstance(value, list):
-        return [_json_schema(item) for item in value]
-    if isinstance(value, dict):
-        kept = {k: v for k, v in value.items() if (k, v) != ("type", "any")}
-        return {k: v if k == "default" else _json_schema(v, k) for k, v in kept.items()}
-    return _JSON_TYPES.get(value, value) if key == "type" else value
+def accepted_calls(truth: Any) -> list[AcceptedCall]:
+    calls = as_list(truth, "ground_truth")
+    if not all(isinstance(c, dict) and all(isinstance(v, dict) for v in c.values()) for c in calls):
+        raise InputError("its ground_truth is not a list of {name: arguments}")
+    return [AcceptedCall(*entry) for call in calls for entry in call.items()]

@@ -1,20 +1,44 @@
-"""Read text and JSON rows from files as people really save them."""
+"""Open files as people really save them: compressed or not, in any of the usual encodings."""
 
+import bz2
 import codecs
-import json
+import gzip
+import io
+import lzma
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from callgrove.errors import InputError, suggest
 
+MAX_ROW = 16_000_000
+"""In characters: about four million tokens."""
+NOT_UTF8 = (
+    "this is not UTF-8 text. Save it as UTF-8, or name its encoding, as in data.encoding=cp1252"
+)
+
+_COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh91AY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_REFUSED = {
+    b"PK\x03\x04": "a zip or Excel file. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel file. Save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it with `zstd -d`",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    b"<!DOCTYPE html": "a web page. Download the raw file",
 }
 
 
@@ -26,57 +50,62 @@ class Row:
     problem: str | None = None
 
 
-def read_text(path: str | Path) -> str:
+@contextmanager
+def open_bytes(path: str | Path) -> Iterator[io.BufferedReader]:
+    """The file's content, decompressed. A failure to read it, however late, names the file."""
     file = Path(path).expanduser()
     try:
-        raw = file.read_bytes()
+        with ExitStack() as stack:
+            stream = stack.enter_context(file.open("rb"))
+            for mark, unpack in _COMPRESSED.items():
+                if stream.peek(32).startswith(mark):
+                    stream = stack.enter_context(io.BufferedReader(unpack(stream)))
+            for mark, kind in _REFUSED.items():
+                if stream.peek(32).startswith(mark):
+                    raise InputError(f"{path} is {kind}.")
+            yield stream
     except FileNotFoundError:
         beside = [entry.name for entry in file.parent.iterdir()] if file.parent.is_dir() else []
         hint = suggest(file.name, beside) if beside else "Check the path."
         raise InputError(f"The file {path} does not exist. {hint}") from None
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, UnicodeError) as error:
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Name a readable file.") from None
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8-sig")
-    try:
-        return re.sub("\r\n?", "\n", raw.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
+            f"Cannot read {path}: {error.strerror or error}. Name a readable file."
         ) from None
 
 
-def read_rows(path: str | Path) -> list[Row]:
-    """The rows of a JSON lines file or a JSON array, whatever the file is called."""
-    rows = list(_values(read_text(path), path))
-    if len(rows) == 1 and isinstance(rows[0].value, list):
-        return [Row(f"{path}, item {n}", item) for n, item in enumerate(rows[0].value, 1)]
-    return rows
+def as_text(stream: io.BufferedReader, encoding: str | None = None) -> TextIO:
+    """With every line ending as "\\n". Bytes that do not decode are kept for `is_garbled`."""
+    head = stream.peek(4)[:4]
+    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    zeros = "".join("x" if byte else "0" for byte in head)
+    unmarked = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}
+    chosen = marked or unmarked.get(zeros) or encoding or "utf-8"
+    return io.TextIOWrapper(stream, chosen, errors="surrogateescape")
 
 
-def _values(text: str, path: str | Path) -> Iterator[Row]:
-    decoder, lines = json.JSONDecoder(), text.split("\n")
-    number = 0
-    while number < len(lines):
-        place, first = f"{path}, line {number + 1}", number
-        source, number = lines[number].lstrip("\ufeff \t"), number + 1
-        while source.strip():
-            try:
-                value, end = decoder.raw_decode(source)
-            except (ValueError, RecursionError) as error:
-                # Valid so far, so the value may go on. Doubling keeps the work linear.
-                if getattr(error, "pos", -1) >= len(source.rstrip()) and number < len(lines):
-                    more = lines[number : 2 * number - first]
-                    source, number = "\n".join([source, *more]), number + len(more)
-                    continue
-                cause = getattr(error, "msg", "nested too deeply, or a number is too long")
-                if source[0] == "[":  # The rest of a broken array cannot be told apart into rows.
-                    line = first + getattr(error, "lineno", 1)
-                    raise InputError(f"{path}, line {line}: not valid JSON ({cause}).") from None
-                yield Row(place, problem=f"not valid JSON ({cause})")
-                number = first + 1
-                break
-            yield Row(place, value)
-            rest, *unused = source[end:].split("\n")
-            source, number = rest.lstrip("\ufeff \t"), number - len(unused)
-            place, first = f"{path}, line {number}", number - 1
+def is_garbled(text: str) -> bool:
+    return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
+
+
+def too_long(place: str) -> InputError:
+    return InputError(
+        f"{place}: over the limit of {MAX_ROW:,} characters for one row. Shorten it or, if it "
+        "holds many rows, save them as JSON lines or as one plain array."
+    )
+
+
+def read_text(path: str | Path) -> str:
+    """A small file, such as a config or a template."""
+    with open_bytes(path) as stream:
+        text = as_text(stream).read(MAX_ROW + 1)
+    if len(text) > MAX_ROW:
+        raise InputError(
+            f"{path} is over the limit of {MAX_ROW:,} characters. Is it the right file?"
+        )
+    for number, line in enumerate(text.split("\n"), 1):
+        if is_garbled(line):
+            raise InputError(f"{path}, line {number}: this is not UTF-8 text. Save it as UTF-8.")
+    return text

@@ -3,46 +3,60 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from callgrove.chat.messages import as_call, as_list, as_message
-from callgrove.chat.parsing import parse_reply
-from callgrove.data.files import read_rows
+from callgrove.chat.messages import as_call, as_message
+from callgrove.chat.parsing import auto, parse_with
+from callgrove.chat.values import as_list, decoded, lowered
+from callgrove.data.rows import read_rows
+from callgrove.data.tasks import as_id
 from callgrove.errors import InputError, suggest
-from callgrove.records import Episode, Reply, Task, Turn
+from callgrove.protocols import Parser
+from callgrove.records import Episode, Reply, Task, Tool, Turn
 
 _SHAPE = 'Write {"id": ..., "reply": ...} on each line.'
 
 
-def read_replies(path: str, tasks: Sequence[Task]) -> list[tuple[Any, Task, Episode]]:
+def read_replies(
+    path: str, tasks: Sequence[Task], parser: Parser = auto, encoding: str | None = None
+) -> list[tuple[Any, Task, Episode]]:
     """Each line's id as it was written, its task, and an episode of one turn."""
-    by_id = {task.id: task for task in tasks}
+    places = {task.id: index for index, task in enumerate(tasks)}
     found = []
-    for row in read_rows(path):
+    for row in read_rows(path, ("id", "reply"), encoding):
         try:
-            if not isinstance(row.value, Mapping) or not {"id", "reply"} <= set(row.value):
+            whole = isinstance(row.value, Mapping) and not row.problem
+            given = {str(k).strip().lower(): v for k, v in row.value.items()} if whole else {}
+            if not {"id", "reply"} <= given.keys():
                 raise InputError(f"{row.problem or 'a key is missing'}. {_SHAPE}")
-            name = row.value["id"]
-            if (task := by_id.get(str(name))) is None:
-                raise InputError(f"no task has the id {name!r}. {suggest(str(name), by_id)}")
-            reply = _reply(row.value["reply"])
+            if (name := as_id(given["id"])) not in places:
+                raise InputError(f"no task has the id {given['id']!r}. {suggest(name, places)}")
+            task = tasks[places[name]]
+            reply = _reply(given["reply"], task.tools, parser)
         except InputError as error:
             raise InputError(f"{row.place}: {error}") from None
         messages, tools = tuple(task.messages), tuple(task.tools)
         turn = Turn(added_ids=(), sampled_ids=(), reply=reply, added_messages=messages, tools=tools)
-        found.append((name, task, Episode(row.place, (turn,))))
+        prompt = "".join(f"{message['content']}\n" for message in messages)
+        episode = Episode(row.place, (turn,), prompt_text=prompt, transcript=prompt + reply.text)
+        found.append((given["id"], task, episode))
     if not found:
         raise InputError(f"{path} has no replies. {_SHAPE}")
     return found
 
 
-def _reply(value: object) -> Reply:
-    if isinstance(value, str):
-        return parse_reply(value)
-    if not isinstance(value, Mapping) or not {"content", "tool_calls"} & set(value):
+def _reply(value: Any, tools: Sequence[Tool], parser: Parser) -> Reply:
+    if isinstance(value, str) and value.startswith('{"role"'):  # A message in a table's cell.
+        value = decoded(value)
+    is_text = value is None or isinstance(value, str | int | float)
+    message = {"content": value} if is_text else value
+    if not isinstance(message, Mapping) or not {"content", "tool_calls", "function_call"} & set(
+        message
+    ):
         raise InputError("`reply` must be text or an OpenAI assistant message.")
-    text = as_message({"role": "assistant", "content": value.get("content")})["content"]
-    if not value.get("tool_calls"):
-        return parse_reply(text)
+    message = lowered(message)
+    text = as_message({"role": "assistant", "content": message.get("content", "")})["content"]
+    if not (calls := message.get("tool_calls") or message.get("function_call")):
+        return auto(text, tools) if parser is auto else parse_with(parser, text, tools)
     try:
-        return Reply(text, list(map(as_call, as_list(value["tool_calls"], "tool_calls"))), text)
+        return Reply(text, list(map(as_call, as_list(calls, "tool_calls"))), text)
     except InputError as error:  # The model's mistake, so it is scored and not refused.
         return Reply(text, content=text, parse_error=str(error))

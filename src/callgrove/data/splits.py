@@ -1,15 +1,22 @@
-"""The training and held-out tasks of a run, and the order that training takes them in."""
+"""The training and held-out tasks of a run."""
 
 import hashlib
+import heapq
 import json
 import logging
-import random
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from callgrove.config import Data
-from callgrove.data.tasks import read_catalogue, read_tasks
+from callgrove.config import Data, Source
+from callgrove.data.expected import plain_answer
+from callgrove.data.order import Share
+from callgrove.data.reading import Tally, TaskReader
+from callgrove.data.sources import check_one_split, entries
+from callgrove.data.store import TaskStore
+from callgrove.data.tasks import SPLIT_KEY, content_key
 from callgrove.errors import InputError
 from callgrove.records import Task
 
@@ -18,58 +25,108 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Splits:
-    train: list[Task]
-    held_out: list[Task]
+    train: Sequence[Task]
+    held_out: Sequence[Task]
     skipped_rows: int = 0
+    overlap: int = 0
+    """How many held-out tasks are also trained on."""
+    shares: list[Share] = field(default_factory=list)
+    """The parts of `train` and their weights, if `data.weights` is set."""
+    reward: str | None = None
+    """The built-in reward that the data's layout calls for."""
 
+    @cached_property
     def digest(self) -> str:
-        """Changes when the tasks do, and not when only their file's encoding does."""
-        digest = hashlib.sha256()
-        tools: dict[int, str] = {}  # A catalogue's tools are shared by every row.
-        for task in (*self.train, *self.held_out):
-            for tool in task.tools:
-                if id(tool) not in tools:
-                    tools[id(tool)] = _hash(tool)
-                digest.update(tools[id(tool)].encode())
-            digest.update(_hash([task.id, task.messages, task.answer, task.extra]).encode())
+        """Changes when the tasks or their weights do, and not when only a file's encoding does."""
+        digest = hashlib.sha256(repr(self.shares).encode())
+        tools, tools_hash = None, b""
+        for side in (self.train, self.held_out):
+            for task in side:
+                if task.tools is not tools:  # A whole catalogue is shared by every row.
+                    tools, tools_hash = task.tools, _hash(task.tools)
+                digest.update(tools_hash)
+                digest.update(
+                    _hash([task.id, task.messages, plain_answer(task.answer), task.extra])
+                )
         return f"{len(self.train)}+{len(self.held_out)}:{digest.hexdigest()}"
 
 
-def read_splits(data: Data, *, evaluates: bool) -> Splits:
-    catalogue = read_catalogue(data.tools) if data.tools else None
-    (train, skipped), (held_out, skipped_too) = (
-        read_tasks(path, catalogue, skip_broken=data.skip_broken) if path else ([], 0)
-        for path in (data.train, data.eval)
-    )
-    if data.eval:
-        seen = {_hash(task.messages) for task in train}
-        if overlap := sum(_hash(task.messages) in seen for task in held_out):
-            _log.warning("%d tasks of data.eval are in data.train too, which flatters it.", overlap)
-        return Splits(train, held_out, skipped + skipped_too)
+@dataclass(frozen=True)
+class _Read:
+    tasks: TaskStore
+    tally: Tally
+    prompts: list[str]
+    sides: list[str]
 
-    count = min(len(train) // 10, 300) * evaluates if data.held_out is None else data.held_out
+
+def read_tasks(source: Source, data: Data | None = None) -> tuple[TaskStore, Tally]:
+    reader = TaskReader(source, data or Data())
+    return TaskStore(reader.checked(), reader.catalogue), reader.tally
+
+
+def read_splits(data: Data, *, evaluates: bool) -> Splits:
+    """At least one of `data.train` and `data.eval` must be set."""
+    train = _read(data.train, data, "train") if data.train else None
+    given = _read(data.eval, data, "test") if data.eval else None
+    tallies = [side.tally for side in (train, given) if side]
+    reward = tallies[0].reward
+    skipped = sum(tally.broken for tally in tallies)
+    if train is None:
+        return Splits([], given.tasks if given else [], skipped, reward=reward)
+
+    count = min(len(train.tasks) // 10, 300) * evaluates if data.held_out is None else data.held_out
     # By content, so that the split survives reordering and copies of a task stay on one side.
-    keys = [_hash(task.messages) for task in train]
-    chosen = set(sorted(keys)[:count])
-    kept = [task for task, key in zip(train, keys, strict=True) if key not in chosen]
+    chosen = set(heapq.nsmallest(0 if given else count, train.sides))
+    kept = [index for index, side in enumerate(train.sides) if side not in chosen]
     if not kept:
         raise InputError(
-            f"Holding out {count} of the {len(train)} tasks in {data.train} leaves none to train "
-            "on. Lower data.held_out."
+            f"Holding out {count} of the {len(train.tasks)} tasks of data.train "
+            "leaves none to train on. Lower data.held_out."
         )
-    return Splits(kept, [t for t, key in zip(train, keys, strict=True) if key in chosen], skipped)
+    out = [index for index, side in enumerate(train.sides) if side in chosen]
+    held_out = given.tasks if given else train.tasks.select(out)
+    prompts = given.prompts if given else [train.prompts[index] for index in out]
+    seen = set(prompts).intersection(train.prompts[index] for index in kept)
+    if overlap := sum(prompt in seen for prompt in prompts):
+        _log.warning("%d held-out tasks are in data.train too, which flatters the result.", overlap)
+    shares = _shares(data, [bisect_left(kept, end) for end in train.tally.ends])
+    return Splits(train.tasks.select(kept), held_out, skipped, overlap, shares, reward)
 
 
-def take(tasks: Sequence[Task], seed: int, places: Iterable[int]) -> list[Task]:
-    """The tasks at these places of an endless stream that is shuffled anew for each pass."""
-    passes = (divmod(place, len(tasks)) for place in places)
-    return [tasks[_order(len(tasks), seed, epoch)[offset]] for epoch, offset in passes]
+def _read(source: Source, data: Data, split: str) -> _Read:
+    for entry in entries(source):
+        check_one_split(entry)
+    reader = TaskReader(source, data, split)
+    prompts: list[str] = []
+    sides: list[str] = []
+
+    def noted(tasks: Iterable[Task]) -> Iterator[Task]:
+        for task in tasks:
+            prompts.append(content_key(task.messages))
+            key = task.extra.get(SPLIT_KEY)
+            sides.append(prompts[-1] if key is None else _hash(str(key)).hex()[:16])
+            yield task
+
+    return _Read(TaskStore(noted(reader.checked()), reader.catalogue), reader.tally, prompts, sides)
 
 
-@lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(f"{seed}/{epoch}").sample(range(count), count)
+def _shares(data: Data, ends: list[int]) -> list[Share]:
+    if data.weights is None:
+        return []
+    if len(data.weights) != len(ends):
+        raise InputError(
+            f"data.weights has {len(data.weights)} numbers for the {len(ends)} entries of "
+            "data.train. Give one each, as in data.train=[a.jsonl,b.jsonl] data.weights=[3,1]."
+        )
+    shares = list(map(Share, map(range, [0, *ends], ends), data.weights))
+    for entry, share in zip(entries(data.train), shares, strict=True):
+        if not share.tasks:
+            raise InputError(f"{entry} has a weight, but no task to train on. Take it out.")
+    return shares
 
 
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=vars).encode()).hexdigest()
+def _hash(value: object) -> bytes:
+    def described(thing: object) -> str:
+        return re.sub(r" at 0x\w+", "", repr(thing))
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=described).encode()).digest()

@@ -13,7 +13,11 @@ from callgrove.records import Task, Tool, ToolCall
 
 TRAIN_TASKS = 2400
 HELD_OUT_TASKS = 300
-SETTINGS: dict[str, Any] = {"steps": 30, "sampling": {"max_tokens": 24, "temperature": 0.8}}
+SETTINGS: dict[str, Any] = {
+    "steps": 30,
+    "sampling": {"max_tokens": 24, "temperature": 0.8},
+    "reward": {"use": "calls", "exact_text": True},
+}
 """What a run on this task starts from, beneath the user's settings."""
 
 _JSON_TYPES = {str: "string", int: "integer"}

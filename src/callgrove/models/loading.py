@@ -15,8 +15,9 @@ from callgrove.errors import InputError, suggest
 from callgrove.models.devices import pick_device, pick_dtype
 from callgrove.models.fingerprint import fingerprint
 from callgrove.models.memory import check_fits
-from callgrove.models.model import Model
+from callgrove.models.model import Model, auto_class
 from callgrove.models.probe import switch_to_tree
+from callgrove.models.recompute import recompute_activations
 
 _BASE_FINGERPRINT = "base_fingerprint.txt"
 
@@ -24,7 +25,20 @@ _BASE_FINGERPRINT = "base_fingerprint.txt"
 def load_tokenizer(name: str) -> Any:
     if (base := _base_of_adapter(name)) and not (Path(name) / "tokenizer_config.json").exists():
         return load_tokenizer(base)
-    return _load(transformers.AutoTokenizer.from_pretrained, name)
+    # Mistral's own class takes no chat template. Converted, it gives the same ids and does.
+    tokenizer = _load(transformers.AutoTokenizer.from_pretrained, name, mistral_format=False)
+    # transformers marks the tokenizer.json files that split words otherwise than Mistral does.
+    if tokenizer.chat_template and getattr(tokenizer, "fix_mistral_regex", True):
+        return tokenizer
+    try:
+        tekken = transformers.utils.cached_file(name, "tekken.json")
+    except OSError:
+        return tokenizer
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    converted = convert_tekken_tokenizer(tekken, tokenizer.chat_template)
+    converted.name_or_path = name
+    return converted
 
 
 def load_architecture(name: str) -> Any:
@@ -66,6 +80,8 @@ def load_model(config: Config, *, trainable: bool, checkpoint: Path | None = Non
     network.to(device).eval()
     if config.tree:
         switch_to_tree(model)
+    if trainable and config.recompute:
+        recompute_activations(network)
     return model
 
 
@@ -107,7 +123,7 @@ def _load_network(name: str, dtype: torch.dtype) -> Any:
         network = adapted.merge_and_unload().to(dtype)
         network.name_or_path = name
         return network
-    loader = transformers.AutoModelForCausalLM.from_pretrained
+    loader = auto_class(load_architecture(name)).from_pretrained
     network, report = _load(loader, name, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise InputError(

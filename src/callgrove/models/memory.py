@@ -4,18 +4,16 @@ from typing import Any
 
 import psutil
 import torch
-import transformers
 
 from callgrove.errors import InputError
+from callgrove.models.model import auto_class
 
 
 def check_fits(architecture: Any, device: torch.device, dtype: torch.dtype, *, full: bool) -> None:
     """Counts only what is certain: the weights and, in `full` training, gradients and AdamW."""
     try:
         with torch.device("meta"):
-            network = transformers.AutoModelForCausalLM.from_config(
-                architecture, trust_remote_code=False
-            )
+            network = auto_class(architecture).from_config(architecture, trust_remote_code=False)
     except ValueError:
         return  # Not a causal language model, which loading will explain.
     parameters = network.num_parameters()

@@ -6,10 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from callgrove.tree.attention import Layout
 from callgrove.tree.trie import Ids
+
+
+def auto_class(architecture: Any) -> Any:
+    """Some text models, such as Mistral Small 3.1, are published only inside a vision model."""
+    kind = type(architecture)
+    vision = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if vision and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 @dataclass
@@ -45,7 +55,7 @@ class Model:
 
     def head(self, hidden_ND: Tensor) -> Tensor:
         """Logits in fp32. The start-up probe checks them against the model's own."""
-        config = self.network.config
+        config = self.network.config.get_text_config()
         with self._precision():
             logits_NV: Tensor = self.network.get_output_embeddings()(hidden_ND).float()
         if scale := getattr(config, "logit_scale", None):

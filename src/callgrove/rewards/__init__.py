@@ -2,5 +2,21 @@
 
 from callgrove.rewards.function_calls import calls
 from callgrove.rewards.killable import killable
+from callgrove.rewards.latex import math
+from callgrove.rewards.lengths import length, truncated
+from callgrove.rewards.numbers import gsm8k
+from callgrove.rewards.schemas import schema
+from callgrove.rewards.text import exact, format, regex
 
-__all__ = ["calls", "killable"]
+__all__ = [
+    "calls",
+    "exact",
+    "format",
+    "gsm8k",
+    "killable",
+    "length",
+    "math",
+    "regex",
+    "schema",
+    "truncated",
+]

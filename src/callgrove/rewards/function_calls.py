@@ -1,34 +1,31 @@
 """The reward for function calling."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from callgrove.chat.messages import tool_name
-from callgrove.data.answers import AcceptedCall, check_arguments
+from callgrove.chat.tools import parameters_of, tool_name
+from callgrove.chat.values import brief
+from callgrove.data.answers import Expected, check_arguments
 from callgrove.errors import InputError
 from callgrove.records import Episode, Reward, Task, ToolCall
 
-Expected = ToolCall | AcceptedCall
 
-
-def calls(task: Task, episode: Episode) -> Reward:
+def calls(task: Task, episode: Episode, *, exact_text: bool = False) -> Reward:
     """Compare the last reply's calls with `task.answer`, in any order.
 
-    `correct` needs exactly the expected calls. The value also pays for each stage on the way:
-    0.1 for parsing, 0.1 for using tools that exist, 0.3 for the right names and 0.3 for the
+    `correct` needs exactly the expected calls, by BFCL's rules, which compare text without case,
+    spaces or punctuation unless `exact_text` is set. The value also pays for each stage on the
+    way: 0.1 for parsing, 0.1 for using tools that exist, 0.3 for the right names and 0.3 for the
     right arguments, with the last 0.2 for being correct.
     """
-    expected, reply = expected_calls(task), episode.reply
-    made = reply.tool_calls
+    expected, made = expected_calls(task), episode.reply.tool_calls
     if not expected:
-        # A reply that was cut off may have been on its way to a call.
-        finished = episode.turns[-1].finish_reason == "stop"
-        abstained = finished and not made and reply.parse_error is None
-        return Reward(float(abstained), abstained)
+        return abstained(episode)
 
     # Shares are of the longer list, so that spraying calls lowers them.
     count = max(len(expected), len(made))
     names = {tool_name(tool) for tool in task.tools} | {call.name for call in expected}
-    shares = _pair_up(expected, made)
+    shares = _pair_up(task, expected, made, exact_text)
     correct = shares == [1.0] * count
     parts = {
         "parses": float(bool(made)),
@@ -40,21 +37,43 @@ def calls(task: Task, episode: Episode) -> Reward:
     return Reward((points + 2 * correct) / 10, correct, parts)
 
 
+def abstained(episode: Episode) -> Reward:
+    """When no tool fits. As in BFCL, any reply without a call is correct.
+
+    Only a finished answer is paid: silence is none, and a cut or malformed reply may be a call.
+    """
+    reply = episode.reply
+    answered = reply.content and episode.turns[-1].finish_reason == "stop" and not reply.parse_error
+    return Reward(float(bool(answered) and not reply.tool_calls), not reply.tool_calls)
+
+
+def calls_in(answer: Any) -> list[Expected] | None:
+    is_calls = isinstance(answer, list) and all(isinstance(call, Expected) for call in answer)
+    return answer if is_calls else None
+
+
 def expected_calls(task: Task) -> list[Expected]:
-    answer = task.answer
-    if not isinstance(answer, list) or not all(isinstance(call, Expected) for call in answer):
+    if (expected := calls_in(task.answer)) is None:
         raise InputError(
             f"The reward `calls` needs expected calls, but task {task.id!r} has the answer "
-            f'{answer!r}. Give the row "answer": [{{"name": ..., "arguments": {{...}}}}], or [] '
-            "for no call; or set reward=FILE.py:FUNCTION."
+            f'{brief(task.answer)}. Give the row "answer": [{{"name": ..., "arguments": {{...}}}}]'
+            ", or [] for no call; or set `reward` to exact, gsm8k, math or FILE.py:FUNCTION."
         )
-    return answer
+    return expected
 
 
-def _pair_up(expected: Sequence[Expected], made: Sequence[ToolCall]) -> list[float]:
+def _pair_up(
+    task: Task, expected: Sequence[Expected], made: Sequence[ToolCall], exact_text: bool
+) -> list[float]:
     """The share of right arguments for each pair of calls with one name."""
+
+    def right(wanted: Expected, call: ToolCall) -> float:
+        schema = parameters_of(task.tools, call.name)
+        checks = check_arguments(wanted, call, schema, exact_text=exact_text)
+        return sum(checks) / len(checks) if checks else 1.0
+
     share = {
-        (e, m): sum(checks) / len(checks) if (checks := check_arguments(wanted, call)) else 1.0
+        (e, m): right(wanted, call)
         for e, wanted in enumerate(expected)
         for m, call in enumerate(made)
         if wanted.name == call.name

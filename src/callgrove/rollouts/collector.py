@@ -1,11 +1,11 @@
 """Run a rollout on many tasks at once, and gather the episodes into groups."""
 
 import asyncio
-import copy
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import cache
+from typing import Any, TypeVar
 
 from callgrove.config import Config
 from callgrove.errors import InputError, describe
@@ -13,15 +13,16 @@ from callgrove.protocols import RewardFunction, Rollout
 from callgrove.records import Episode, Group, Task
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.context import EpisodeContext, Policy, derive_seed
-from callgrove.rollouts.scoring import Scorer
+from callgrove.rollouts.scoring import Scorer, Sum, own_copy
 
+T = TypeVar("T")
 _RECENT_BATCHES = 5
 _log = logging.getLogger(__name__)
 
 
 class Collector:
     def __init__(
-        self, policy: Policy, reward: RewardFunction, config: Config, background: Background
+        self, policy: Policy, reward: RewardFunction | Sum, config: Config, background: Background
     ) -> None:
         self._policy, self._config, self._background = policy, config, background
         self._scorer = Scorer(reward, config.limits.reward_seconds)
@@ -37,51 +38,44 @@ class Collector:
         batch: str | None,
         poll: Callable[[int], None] = lambda done: None,
     ) -> list[Group]:
-        """A group for each task. `batch` names a training batch; None evaluates, once per task.
+        """A group for each task. `batch` names a training batch; None evaluates.
 
-        `poll` is called with the number of episodes done, and may raise to stop.
+        `poll` is called with the number of tasks done, and may raise to stop.
         """
-        size = self._config.group_size if batch else 1
+        size = self._config.group_size if batch else self._config.eval.samples
         # One unlucky batch must not end a long run, so recent ones count too.
         recent = [*(self._recent if batch else ()), (0, len(tasks) * size)]
         failed_before, total = map(sum, zip(*recent, strict=True))
-        done: list[Episode] = []
+        done: list[Group] = []
         failures: list[tuple[Task, Episode]] = []
 
-        async def one(place: int, task: Task, sample: int) -> Episode:
-            episode = await self._episode(rollout, task, batch, place, sample)
-            done.append(episode)
-            if episode.reward is None:
-                failures.append((task, episode))
-                if failed_before + len(failures) > self._config.limits.unscored * total:
-                    raise InputError(
-                        f"Over {self._config.limits.unscored:.0%} of the episodes could not be "
-                        f"scored (limits.unscored). The first was of task {failures[0][0].id!r}:\n"
-                        f"{failures[0][1].error}"
-                    )
-            return episode
+        async def one(place: int, task: Task) -> Group:
+            jobs = (self._episode(rollout, task, batch, place, sample) for sample in range(size))
+            episodes, given = zip(*await _all(jobs), strict=True)
+            done.append(group := _group(task, await self._scorer.score(task, episodes, given)))
+            failures.extend((task, episode) for episode in group.unscored)
+            if (
+                group.unscored
+                and failed_before + len(failures) > self._config.limits.unscored * total
+            ):
+                raise InputError(
+                    f"Over {self._config.limits.unscored:.0%} of the episodes could not be "
+                    f"scored (limits.unscored). The first was of task {failures[0][0].id!r}:\n"
+                    f"{failures[0][1].error}"
+                )
+            return group
 
-        async def everything() -> list[Episode]:
-            jobs = [
-                asyncio.create_task(one(place, task, sample))
-                for place, task in enumerate(tasks)
-                for sample in range(size)
-            ]
-            try:
-                return await asyncio.gather(*jobs)
-            finally:
-                for job in jobs:
-                    job.cancel()
-
-        episodes = self._background.wait(everything(), lambda: poll(len(done)))
+        everything = _all(one(place, task) for place, task in enumerate(tasks))
+        groups = self._background.wait(everything, lambda: poll(len(done)))
         if batch:
-            self._recent.append((len(failures), len(episodes)))
+            self._recent.append((len(failures), len(tasks) * size))
         self._report(failures)
-        return [_group(task, episodes[i * size : (i + 1) * size]) for i, task in enumerate(tasks)]
+        return groups
 
     async def _episode(
         self, rollout: Rollout, task: Task, batch: str | None, place: int, sample: int
-    ) -> Episode:
+    ) -> tuple[Episode, object]:
+        """The episode, not yet scored, and what its rollout returned."""
         config = self._config
         # Evaluation is the same whatever the run's seed and step, so that results pair up.
         seed = derive_seed(config.seed, batch, place, task.id) if batch else derive_seed(task.id)
@@ -98,7 +92,7 @@ class Collector:
         given = error = None
         try:
             async with deadline:
-                given = await rollout(_own_copy(task), ctx)
+                given = await rollout(own_copy(task), ctx)
         except (Exception, SystemExit, asyncio.CancelledError) as failure:
             if (current := asyncio.current_task()) and current.cancelling():
                 raise  # Cancelled by us, and not by something that the rollout awaited.
@@ -108,8 +102,7 @@ class Collector:
             raise ctx.fault
         if error is None and not ctx.turns:
             error = "The rollout never called the model. It must `await ctx.chat(...)`."
-        episode = Episode(f"{batch or 'eval'}/{place}/{sample}", ctx.turns, error=error)
-        return episode if error else await self._scorer.score(_own_copy(task), episode, given)
+        return ctx.episode(f"{batch or 'eval'}/{place}/{sample}", error), given
 
     def _report(self, failures: Sequence[tuple[Task, Episode]]) -> None:
         """Show each kind of failure once. Every one is counted and stored."""
@@ -120,11 +113,14 @@ class Collector:
                 _log.warning("An episode of task %r is left out. %s", task.id, episode.error)
 
 
-def _own_copy(task: Task) -> Task:
-    """What a rollout or a reward changes in its task must not reach other episodes."""
-    # A catalogue is too large to copy for each episode, so only the list of tools is new.
-    messages, answer, extra = copy.deepcopy((list(task.messages), task.answer, task.extra))
-    return Task(task.id, messages, list(task.tools), answer, extra)
+async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `gather`, but when one fails the others are cancelled."""
+    jobs = list(map(asyncio.create_task, work))
+    try:
+        return await asyncio.gather(*jobs)
+    finally:
+        for job in jobs:
+            job.cancel()
 
 
 def _group(task: Task, episodes: Sequence[Episode]) -> Group:

@@ -3,16 +3,18 @@
 import asyncio
 import hashlib
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from callgrove.chat.messages import as_tool
+from callgrove.chat.replies import Prompt
 from callgrove.chat.template import ChatTemplate
+from callgrove.chat.tools import as_tool
 from callgrove.config import Config
 from callgrove.errors import InputError
 from callgrove.protocols import Request, Sampler
-from callgrove.records import Message, Reply, Tool, Turn
+from callgrove.records import Episode, Message, Reply, Tool, Turn
 
 
 def derive_seed(*parts: object) -> int:
@@ -63,13 +65,17 @@ class EpisodeContext:
         self._policy, self._config, self._sample = policy, config, sample
         self._deadline, self._warn = deadline, warn
         self._turns: dict[int, Turn] = {}
-        self._transcripts: dict[int, str] = {}
+        self._texts: dict[int, tuple[str, str]] = {}
         self._calls = self._sampling = 0
         self._time_left = 0.0
 
     @property
     def turns(self) -> tuple[Turn, ...]:
         return tuple(self._turns[index] for index in sorted(self._turns))
+
+    def episode(self, name: str, error: str | None) -> Episode:
+        prompt, transcript = self._texts[max(self._texts)] if self._texts else ("", "")
+        return Episode(name, self.turns, error=error, prompt_text=prompt, transcript=transcript)
 
     async def chat(
         self,
@@ -87,8 +93,8 @@ class EpisodeContext:
             raise InputError("ctx.chat takes a list of messages, each with a role and content.")
         shown = tuple(map(template.message, messages))
         offered = tuple(map(as_tool, tools or ()))
-        text = template.render(shown, offered)
-        parent, before, added = self._splice(shown, text)
+        prompt = template.render(shown, offered)
+        parent, before, added = self._splice(shown, prompt)
         index = self._next_call()
         seed = derive_seed(self.seed, self._sample, index)
         request = self._request(before + added, seed, max_tokens, temperature, top_p, top_k)
@@ -99,9 +105,8 @@ class EpisodeContext:
                 self.fault = error
                 raise
 
-        spoken = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids
-        reply = template.parse(template.decode(spoken), offered)
-        self._transcripts[index] = text + template.decode(completion.ids)
+        reply = template.read(prompt, completion.ids, stopped=completion.finish_reason == "stop")
+        self._texts[index] = prompt.text, template.decode(request.prompt_ids + completion.ids)
         self._turns[index] = Turn(
             added_ids=added,
             sampled_ids=completion.ids,
@@ -134,17 +139,22 @@ class EpisodeContext:
         return self._calls - 1
 
     def _splice(
-        self, messages: tuple[Message, ...], text: str
+        self, messages: tuple[Message, ...], prompt: Prompt
     ) -> tuple[Turn | None, tuple[int, ...], tuple[int, ...]]:
         """The earlier turn that this prompt continues, that turn's stored ids, and the rest."""
-        encode = self._policy.template.encode
-        fresh = encode(text)
+        decode, fresh = self._policy.template.decode, prompt.ids
         for turn in reversed(self.turns):
-            transcript = self._transcripts[turn.index]
-            if text.startswith(transcript) and messages[: len(turn.messages)] == turn.messages:
-                known = encode(transcript)
-                if fresh[: len(known)] == known:
-                    return turn, turn.prompt_ids + turn.sampled_ids, fresh[len(known) :]
+            transcript, earlier = self._texts[turn.index][1], turn.messages
+            if not prompt.text.startswith(transcript) or messages[: len(earlier)] != earlier:
+                continue
+            stored = turn.prompt_ids + turn.sampled_ids
+            if fresh[: len(stored)] == stored:
+                return turn, stored, fresh[len(stored) :]
+            # The model spelled its reply in other ids than the tokenizer would.
+            ends = range(1, len(fresh) + 1)
+            cut = bisect_right(ends, len(transcript), key=lambda end: len(decode(fresh[:end])))
+            if decode(fresh[:cut]) == transcript:
+                return turn, stored, fresh[cut:]
         return None, (), fresh
 
     def _request(
@@ -157,7 +167,9 @@ class EpisodeContext:
         top_k: int,
     ) -> Request:
         config = self._config
-        default = config.sampling.temperature if self.training else config.eval.temperature
+        default = config.sampling.temperature
+        if not self.training and (config.eval.samples == 1 or config.eval.temperature):
+            default = config.eval.temperature or 0.0
         temperature = default if temperature is None else temperature
         max_tokens = config.sampling.max_tokens if max_tokens is None else max_tokens
         whole = isinstance(max_tokens, int) and isinstance(top_k, int)

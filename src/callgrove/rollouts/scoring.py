@@ -1,9 +1,11 @@
-"""Call a reward function, and check what it gives."""
+"""Call a reward function, or each of a weighted sum, and check what it gives."""
 
 import asyncio
+import copy
 import inspect
 import math
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,35 +15,73 @@ from callgrove.protocols import RewardFunction
 from callgrove.records import Episode, Reward, Task
 from callgrove.rollouts.background import in_thread
 
+_Outcome = Reward | BaseException | None
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Rewards by name, each with its weight."""
+
+    terms: Mapping[str, tuple[RewardFunction, float]]
+
 
 class Scorer:
-    def __init__(self, reward: RewardFunction, seconds: float) -> None:
+    def __init__(self, reward: RewardFunction | Sum, seconds: float) -> None:
         self._reward, self._seconds = reward, seconds
         self._one_at_a_time = asyncio.Lock()
 
-    async def score(self, task: Task, episode: Episode, given: object = None) -> Episode:
-        """The episode with its reward, or with the reason that it has none."""
+    async def score(
+        self, task: Task, episodes: Sequence[Episode], given: Sequence[object] = ()
+    ) -> list[Episode]:
+        """Each of a task's episodes with its reward, or with the reason that it has none.
+
+        `given` holds what each one's rollout returned, which takes the reward function's place.
+        """
+        pairs = list(zip(episodes, given or [None] * len(episodes), strict=True))
+        waiting = [episode for episode, value in pairs if value is None and not episode.error]
+        outcomes = iter(await self._outcomes(self._reward, task, waiting) if waiting else ())
+        return [
+            episode
+            if episode.error
+            else _scored(episode, next(outcomes) if value is None else _checked(value))
+            for episode, value in pairs
+        ]
+
+    async def _outcomes(
+        self, reward: RewardFunction | Sum, task: Task, episodes: list[Episode]
+    ) -> list[_Outcome]:
+        if isinstance(reward, Sum):
+            each = (self._outcomes(term, task, episodes) for term, _ in reward.terms.values())
+            return [
+                _total(reward, parts) for parts in zip(*await asyncio.gather(*each), strict=True)
+            ]
+        if list(inspect.signature(reward).parameters)[1:2] != ["episodes"]:
+            calls = (self._call(reward, task, episode, self._seconds) for episode in episodes)
+            return list(map(_checked, await asyncio.gather(*calls)))
+        results = await self._call(reward, task, list(episodes), self._seconds * len(episodes))
+        results = results.tolist() if hasattr(results, "tolist") else results
+        if not isinstance(results, list | tuple) or len(results) != len(episodes):
+            wrong = InputError(f"It gave {results!r} for {len(episodes)} episodes. Give one each.")
+            return [results if isinstance(results, BaseException) else wrong] * len(episodes)
+        return list(map(_checked, results))
+
+    async def _call(self, reward: RewardFunction, task: Task, subject: Any, seconds: float) -> Any:
+        """What the function gives, or what it raises."""
         try:
-            reward = as_reward(await self._call(task, episode) if given is None else given)
+            if inspect.iscoroutinefunction(reward):
+                result = reward(own_copy(task), subject)
+            else:
+                # Off the loop so that it can time out; in turn so that it need not be thread-safe.
+                async with self._one_at_a_time:
+                    work = in_thread(lambda: reward(own_copy(task), subject))
+                    result = await self._in_time(work, seconds)
+            return await self._in_time(result, seconds) if inspect.isawaitable(result) else result
         except (Exception, SystemExit) as error:
-            return replace(episode, error=f"The reward failed: {describe(error)}")
-        if reward is None:
-            return replace(episode, error="The reward gave None.")
-        steps = sum(turn.reward or 0.0 for turn in episode.turns)
-        return replace(episode, reward=replace(reward, value=reward.value + steps))
+            return error
 
-    async def _call(self, task: Task, episode: Episode) -> object:
-        if inspect.iscoroutinefunction(self._reward):
-            result = self._reward(task, episode)
-        else:
-            # Off the loop so that it can time out; in turn so that it need not be thread-safe.
-            async with self._one_at_a_time:
-                result = await self._in_time(in_thread(lambda: self._reward(task, episode)))
-        return await self._in_time(result) if inspect.isawaitable(result) else result
-
-    async def _in_time(self, result: Any) -> Any:
+    async def _in_time(self, result: Any, seconds: float) -> Any:
         try:
-            async with asyncio.timeout(self._seconds) as deadline:
+            async with asyncio.timeout(seconds) as deadline:
                 return await result
         except TimeoutError:
             if not deadline.expired():
@@ -52,17 +92,51 @@ class Scorer:
             ) from None
 
 
-def as_reward(result: object) -> Reward | None:
-    if result is None:
-        return None
-    if not isinstance(result, Reward):
-        value = _plain(result)
-        result = Reward(value, value if isinstance(value, bool) else None)
-    correct = _plain(result.correct)
-    if correct not in (None, True, False):
-        raise InputError(f"It gave correct={correct!r}. Give True, False or None.")
-    parts = {str(name): _finite(part) for name, part in result.parts.items()}
-    return Reward(_finite(result.value), None if correct is None else bool(correct), parts)
+def own_copy(task: Task) -> Task:
+    """What a rollout or a reward changes in its task must not reach other episodes."""
+    # A catalogue is too large to copy for each episode, so only the list of tools is new.
+    messages, answer, extra = copy.deepcopy((list(task.messages), task.answer, task.extra))
+    return Task(task.id, messages, list(task.tools), answer, extra, task.row)
+
+
+def _scored(episode: Episode, outcome: _Outcome) -> Episode:
+    if outcome is None:
+        return replace(episode, error="The reward gave None.")
+    if isinstance(outcome, BaseException):
+        return replace(episode, error=f"The reward failed: {describe(outcome)}")
+    steps = sum(turn.reward or 0.0 for turn in episode.turns)
+    return replace(episode, reward=replace(outcome, value=outcome.value + steps))
+
+
+def _total(reward: Sum, outcomes: Sequence[_Outcome]) -> _Outcome:
+    """One term that fails leaves the whole unscored. The first to say `correct` decides it."""
+    value, correct = 0.0, None
+    parts: dict[str, float] = {}
+    for (name, (term, weight)), outcome in zip(reward.terms.items(), outcomes, strict=True):
+        if outcome is None and getattr(term, "none_means_not_applicable", False):
+            continue
+        if not isinstance(outcome, Reward):
+            return InputError(f"{name}: {describe(outcome) if outcome else 'It gave None.'}")
+        value += weight * outcome.value
+        correct = outcome.correct if correct is None else correct
+        parts |= {name: outcome.value} | {f"{name}/{k}": v for k, v in outcome.parts.items()}
+    return Reward(value, correct, parts) if parts else None
+
+
+def _checked(result: object) -> _Outcome:
+    if result is None or isinstance(result, BaseException):
+        return result
+    try:
+        if not isinstance(result, Reward):
+            value = _plain(result)
+            result = Reward(value, value if isinstance(value, bool) else None)
+        correct = _plain(result.correct)
+        if correct not in (None, True, False):
+            raise InputError(f"It gave correct={correct!r}. Give True, False or None.")
+        parts = {str(name): _finite(part) for name, part in result.parts.items()}
+        return Reward(_finite(result.value), None if correct is None else bool(correct), parts)
+    except Exception as error:
+        return error
 
 
 def _plain(value: Any) -> Any:

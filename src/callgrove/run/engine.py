@@ -1,15 +1,19 @@
 """Wire a model to a sampler and a learner. This is where a run first needs torch."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from callgrove.chat.customising import customise
+from callgrove.chat.parsing import auto
 from callgrove.chat.template import ChatTemplate
 from callgrove.config import Config
 from callgrove.learning.learner import TorchLearner
 from callgrove.models import loading
-from callgrove.protocols import Learner, RewardFunction, Sampler
+from callgrove.protocols import Learner, Parser, Sampler
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
 from callgrove.rollouts.context import Policy
@@ -22,20 +26,20 @@ class Engine:
     def __init__(
         self,
         config: Config,
-        reward: RewardFunction,
+        functions: Mapping[str, Any],
         *,
         trainable: bool,
         weights: Path | None = None,
     ) -> None:
         self._config = config
-        self.template, context_length = load_chat(config.model)
+        self.template, context_length = load_chat(config, functions["parser"])
         self._model = loading.load_model(config, trainable=trainable, checkpoint=weights)
         self._background = Background(config.limits.rollout_seconds)
         self.sampler: Sampler = BuiltinSampler(
             self._model, config.sampling.cache_tokens, self._background
         )
         policy = Policy(self.sampler, self.template, context_length)
-        self.collector = Collector(policy, reward, config, self._background)
+        self.collector = Collector(policy, functions["reward"], config, self._background)
 
     @property
     def facts(self) -> dict[str, str | None]:
@@ -57,7 +61,7 @@ class Engine:
         # Larger models need smaller steps: 3e-5 at 135M parameters, down to the usual 1e-6.
         lr = min(max(4000 / self._model.network.num_parameters(), 1e-6), 1e-4)
         lr = float(f"{lr * (10 if config.lora.rank else 1):.0e}")
-        budget = 1024 if self._model.device.type == "cpu" else 4096
+        budget = 4096 if config.recompute else 1024
         return config.updated(
             {
                 "precision": self.facts["precision"],
@@ -76,8 +80,9 @@ class Engine:
         self._background.shutdown()
 
 
-def load_chat(model: str) -> tuple[ChatTemplate, int | None]:
+def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int | None]:
     """A model's chat template and context length, without its weights."""
-    architecture = loading.load_architecture(model).get_text_config()
-    template = ChatTemplate(loading.load_tokenizer(model), loading.load_end_ids(model))
+    architecture = loading.load_architecture(config.model).get_text_config()
+    customise(tokenizer := loading.load_tokenizer(config.model), config.chat)
+    template = ChatTemplate(tokenizer, loading.load_end_ids(config.model), parser)
     return template, getattr(architecture, "max_position_embeddings", None)

@@ -1,11 +1,15 @@
-"""Run the held-out tasks."""
+"""Run the held-out tasks, and sum up how they went."""
 
 import logging
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
 
 from callgrove.errors import InputError
 from callgrove.protocols import Rollout
-from callgrove.records import Group, Task
+from callgrove.records import Evaluation, Group, Task
 from callgrove.rollouts.collector import Collector
 from callgrove.run.metrics import describe_groups
 from callgrove.run.report import progress_bar
@@ -36,3 +40,42 @@ def run_held_out(
     if share := metrics.get("tools/expected_not_shown", 0.0):
         _log.warning("The expected tool was not shown in %.0f%% of these tasks.", 100 * share)
     return groups
+
+
+def evaluation_of(groups: Sequence[Group]) -> Evaluation:
+    judged = any(e.reward and e.reward.correct is not None for g in groups for e in g.episodes)
+    by_category = defaultdict(list)
+    for group in groups:
+        if (category := group.task.extra.get("category")) is not None:
+            by_category[str(category)].append(group)
+    categories = {name: _summary(by_category[name], judged) for name in sorted(by_category)}
+    return replace(_summary(groups, judged), categories=categories)
+
+
+def _summary(groups: Sequence[Group], judged: bool) -> Evaluation:
+    scored = [group for group in groups if group.episodes]
+    reward = fmean(fmean(group.rewards) for group in scored) if scored else math.nan
+    unscored = sum(len(group.unscored) for group in groups)
+    if not judged or not scored:
+        return Evaluation(None, reward, len(scored), None, unscored)
+    # A reward that says `correct` only when it is must not reach 100% by leaving out the rest.
+    marks = [[bool(e.reward and e.reward.correct) for e in group.episodes] for group in scored]
+    samples = max(map(len, marks))
+    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    pass_at = {str(k): fmean(_pass_at(k, len(task), sum(task)) for task in marks) for k in sizes}
+    accuracy = fmean(map(fmean, marks))
+    interval = _wilson(accuracy, len(scored))
+    return Evaluation(accuracy, reward, len(scored), interval, unscored, pass_at)
+
+
+def _pass_at(k: int, samples: int, right: int) -> float:
+    """The unbiased estimate of arXiv:2107.03374, eq. 1."""
+    k = min(k, samples)
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def _wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
+    centre = share + z * z / (2 * count)
+    margin = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
+    scale = 1 + z * z / count
+    return max(0.0, (centre - margin) / scale), min(1.0, (centre + margin) / scale)

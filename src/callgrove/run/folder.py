@@ -10,9 +10,10 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
+from callgrove.data.expected import plain_answer
 from callgrove.errors import InputError
 from callgrove.records import Episode, Evaluation, Group
-from callgrove.run.settings import read_settings
+from callgrove.run.config_files import read_settings
 from callgrove.run.storage import read_json, remove, to_json, write_text
 
 FORMAT = 1
@@ -105,7 +106,8 @@ class RunFolder:
         self.log({"step": step, **{f"eval/{k}": v for k, v in vars(evaluation).items()}})
 
     def evaluations(self) -> dict[int, Evaluation]:
-        keys = Evaluation.__dataclass_fields__
+        """Their totals, without the categories."""
+        keys = [key for key in Evaluation.__dataclass_fields__ if key != "categories"]
         lines = (line for line in self.metrics() if "eval/tasks" in line)
         return {line["step"]: Evaluation(*(line[f"eval/{k}"] for k in keys)) for line in lines}
 
@@ -116,7 +118,14 @@ class RunFolder:
 
     def write_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
         lines = (
-            to_json({"task": group.task.id, "answer": group.task.answer, **_stored(episode)}) + "\n"
+            to_json(
+                {
+                    "task": group.task.id,
+                    "answer": plain_answer(group.task.answer),
+                    **_stored(episode),
+                }
+            )
+            + "\n"
             for group in groups
             for episode in (*group.episodes, *group.unscored)
         )
@@ -139,4 +148,4 @@ def _stored(episode: Episode) -> dict[str, Any]:
         if turn.parent and turn.parent.tools == turn.tools:
             del stored["tools"]
         turns.append({key: value for key, value in stored.items() if value is not None})
-    return vars(episode) | {"turns": turns}
+    return {"id": episode.id, "turns": turns, "reward": episode.reward, "error": episode.error}

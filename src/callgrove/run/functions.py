@@ -14,16 +14,19 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from callgrove import envs, rewards
 from callgrove.algorithms import advantages, losses
+from callgrove.chat import parsing
 from callgrove.config import Function
 from callgrove.errors import InputError, describe, suggest
+from callgrove.rewards.peers import adapted
 
 AnyFunction = Callable[..., Any]
 
 BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its default.
     "rollout": {"single_turn": envs.single_turn, "shortlist": envs.shortlisted},
-    "reward": {"calls": rewards.calls},
+    "reward": {name: getattr(rewards, name) for name in rewards.__all__ if name != "killable"},
     "advantage": {"grpo": advantages.grpo},
     "loss": {"clipped": losses.clipped},
+    "parser": {"auto": parsing.auto},
 }
 FROM_PYTHON = "<python> "
 """Starts the stored name of a function that was passed as an object, and cannot be found again."""
@@ -32,7 +35,10 @@ _ARGUMENTS = {
     "reward": ("task", "episode"),
     "advantage": ("groups",),
     "loss": ("inputs",),
+    "parser": ("text", "tools"),
 }
+_USUAL_NAMES = ("compute_score", "reward_func")
+"""What verl and OpenRLHF look for in a file that is named without a function."""
 
 
 def load_function(role: str, setting: Function) -> AnyFunction:
@@ -44,20 +50,23 @@ def load_function(role: str, setting: Function) -> AnyFunction:
         raise InputError(f"{label} must be an `async def`, since it awaits ctx.chat.")
     signature, arguments = inspect.signature(function), _ARGUMENTS[role]
     parameters = dict(setting.model_extra or {})
-    own = list(signature.parameters.values())[len(arguments) :]
+    from_peer = role == "reward" and adapted(function) is not None
+    own = list(signature.parameters.values())[0 if from_peer else len(arguments) :]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
         for key in parameters.keys() - {parameter.name for parameter in own}:
             hint = suggest(key, [parameter.name for parameter in own])
             raise InputError(f"{label} has no parameter {key!r} (set as {role}.{key}). {hint}")
     try:
-        signature.bind(*arguments, **parameters)
+        if not from_peer:
+            signature.bind(*arguments, **parameters)
     except TypeError as error:
         raise InputError(
             f"{label} must take ({', '.join(arguments)}), but: {error}. "
             f"Further parameters need a default, or a value set as {role}.NAME=VALUE."
         ) from None
     typed = {key: _typed(function, role, key, value) for key, value in parameters.items()}
-    return functools.partial(function, **typed) if typed else function
+    bound = functools.partial(function, **typed) if typed else function
+    return (from_peer and adapted(bound)) or bound
 
 
 def name_of(role: str, use: str | AnyFunction | None) -> str:
@@ -65,9 +74,9 @@ def name_of(role: str, use: str | AnyFunction | None) -> str:
     if use is None:
         return next(iter(BUILT_IN[role]))
     if isinstance(use, str):
-        place, _, name = use.rpartition(":")
-        is_file = place.endswith(".py") and not use.startswith(FROM_PYTHON)
-        return f"{Path(place).expanduser().resolve()}:{name}" if is_file else use
+        place, name = _place_and_name(use)
+        is_file = place.endswith(".py") and not use.startswith((FROM_PYTHON, "http://", "https://"))
+        return f"{Path(place).expanduser().resolve()}:{name}".removesuffix(":") if is_file else use
     built_in = (name for name, function in BUILT_IN[role].items() if function is use)
     inner = _layers(use)[-2]
     return next(built_in, FROM_PYTHON + getattr(inner, "__qualname__", type(inner).__name__))
@@ -75,13 +84,22 @@ def name_of(role: str, use: str | AnyFunction | None) -> str:
 
 def source_of(function: AnyFunction) -> str | None:
     """The source of the user's function; None for ours, or where Python has not kept it."""
-    inner = inspect.unwrap(_layers(function)[-2])
+    inner = _innermost(function)
     if str(getattr(inner, "__module__", "")).startswith("callgrove."):
         return None
     try:
         return inspect.getsource(inner if inspect.isroutine(inner) else type(inner))
     except (OSError, TypeError):
         return None
+
+
+def _innermost(function: AnyFunction) -> Any:
+    inner = inspect.unwrap(_layers(function)[-2])
+    return _innermost(inner) if isinstance(inner, functools.partial) else inner
+
+
+def _place_and_name(use: str) -> tuple[str, str]:
+    return (use, "") if use.endswith(".py") else use.rpartition(":")[::2]
 
 
 def _layers(function: Any) -> list[Any]:
@@ -99,8 +117,8 @@ def _find(role: str, use: str) -> AnyFunction:
             f"This run's {role} was the Python object {use.removeprefix(FROM_PYTHON)}. Name it "
             f"again as {role}=FILE.py:FUNCTION, or pass it again from Python."
         )
-    place, _, name = use.rpartition(":")
-    if not place or not name.isidentifier():
+    place, name = _place_and_name(use)
+    if not place or not (name.isidentifier() or place == use):
         raise InputError(
             f"{role}={use} is not built in. {suggest(use, BUILT_IN[role])} "
             f"Name your own as {role}=FILE.py:FUNCTION or {role}=MODULE:FUNCTION."
@@ -111,6 +129,7 @@ def _find(role: str, use: str) -> AnyFunction:
         module = _import(place)
     except Exception as error:
         raise InputError(f"{role}={use}: importing {place} raised {describe(error)}") from None
+    name = name or next((n for n in _USUAL_NAMES if role == "reward" and hasattr(module, n)), role)
     function: AnyFunction | None = getattr(module, name, None)
     if not callable(function):
         names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
@@ -144,7 +163,7 @@ def _typed(function: AnyFunction, role: str, key: str, value: Any) -> Any:
     try:
         annotation = inspect.signature(function).parameters[key].annotation
         if isinstance(annotation, str):
-            annotation = eval(annotation, inspect.unwrap(_layers(function)[-2]).__globals__)
+            annotation = eval(annotation, _innermost(function).__globals__)
         if annotation is inspect.Parameter.empty:
             return value
         adapter = TypeAdapter(annotation, config={"coerce_numbers_to_str": True})

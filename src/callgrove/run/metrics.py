@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from callgrove.algorithms.advantages import centred
-from callgrove.chat.messages import tool_name
-from callgrove.data.answers import AcceptedCall
-from callgrove.records import Episode, Evaluation, Group, ToolCall
+from callgrove.chat.tools import tool_name
+from callgrove.data.answers import Expected
+from callgrove.records import Episode, Group
 
 
 def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
@@ -53,29 +53,8 @@ def combine(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
     }
 
 
-def evaluation_of(groups: Sequence[Group]) -> Evaluation:
-    rewards = [e.reward for group in groups for e in group.episodes if e.reward]
-    marks = [reward.correct for reward in rewards]
-    # A reward that says `correct` only when it is must not reach 100% by leaving out the rest.
-    accuracy = fmean(map(bool, marks)) if any(mark is not None for mark in marks) else None
-    return Evaluation(
-        accuracy=accuracy,
-        reward=fmean(reward.value for reward in rewards) if rewards else math.nan,
-        tasks=len(rewards),
-        interval=None if accuracy is None else _wilson(accuracy, len(marks)),
-        unscored=sum(len(group.unscored) for group in groups),
-    )
-
-
-def _wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
-    centre = share + z * z / (2 * count)
-    margin = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
-    scale = 1 + z * z / count
-    return max(0.0, (centre - margin) / scale), min(1.0, (centre + margin) / scale)
-
-
 def _hid_a_tool(group: Group, episode: Episode) -> bool | None:
     answer = group.task.answer if isinstance(group.task.answer, list) else []
-    expected = {call.name for call in answer if isinstance(call, ToolCall | AcceptedCall)}
+    expected = {call.name for call in answer if isinstance(call, Expected)}
     shown = {tool_name(tool) for turn in episode.turns for tool in turn.tools}
     return not expected <= shown if expected and episode.turns else None

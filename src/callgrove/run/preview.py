@@ -39,7 +39,7 @@ def describe_prompts(setup: Setup) -> str:
 
     config = setup.config.updated({"group_size": 1, "limits": {"unscored": 1.0}})
     tasks, listener, errors = setup.splits.train[:_TASKS_TRIED], _Listener(), []
-    template, context_length = load_chat(config.model)
+    template, context_length = load_chat(config, setup.functions["parser"])
     with Background(config.limits.rollout_seconds) as background:
         policy = Policy(listener, template, context_length)
         collector = Collector(policy, setup.functions["reward"], config, background)

@@ -1,18 +1,20 @@
 """Which functions a run really uses, kept in step with what its folder says of them."""
 
 import logging
+from typing import Any
 
 from callgrove.config import Config, Function
 from callgrove.errors import InputError
 from callgrove.run.folder import RunFolder
 from callgrove.run.functions import FROM_PYTHON, AnyFunction, load_function, name_of, source_of
+from callgrove.run.rewards import functions_in
 
 _log = logging.getLogger(__name__)
 
 
 class Functions:
     def __init__(
-        self, config: Config, configured: dict[str, AnyFunction], folder: RunFolder, step: int
+        self, config: Config, configured: dict[str, Any], folder: RunFolder, step: int
     ) -> None:
         self.configured = configured
         self._config, self._folder = config, folder
@@ -25,7 +27,7 @@ class Functions:
 
     def bound(self, role: str, given: AnyFunction | None) -> AnyFunction:
         """The function that a loop passed, with the config's parameters if they are for it."""
-        configured = self.configured[role]
+        configured: AnyFunction = self.configured[role]
         if given is None or given in (configured, getattr(configured, "func", None)):
             return configured
         if not callable(given):
@@ -60,7 +62,8 @@ class Functions:
         self, role: str, use: str | AnyFunction | None, function: AnyFunction, step: int
     ) -> bool:
         """True if the run had not used this function before."""
-        entry = {"name": name_of(role, use), "source": source_of(function)}
+        source = "\n".join(filter(None, map(source_of, functions_in(function))))
+        entry = {"name": name_of(role, use), "source": source or None}
         history = self._history.setdefault(role, [])
         if any(entry.items() <= known.items() for known in history):
             return False

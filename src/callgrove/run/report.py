@@ -12,9 +12,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from callgrove.config import Config
+from callgrove.data.sources import describe_source
 from callgrove.data.splits import Splits
 from callgrove.records import Evaluation
 from callgrove.run.folder import RunFolder
+from callgrove.run.functions import name_of
 
 _RECENT_STEPS = 5
 _log = logging.getLogger(__name__)
@@ -31,8 +33,9 @@ def printable(text: str) -> str:
 
 def describe_data(config: Config, splits: Splits) -> str:
     skipped = f", {splits.skipped_rows} broken rows skipped" if splits.skipped_rows else ""
-    source = config.data.train or "The built-in task"
-    return f"{source}: {len(splits.train)} training tasks, {len(splits.held_out)} held out{skipped}"
+    source = describe_source(config.data.train) if config.data.train else "The built-in task"
+    counts = f"{len(splits.train)} training tasks, {len(splits.held_out)} held out{skipped}"
+    return f"{source}: {counts}; reward {name_of('reward', config.reward.use)}"
 
 
 def describe_model(model: str, facts: Mapping[str, str | None]) -> str:
@@ -46,7 +49,10 @@ def describe_evaluation(result: Evaluation) -> str:
     if result.accuracy is not None and result.interval is not None:
         low, high = result.interval
         text = f"accuracy {result.accuracy:.1%} (95%: {low:.1%} to {high:.1%}), {text}"
-    return text + (f"; {result.unscored} more could not be scored" if result.unscored else "")
+    text += "".join(f", pass@{k} {share:.1%}" for k, share in result.pass_at.items() if k != "1")
+    text += f"; {result.unscored} more could not be scored" if result.unscored else ""
+    categories = result.categories if len(result.categories) > 1 else {}
+    return text + "".join(f"\n  {name}: {describe_evaluation(e)}" for name, e in categories.items())
 
 
 @contextmanager

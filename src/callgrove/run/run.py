@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from callgrove.data.splits import take
+from callgrove.data.order import take
 from callgrove.errors import CallgroveError, InputError, Interrupted, describe
 from callgrove.protocols import Loss, Rollout
 from callgrove.records import Evaluation, Example, Group, Task
 from callgrove.run import report
 from callgrove.run.checkpoints import Checkpoints, Progress
-from callgrove.run.evaluation import run_held_out
-from callgrove.run.metrics import combine, describe_groups, evaluation_of
+from callgrove.run.evaluation import evaluation_of, run_held_out
+from callgrove.run.metrics import combine, describe_groups
 from callgrove.run.provenance import Functions
 from callgrove.run.setup import ConfigSource, Setup, as_config, prepare, storable
 from callgrove.run.stopping import StopRequest
@@ -66,6 +66,7 @@ class Run:
         setup = prepare(as_config(config, settings), resume=resume, loop=loop)
         self.tasks: Sequence[Task] = setup.splits.train
         self._held_out, self._folder = setup.splits.held_out, setup.folder
+        self._shares = setup.splits.shares
         self._checkpoints, self._on_step = Checkpoints(setup.folder), on_step
         self._stop, self._looping, self._entered = StopRequest(), False, False
         with ExitStack() as stack:
@@ -77,7 +78,7 @@ class Run:
             if not resume:
                 self._folder.lock()
                 self._folder.check_unused()
-            facts = {"loop": loop, "data_hash": setup.splits.digest(), **self._engine.facts}
+            facts = {"loop": loop, "data_hash": setup.splits.digest, **self._engine.facts}
             self._folder.begin(storable(self.config), self.step, **facts)
             self._resources = stack.pop_all()
         self._functions = Functions(self.config, setup.functions, self._folder, self.step + 1)
@@ -107,7 +108,7 @@ class Run:
             first = self._current.tasks_taken
             self._current.tasks_taken += self.config.tasks_per_step
             places = range(first, self._current.tasks_taken)
-            yield self.collect(rollout, take(self.tasks, self.config.seed, places))
+            yield self.collect(rollout, take(self.tasks, self.config.seed, places, self._shares))
 
     def steps(self) -> Iterator[int]:
         """The number of each remaining step. Between two, the run logs, evaluates and saves."""
@@ -227,9 +228,7 @@ class Run:
 
         checkpoint = self._checkpoints.path(self.step) if self.step else None
         weights = checkpoint / "model" if checkpoint else None
-        self._engine = Engine(
-            setup.config, setup.functions["reward"], trainable=True, weights=weights
-        )
+        self._engine = Engine(setup.config, setup.functions, trainable=True, weights=weights)
         stack.callback(self._engine.close)
         self.config = self._engine.completed_config()
         self._learner, sampler = self._engine.make_learner(), self._engine.sampler

@@ -1,0 +1,120 @@
+"""Find how a model writes its replies, and read them that way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from callgrove.chat import parsing, syntaxes
+from callgrove.chat.abilities import CALL, MARK, QUESTION, TOOL, Abilities, Render
+from callgrove.chat.messages import as_call, as_message, assistant_message, call_id
+from callgrove.chat.pythonic import python_calls
+from callgrove.protocols import Parser
+from callgrove.records import Reply, Tool
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Ids
+    text: str
+    tools: Sequence[Tool] = ()
+
+
+def decode(tokenizer: Any, ids: Sequence[int]) -> str:
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+class ReplyReader:
+    """Uses the user's parser, or else the tokenizer's response template, or else our syntaxes."""
+
+    def __init__(self, tokenizer: Any, render: Render, can: Abilities, parser: Parser) -> None:
+        self._tokenizer = tokenizer
+        self._parser = None if parser is parsing.auto else parser
+        asked = render([QUESTION], [TOOL], True)
+        answered = render([QUESTION, assistant_message("", [CALL])], [TOOL], False)
+        called = self._after(asked, answered) if can.calls else ""
+        self.syntax: syntaxes.Syntax | None = python_calls
+        self.end_ids = self._control(
+            render([QUESTION, assistant_message(MARK)], [], False).partition(MARK)[2].strip(), 0
+        )
+        """The tokens that close a reply, which a model's files do not always list."""
+        if can.tools and not can.calls:
+            self.syntax = syntaxes.tagged_calls if "<tool_call>" in asked else None
+        elif can.tools:
+            # Calls may have their own end. A last token that the syntax needs is not one.
+            end = self._control(called, -1)
+            bare = called.removesuffix(decode(tokenizer, list(end)))
+            self.syntax = _syntax_of(bare) or _syntax_of(called)
+            self.end_ids |= end if _syntax_of(bare) else set()
+        self._tokenizer_parses = False
+        if can.tools and called and getattr(tokenizer, "response_template", None):
+            prompt = Prompt(self._encode(asked), asked, [TOOL])
+            reply = self._by_tokenizer(called, prompt, self._encode(called))
+            self._tokenizer_parses = reply.tool_calls == [CALL]
+        self.reads_calls = bool(self._parser or self._tokenizer_parses or self.syntax)
+
+    def read(self, prompt: Prompt, sampled: Ids, *, stopped: bool) -> Reply:
+        text, tail = (
+            decode(self._tokenizer, sampled[:-1] if stopped else sampled),
+            prompt.text.rstrip(),
+        )
+        opened = next((mark for mark in parsing.THINKING if tail.endswith(mark)), None)
+        if self._parser:
+            reply = parsing.parse_with(self._parser, text, prompt.tools, opened)
+        else:
+            # With no tools on offer, `f(x=1)` or a JSON object is only an answer.
+            unmarked = self.syntax in (python_calls, syntaxes.bare_json_calls)
+            syntax = None if unmarked and not prompt.tools else self.syntax
+            reply = parsing.parse_reply(text, prompt.tools, syntax, opened)
+            # A response template forgives a call that is not closed, so our objection stands.
+            if self._tokenizer_parses and prompt.tools and not reply.parse_error:
+                reply = self._by_tokenizer(text, prompt, sampled)
+                if reply.tool_calls and not stopped and syntax is None:
+                    reply = replace(reply, tool_calls=[], parse_error="the reply is cut off")
+        calls = [
+            call if call.id else replace(call, id=call_id(len(prompt.ids), text, number))
+            for number, call in enumerate(reply.tool_calls)
+        ]
+        return replace(reply, tool_calls=calls)
+
+    def _by_tokenizer(self, text: str, prompt: Prompt, sampled: Ids) -> Reply:
+        try:
+            parsed = self._tokenizer.parse_response(
+                list(sampled), prefix=list(prompt.ids), tools=list(prompt.tools)
+            )
+            found = {key: value for key, value in parsed.items() if value}
+            message = as_message({"content": "", **found, "role": "assistant"})
+        except Exception as error:  # It is driven by a model's file, and raises what it likes.
+            return Reply(text, content=text, parse_error=str(error) or type(error).__name__)
+        calls = list(map(as_call, message.get("tool_calls", ())))
+        reasoning = message.get("reasoning_content", "").strip()
+        return Reply(text, calls, message["content"].strip(), reasoning=reasoning)
+
+    def _after(self, asked: str, answered: str) -> str:
+        """The reply in a conversation, which may lack thinking that the prompt alone opens."""
+        if answered.startswith(asked):
+            return answered.removeprefix(asked).strip()
+        prompt, whole = self._encode(asked), self._encode(answered)
+        controls, start = self._tokenizer.added_tokens_decoder, 0
+        for at, (ours, theirs) in enumerate(zip(prompt, whole, strict=False), 1):
+            if ours != theirs:
+                break
+            start = at if ours in controls or "\n" in decode(self._tokenizer, [ours]) else start
+        return decode(self._tokenizer, whole[start:]).strip()
+
+    def _control(self, text: str, index: int) -> set[int]:
+        """The text's first or last id, if that is a control token."""
+        ids = self._encode(text)
+        return {ids[index]} & self._tokenizer.added_tokens_decoder.keys() if ids else set()
+
+    def _encode(self, text: str) -> Ids:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _syntax_of(called: str) -> syntaxes.Syntax | None:
+    """The syntax that reads back the probe's call as the template wrote it."""
+    reads = (
+        s for s in parsing.SYNTAXES if parsing.parse_reply(called, [TOOL], s).tool_calls == [CALL]
+    )
+    return next(reads, None)

@@ -1,0 +1,113 @@
+"""`callgrove data check`, `convert` and `split`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from callgrove.cli.common import AsJson, Overrides, command
+from callgrove.config import Config
+from callgrove.data.splits import read_splits, read_tasks
+from callgrove.data.writing import write_jsonl, write_verl
+from callgrove.errors import InputError
+from callgrove.records import Task
+from callgrove.run.inspection import Inspection, inspect_data
+from callgrove.run.report import printable, say
+from callgrove.run.settings import parse_overrides
+from callgrove.run.setup import with_absolute_paths
+from callgrove.run.storage import atomically
+
+app = typer.Typer(
+    help="Check, convert and split data.", no_args_is_help=True, rich_markup_mode=None
+)
+
+File = Annotated[
+    str, typer.Argument(metavar="FILE", help="A file, a folder, a pattern or hf:DATASET.")
+]
+Out = Annotated[Path, typer.Argument(help="A new .jsonl file, or .parquet for verl's layout.")]
+
+
+@app.command()
+def check(file: File, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show the layout, the counts, the problems by row, and a prompt as the model will see it."""
+    with command(as_json) as document:
+        config = with_absolute_paths(Config(**parse_overrides(overrides or [])))
+        found = inspect_data(file, config)
+        tally = found.tally
+        layout = next((name for name, _ in tally.layouts.most_common()), None)
+        document |= {"format": layout, "rows": tally.rows, "problems": tally.problems}
+        document |= {"tasks": tally.tasks, "broken": tally.broken}
+        document |= {key: value for key, value in vars(found).items() if key != "tally"}
+        (say if as_json else print)(printable(_describe(found, config.model)))
+    if tally.broken:
+        raise typer.Exit(2)
+
+
+@app.command()
+def convert(file: File, out: Out, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Write the tasks as callgrove's JSON lines, or as verl's Parquet."""
+    with command(as_json) as document:
+        _check_new(out)
+        tasks, tally = read_tasks(file, Config(**parse_overrides(overrides or [])).data)
+        _write(out, tasks, file, tally.reward)
+        document |= {"rows": len(tasks), "skipped": tally.broken}
+
+
+@app.command()
+def split(
+    file: File, train: Out, held_out: Out, overrides: Overrides = None, as_json: AsJson = False
+) -> None:
+    """Write the two sides that training would use. data.held_out=N sets the size of the second."""
+    with command(as_json) as document:
+        _check_new(train, held_out)
+        config = Config(**parse_overrides(overrides or []))
+        splits = read_splits(
+            config.updated({"data.train": file, "data.eval": None}).data, evaluates=True
+        )
+        if not splits.held_out:
+            raise InputError(f"A tenth of the tasks in {file} is none. Set data.held_out=N.")
+        _write(train, splits.train, file, splits.reward)
+        _write(held_out, splits.held_out, file, splits.reward)
+        document |= {"train": len(splits.train), "held_out": len(splits.held_out)}
+
+
+def _check_new(*files: Path) -> None:
+    if len({file.resolve() for file in files}) < len(files):
+        raise InputError(f"Both sides would be written to {files[0]}. Give two names.")
+    for file in files:
+        if file.suffix.lower() not in (".jsonl", ".parquet"):
+            raise InputError(f"{file} must end in .jsonl, or in .parquet for verl's layout.")
+        if file.exists():
+            raise InputError(f"{file} exists, and is never written over. Choose another name.")
+        nearest = next(folder for folder in file.absolute().parents if folder.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"Cannot write {file}: {nearest} is not a writable folder.")
+
+
+def _write(out: Path, tasks: Sequence[Task], source: str, reward: str | None) -> None:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with atomically(out) as draft:
+        if out.suffix.lower() == ".jsonl":
+            write_jsonl(draft, tasks)
+        else:
+            # verl picks its own reward by these names.
+            known = {"gsm8k": "openai/gsm8k", "math": "DigitalLearningGmbH/MATH-lighteval"}
+            write_verl(draft, tasks, known.get(reward or "", Path(source).stem))
+    say(f"Wrote {len(tasks)} tasks to {out}")
+
+
+def _describe(found: Inspection, model: str) -> str:
+    tally, tokens = found.tally, found.tokens
+    lines = [f"The first prompt, as {model} sees it:\n{found.prompt}\n"] if found.prompt else []
+    layouts = ", ".join(name for name, _ in tally.layouts.most_common()) or "none found"
+    lines.append(
+        f"Layout: {layouts}\n{tally.rows} rows, {tally.tasks} tasks, {tally.broken} problems"
+    )
+    if tokens:
+        lines.append(
+            f"Prompt tokens{' (from a sample)' * tokens['estimated']}: {tokens['total']} in all, "
+            f"{tokens['mean']} on average, {tokens['max']} at most"
+        )
+    return "\n".join([*lines, *found.notes, *([tally.listing(20)] if tally.broken else [])])

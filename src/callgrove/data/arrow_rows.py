@@ -1,0 +1,52 @@
+"""Stream the rows of Parquet and Arrow files."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from callgrove.data.files import MAX_ROW, Row, too_long
+from callgrove.errors import InputError
+
+MARKS = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow"}
+_BATCH = 128
+
+
+def arrow_rows(stream: io.BufferedReader, name: str) -> Iterator[Row]:
+    import pyarrow as pa
+
+    number = 0
+    try:
+        for whole in _batches(stream):
+            for batch in (whole.slice(at, _BATCH) for at in range(0, len(whole), _BATCH)):
+                for index in range(len(batch)) if batch.nbytes > MAX_ROW else ():
+                    if batch.slice(index, 1).nbytes > MAX_ROW:
+                        raise too_long(f"{name}, row {number + index}")
+                for values in batch.to_pylist(maps_as_pydicts="lossy"):
+                    yield Row(f"{name}, row {number}", without_padding(values))
+                    number += 1
+    except pa.ArrowException as error:
+        raise InputError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
+
+
+def without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """A table gives every object in a column all the keys that any of them has, as nulls."""
+    return {key: _unpadded(value) for key, value in row.items()}
+
+
+def _unpadded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    return list(map(_unpadded, value)) if isinstance(value, list) else value
+
+
+def _batches(stream: io.BufferedReader) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    if stream.peek(6).startswith(b"PAR1"):
+        file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        yield from file.iter_batches(_BATCH, use_threads=False)
+    elif stream.peek(6).startswith(b"ARROW1"):
+        file = ipc.open_file(stream)
+        yield from map(file.get_batch, range(file.num_record_batches))
+    else:
+        yield from ipc.open_stream(stream)

@@ -1,0 +1,79 @@
+"""A row's columns, whatever their letter case, with a note of which have been used."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from callgrove.chat.values import decoded
+from callgrove.errors import InputError, suggest
+
+
+@lru_cache(maxsize=1024)
+def canonical(name: str) -> str:
+    return re.sub(r"[\s\-]+", "_", str(name).strip().lower())
+
+
+class Columns:
+    def __init__(self, row: Mapping[str, Any], mapping: Mapping[Any, str]) -> None:
+        self._row = row
+        self._names = {canonical(name): name for name in row}
+        if len(self._names) < len(row):
+            twice = next(name for name in row if self._names[canonical(name)] != name)
+            raise InputError(
+                f"the columns {twice!r} and {self._names[canonical(twice)]!r} have one name"
+            )
+        self._values = {key: _plain(row[name]) for key, name in self._names.items()}
+        self._mapped = {role: self._find(role, path) for role, path in mapping.items()}
+        for path in mapping.values():
+            self._values.pop(canonical(path), None)
+
+    def has(self, *keys: str) -> bool:
+        """Whether one of these columns is there, empty or not."""
+        return any(key in self._values or key in self._mapped for key in keys)
+
+    def peek(self, *keys: str) -> Any:
+        """The first of these that is mapped, or else that has a value."""
+        key = self._first(keys)
+        return None if key is None else self._mapped.get(key, self._values.get(key))
+
+    def take(self, *keys: str) -> Any:
+        """Like `peek`, and that column is no longer among the `others`."""
+        value, key = self.peek(*keys), self._first(keys)
+        self._values.pop(key or keys[0], None)
+        return value
+
+    def is_mapped(self, key: str) -> bool:
+        return key in self._mapped
+
+    def others(self) -> dict[str, Any]:
+        return {self._names[key]: value for key, value in self._values.items()}
+
+    def listing(self) -> str:
+        return ", ".join(map(str, self._row)) or "none"
+
+    def _first(self, keys: tuple[str, ...]) -> str | None:
+        mapped = next((key for key in keys if key in self._mapped), None) if self._mapped else None
+        return mapped or next((key for key in keys if self._values.get(key) is not None), None)
+
+    def _find(self, role: str, path: str) -> Any:
+        """A column by its name, or a value inside one by a dotted path."""
+        if canonical(path) in self._values:
+            return self._values[canonical(path)]
+        value: Any = self._row
+        for part in path.split("."):
+            value = decoded(value, python=True)
+            inner = dict(enumerate(value)) if isinstance(value, list) else value
+            names = {canonical(key): key for key in inner} if isinstance(inner, Mapping) else {}
+            if canonical(part) not in names:
+                hint = suggest(part, map(str, names.values()))
+                raise InputError(f"data.columns.{role}={path}, but the row has no {part!r}. {hint}")
+            value = inner[names[canonical(part)]]
+        return _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    """pandas writes a missing value as NaN, and gives a list as an array."""
+    if isinstance(value, float) and value != value:
+        return None
+    return value.tolist() if type(value).__module__ == "numpy" else value

@@ -1,0 +1,149 @@
+"""Stream the tasks of any source, and account for every row."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from callgrove.chat.values import TOO_DEEP
+from callgrove.config import Data, Rows, Source
+from callgrove.data.bfcl import AnswerFile
+from callgrove.data.catalogue import Catalogue
+from callgrove.data.columns import canonical
+from callgrove.data.files import Row
+from callgrove.data.layouts import KNOWN_COLUMNS
+from callgrove.data.sources import describe_source, entries, origins
+from callgrove.data.tasks import RowReader
+from callgrove.errors import InputError, UnreadableFile
+from callgrove.records import Task
+
+PROBLEMS_KEPT = 1000
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Problem:
+    row: int
+    """Counted from 0, as the id of a task without one is."""
+    message: str
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    tasks: int = 0
+    broken: int = 0
+    without_calls: int = 0
+    """Recorded conversations that gave no task."""
+    problems: list[Problem] = field(default_factory=list)
+    layouts: Counter[str] = field(default_factory=Counter)
+    rewards: set[str | None] = field(default_factory=set)
+    ends: list[int] = field(default_factory=list)
+    """How many tasks there were after each entry of the source."""
+
+    @property
+    def reward(self) -> str | None:
+        """The built-in reward that every row's layout calls for."""
+        return next(iter(self.rewards)) if len(self.rewards) == 1 else None
+
+    def add_problem(self, row: int, message: str) -> None:
+        self.broken += 1
+        if len(self.problems) < PROBLEMS_KEPT:
+            self.problems.append(Problem(row, message))
+
+    def listing(self, most: int) -> str:
+        more = [f"... and {self.broken - most} more"] * (self.broken > most)
+        return "\n".join([problem.message for problem in self.problems[:most]] + more)
+
+
+class TaskReader:
+    """Reads one source once. `tally` says what it has met so far."""
+
+    def __init__(self, source: Source, data: Data, split: str = "train") -> None:
+        self.tally = Tally()
+        self.catalogue = Catalogue(data.tools, data.encoding)
+        self._source, self._data, self._split = source, data, split
+        self._ids: dict[str, int] = {}
+        self._files = 0
+
+    def checked(self) -> Iterator[Task]:
+        """The tasks. Broken rows raise at the end, or with `data.skip_broken` are reported."""
+        tally, skip = self.tally, self._data.skip_broken
+        yield from self.tolerant(most_broken=None if skip else PROBLEMS_KEPT)
+        if tally.broken and not (skip and tally.tasks):
+            hint = ", or leave them out with data.skip_broken=true" if tally.tasks else ""
+            raise InputError(f"{tally.listing(5)}\nMend these rows{hint}.")
+        if tally.broken:
+            _log.warning("Skipped %d broken rows:\n%s", tally.broken, tally.listing(5))
+        self.check_not_empty()
+        if tally.without_calls:
+            _log.warning("%s", self.describe_without_calls())
+
+    def tolerant(self, most_broken: int | None = None) -> Iterator[Task]:
+        """The tasks of the rows that can be read. The others go into the tally."""
+        for entry in entries(self._source):
+            for task in self._entry(entry):
+                if task is not None:
+                    yield task
+                elif self.tally.broken == most_broken:
+                    return
+            self.tally.ends.append(self.tally.tasks)
+
+    def check_not_empty(self) -> None:
+        if not self.tally.tasks and not self.tally.broken:
+            fix = "Put one JSON object with `messages` on each line."
+            why = self.describe_without_calls() if self.tally.without_calls else fix
+            raise InputError(f"{describe_source(self._source)} has no tasks. {why}")
+
+    def describe_without_calls(self) -> str:
+        hint = " With data.abstentions=true, a reply that uses none of its tools is a task too."
+        hint = "" if self._data.abstentions else hint
+        return f"{self.tally.without_calls} conversations make no call, and give no task.{hint}"
+
+    def _entry(self, entry: str | Rows) -> Iterator[Task | None]:
+        """None stands for a broken row."""
+        mapped = {canonical(path.partition(".")[0]) for path in self._data.columns.values()}
+        found = origins(entry, KNOWN_COLUMNS | mapped, self._data.encoding, self._split)
+        several = len(entries(self._source)) > 1
+        for origin in found:
+            self._files += 1
+            reader = RowReader(self._data, self.catalogue, AnswerFile(origin.path))
+            for row in origin.rows:
+                self.tally.rows += 1
+                try:
+                    tasks = self._row(reader, row, origin.name)
+                except UnreadableFile:
+                    raise
+                except (InputError, RecursionError) as error:
+                    cause = TOO_DEEP if isinstance(error, RecursionError) else error
+                    self.tally.add_problem(self.tally.rows - 1, f"{row.place}: {cause}")
+                    yield None
+                    continue
+                for task in tasks:
+                    self.tally.tasks += 1
+                    # Shards are one set, but files that were listed apart are worth telling apart.
+                    yield (
+                        replace(task, extra={"category": origin.name, **task.extra})
+                        if several
+                        else task
+                    )
+
+    def _row(self, reader: RowReader, row: Row, file: str) -> list[Task]:
+        if row.problem:
+            raise InputError(row.problem)
+        content, tasks = reader.read(row.value, self.tally.rows - 1)
+        # Files number their rows alike, so an id that another file has taken gains this one's name.
+        tasks = [
+            task
+            if self._ids.get(task.id, self._files) == self._files
+            else replace(task, id=f"{file}#{self._files}/{task.id}")
+            for task in tasks
+        ]
+        for task in tasks:
+            if task.id in self._ids:
+                raise InputError(f"an earlier row already has the id {task.id!r}")
+        self._ids.update((task.id, self._files) for task in tasks)
+        self.tally.layouts[content.layout] += 1
+        self.tally.rewards.add(content.reward)
+        self.tally.without_calls += not tasks
+        return tasks

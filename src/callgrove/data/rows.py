@@ -1,0 +1,46 @@
+"""The rows of a file, whose kind is found from its content and not from its name."""
+
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from callgrove.data import arrow_rows, files
+from callgrove.data.files import Row
+from callgrove.data.json_rows import json_rows
+from callgrove.data.table_rows import table_rows
+from callgrove.errors import InputError
+
+_HEAD = 8192
+# At the start, or on the second line when the first is broken.
+_JSON = re.compile(r'[\s\ufeff]*(\{|\[\s*([{\]\["]|\Z)|[^\n]*\n\s*\{\s*")')
+_WRAPPERS = ("data", "rows", "tasks", "examples", "items", "records", "tools", "functions")
+
+
+def read_rows(
+    path: str | Path, known: Collection[str] = (), encoding: str | None = None
+) -> Iterator[Row]:
+    """`known` holds column names that tell a table's header from a title above it."""
+    with files.open_bytes(path) as stream:
+        if stream.peek(6).startswith(tuple(arrow_rows.MARKS)):
+            yield from arrow_rows.arrow_rows(stream, str(path))
+            return
+        text = files.as_text(stream, encoding)
+        head = text.read(_HEAD)
+        if _JSON.match(head) or not head.strip():
+            yield from _unwrapped(json_rows(head, text, str(path)), known)
+        elif "\0" in head:
+            raise InputError(f"{path} is not JSON, CSV, TSV, Parquet or Arrow. Convert it to one.")
+        else:
+            yield from table_rows(head, text, str(path), known)
+
+
+def _unwrapped(rows: Iterator[Row], known: Collection[str]) -> Iterator[Row]:
+    """A file that is one object such as `{"data": [...]}` holds that list's rows."""
+    first = list(islice(rows, 2))
+    whole = first[0].value if len(first) == 1 and not first[0].problem else None
+    if isinstance(whole, dict) and not whole.keys() & (set(known) - {"id", "name"}):
+        lists = [whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)]
+        if len(lists) == 1:
+            return (Row(f"{first[0].place}, item {n}", v) for n, v in enumerate(lists[0], 1))
+    return chain(first, rows)

@@ -1,0 +1,123 @@
+"""What a data setting names: a file, a folder, a pattern, a Hugging Face dataset or Python rows."""
+
+import glob
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from callgrove.config import PYTHON_ROWS, Rows, Source
+from callgrove.data.arrow_rows import without_padding
+from callgrove.data.files import Row
+from callgrove.data.rows import read_rows
+from callgrove.errors import InputError, missing_extra
+
+HUB = "hf:"
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|csv|tsv)(\.(gz|bz2|xz))?$", re.IGNORECASE)
+_NOT_ROWS = re.compile(r"possible_answer|(dataset_infos?|dataset_dict|state)\.json|[._].*")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One file, or what stands for one."""
+
+    name: str
+    rows: Iterable[Row]
+    path: Path | None = None
+
+
+def entries(source: Source | None) -> list[str | Rows]:
+    return [] if source is None else [*source] if isinstance(source, list) else [source]
+
+
+def describe_source(source: Source) -> str:
+    return ", ".join("Rows from Python" if isinstance(e, Rows) else e for e in entries(source))
+
+
+def absolute(source: Source) -> Source:
+    def one(entry: str) -> str:
+        local = entry != PYTHON_ROWS and not entry.startswith(HUB)
+        return str(Path(entry).expanduser().absolute()) if local else entry
+
+    if isinstance(source, Rows):
+        return source
+    return list(map(one, source)) if isinstance(source, list) else one(source)
+
+
+def origins(
+    entry: str | Rows, known: Collection[str], encoding: str | None, split: str
+) -> list[Origin]:
+    """`split` is the one to take from a Hugging Face dataset that names none."""
+    if isinstance(entry, Rows):
+        padded = type(entry.rows).__module__.startswith(("datasets", "pyarrow"))
+        return [Origin("python", _numbered(entry.rows, "The rows from Python", padded))]
+    if entry == PYTHON_ROWS:
+        raise InputError("This run's tasks came from Python. Pass them again, or name a file.")
+    if entry.startswith(HUB):
+        return [Origin(entry, _numbered(_from_hub(entry, split), entry, padded=True))]
+    return [
+        Origin(p.name.partition(".")[0], read_rows(p, known, encoding), p) for p in _files(entry)
+    ]
+
+
+def check_one_split(entry: str | Rows) -> None:
+    """A dataset's folder holds its test set too, and training on that would go unnoticed."""
+    if isinstance(entry, Rows) or not (folder := Path(entry).expanduser()).is_dir():
+        return
+    words = {
+        file: set(re.findall("[a-z]+", str(file.relative_to(folder)).lower()))
+        for file in _files(entry)
+    }
+    train = [file for file, found in words.items() if "train" in found]
+    others = {"test", "val", "valid", "validation", "dev", "eval"}
+    test = [file for file, found in words.items() if found & others and "train" not in found]
+    if train and test:
+        raise InputError(
+            f"The folder {entry} holds both {train[0].relative_to(folder)} and "
+            f"{test[0].relative_to(folder)}. Name the files that you mean, with a path or a "
+            f"pattern such as '{train[0].parent / 'train*'}'."
+        )
+
+
+def _files(entry: str) -> list[Path]:
+    path = Path(entry).expanduser()
+    if path.is_dir():
+        inside = (
+            file for file in path.rglob("*") if _DATA_FILE.search(file.name) and file.is_file()
+        )
+        found = [f for f in inside if not any(map(_NOT_ROWS.fullmatch, f.relative_to(path).parts))]
+        if not found:
+            raise InputError(f"The folder {entry} has no JSON, CSV, TSV, Parquet or Arrow files.")
+    elif path.exists() or not re.search(r"[*?\[]", entry):
+        return [path]
+    elif not (found := [p for p in map(Path, glob.glob(str(path), recursive=True)) if p.is_file()]):
+        raise InputError(f"No file matches {entry}. Check the pattern.")
+    return sorted(found)
+
+
+def _numbered(rows: Iterable[Any], name: str, padded: bool) -> Iterator[Row]:
+    for number, row in enumerate(rows):
+        yield Row(
+            f"{name}, row {number}",
+            without_padding(row) if padded and isinstance(row, dict) else row,
+        )
+
+
+def _from_hub(entry: str, split: str) -> Iterable[Any]:
+    """`hf:NAME`, `hf:NAME:SUBSET`, and either with `@SPLIT`."""
+    try:
+        import datasets
+    except ImportError:
+        raise missing_extra(f"Reading {entry}", "hub") from None
+    spec, _, named = entry.removeprefix(HUB).removeprefix("//datasets/").partition("@")
+    name, _, subset = spec.partition(":")
+    try:
+        rows: Iterable[Any] = datasets.load_dataset(name, subset or None, split=named or split)
+    except Exception as error:  # The hub client and each file format raise their own types.
+        raise InputError(
+            f"Cannot load {entry}: {str(error).strip()[:500]}\n"
+            "Write it as hf:OWNER/NAME:SUBSET@SPLIT, or download its files and name those. "
+            "A gated dataset needs `hf auth login`."
+        ) from None
+    return rows

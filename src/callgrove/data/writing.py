@@ -1,0 +1,83 @@
+"""Write tasks as our JSON lines, or as verl's Parquet."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from callgrove.data.expected import plain_answer
+from callgrove.data.tasks import SPLIT_KEY
+from callgrove.errors import InputError
+from callgrove.records import Message, Task
+
+_BATCH = 1000
+
+
+def write_jsonl(file: Path, tasks: Sequence[Task]) -> None:
+    with file.open("w", encoding="utf-8", newline="\n") as stream:
+        for task in tasks:
+            row = {"id": task.id, "messages": task.messages, "tools": task.tools}
+            row["answer"] = plain_answer(task.answer)
+            others = {key: value for key, value in task.extra.items() if key not in row}
+            stream.write(_json(row | others) + "\n")
+
+
+def write_verl(file: Path, tasks: Sequence[Task], data_source: str) -> None:
+    """Tools, arguments and expected calls are JSON text, since a table would pad them."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    def batches() -> Iterator[Any]:
+        for start in range(0, len(tasks), _BATCH):
+            some = enumerate(tasks[start : start + _BATCH], start)
+            yield pa.RecordBatch.from_struct_array(
+                pa.array([_verl_row(t, n, data_source) for n, t in some])
+            )
+
+    try:
+        schema = pa.unify_schemas([b.schema for b in batches()], promote_options="permissive")
+        with parquet.ParquetWriter(file, schema) as writer:
+            for batch in batches():
+                writer.write_table(pa.Table.from_pylist(batch.to_pylist(), schema))
+    except (pa.ArrowException, OverflowError) as error:
+        raise InputError(
+            f"The rows' other columns do not fit one table ({error}). Give each column one type, "
+            "or write a .jsonl file."
+        ) from None
+
+
+def _verl_row(task: Task, index: int, data_source: str) -> dict[str, Any]:
+    extra, answer = dict(task.extra), plain_answer(task.answer)
+    own = {key: str(extra.pop(key)) for key in ("category", SPLIT_KEY, "ability") if key in extra}
+    model, info = (_as_object(extra.pop(key, None)) for key in ("reward_model", "extra_info"))
+    truth = answer if answer is None or isinstance(answer, str) else _json(answer)
+    source = str(extra.pop("data_source", data_source))
+    others = {k: _json(v) if isinstance(v, dict | list | tuple) else v for k, v in extra.items()}
+    return {
+        "id": task.id,
+        "data_source": source,
+        "prompt": list(map(_flat, task.messages)),
+        **({"tools": _json(task.tools)} if task.tools else {}),
+        "reward_model": {"style": "rule", "ground_truth": truth, **model},
+        "extra_info": {"index": index, **others, **info},
+        **own,
+    }
+
+
+def _as_object(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
+def _flat(message: Message) -> Message:
+    calls = [
+        {
+            **call,
+            "function": {**call["function"], "arguments": _json(call["function"]["arguments"])},
+        }
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,77 @@
+"""The reward for mathematics with boxed answers, compared by math-verify."""
+
+import atexit
+import json
+import subprocess
+import sys
+import threading
+from importlib.util import find_spec
+from pathlib import Path
+
+from callgrove.config import Positive
+from callgrove.data.final_answers import boxed
+from callgrove.errors import InputError, missing_extra
+from callgrove.records import Episode, Task
+from callgrove.rewards.text import accepted_texts
+
+_START_SECONDS = 50.0
+
+
+def math(task: Task, episode: Episode, *, seconds: Positive = 5.0) -> bool:
+    """Every `\\boxed{}` of the reply equals `task.answer`, and there is one."""
+    answers, given = expected_expressions(task), dict.fromkeys(boxed(episode.reply.content))
+    return bool(given) and all(
+        found in answers or any(_COMPARER.equal(answer, found, seconds) for answer in answers)
+        for found in given
+    )
+
+
+def expected_expressions(task: Task) -> list[str]:
+    if find_spec("math_verify") is None:
+        raise missing_extra("The reward `math`", "math")
+    return [(boxed(answer) or [answer.strip(" $")])[-1] for answer in accepted_texts(task)]
+
+
+class _Comparer:
+    """math-verify in a process that can be killed, since one `9^{9^{9^9}}` would hang it."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._lock = threading.Lock()
+        atexit.register(self._stop)
+
+    def equal(self, answer: str, given: str, seconds: float) -> bool:
+        with self._lock:
+            if self._process is None:
+                command = [sys.executable, "-P", str(Path(__file__).with_name("latex_worker.py"))]
+                pipe = subprocess.PIPE
+                self._process = subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, text=True, start_new_session=True
+                )
+                self._ask("1", "1", _START_SECONDS)
+            return self._ask(answer, given, seconds)
+
+    def _ask(self, answer: str, given: str, seconds: float) -> bool:
+        process = self._process
+        assert process is not None
+        assert process.stdout is not None
+        (timer := threading.Timer(seconds, process.kill)).start()
+        try:
+            print(json.dumps([answer, given]), file=process.stdin, flush=True)
+            return bool(json.loads(process.stdout.readline()))
+        except (OSError, ValueError):
+            self._stop()
+            raise InputError(
+                f"math-verify died or took over {seconds:g} s on {given[:80]!r} and {answer!r}."
+            ) from None
+        finally:
+            timer.cancel()
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.communicate()
+
+
+_COMPARER = _Comparer()

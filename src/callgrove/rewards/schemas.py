@@ -1,0 +1,49 @@
+"""The reward for calls, or JSON, that fit their schema. It needs no expected answer."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from callgrove.chat.tools import parameters_of
+from callgrove.chat.values import decoded
+from callgrove.errors import InputError
+from callgrove.records import Episode, Reward, Task
+from callgrove.rewards.function_calls import abstained, calls_in
+
+
+def schema(task: Task, episode: Episode) -> Reward:
+    """The share of the last reply's calls that name a tool that was shown and fit its parameters.
+
+    Where the row has a `schema` column, the reply itself must be JSON that fits it.
+    """
+    reply, expected = episode.reply, calls_in(task.answer)
+    if wanted := decoded(task.extra.get("schema")):
+        try:
+            value = json.loads(re.sub(r"\A```(json)?|```\Z", "", reply.content))
+        except (ValueError, RecursionError):
+            return Reward(0.0, False)
+        return Reward(float(fits := _fits(value, wanted)), fits)
+    if expected == []:
+        return abstained(episode)
+    tools, made = episode.turns[-1].tools, reply.tool_calls
+    fitting = 0
+    for call in made:
+        if parameters := parameters_of(tools, call.name):
+            # An argument that the tool does not declare would break a real call.
+            fitting += _fits(call.arguments, {"additionalProperties": False, **parameters})
+    # Calls beyond those expected earn nothing and dilute the rest.
+    share = min(fitting, len(expected or made)) / max(1, len(made))
+    return Reward(share, share == 1)
+
+
+def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
+    from jsonschema import Draft202012Validator, SchemaError
+    from referencing import Registry
+
+    try:
+        Draft202012Validator.check_schema(dict(schema))
+    except SchemaError as error:
+        raise InputError(f"A schema is not valid at {error.json_path}: {error.message}") from None
+    # With an empty registry, a `$ref` is never fetched from the network.
+    return bool(Draft202012Validator(schema, registry=Registry()).is_valid(value))

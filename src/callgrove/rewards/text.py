@@ -1,0 +1,77 @@
+"""Rewards for what a reply says and how it is laid out. Its thinking is never its answer."""
+
+import re
+from collections.abc import Sequence
+
+import regex as bounded
+
+from callgrove.errors import InputError
+from callgrove.records import Episode, Task
+from callgrove.rewards.function_calls import calls_in
+
+_PATTERN_SECONDS = 5.0
+
+
+def exact(task: Task, episode: Episode, *, ignore_case: bool = False) -> bool:
+    """The reply is `task.answer`, or one of a list of them, apart from spacing."""
+    return _is_answer(episode.reply.content, task, ignore_case)
+
+
+def regex(
+    task: Task, episode: Episode, *, pattern: str | None = None, ignore_case: bool = False
+) -> bool:
+    """The reply matches `pattern`, or else the pattern that `task.answer` holds.
+
+    If `pattern` has a group, what it captures must be `task.answer`, in every match.
+    """
+    source = pattern or "|".join(f"(?:{answer})" for answer in accepted_texts(task))
+    try:
+        compiled = bounded.compile(source, bounded.IGNORECASE * ignore_case)
+        matches = list(compiled.finditer(episode.reply.content, timeout=_PATTERN_SECONDS))
+    except (bounded.error, TimeoutError) as error:
+        raise InputError(f"The pattern {source!r} failed: {error}. Mend it.") from None
+    if not pattern or not compiled.groups:
+        return bool(matches)
+    return bool(matches) and all(_is_answer(m[1] or "", task, ignore_case) for m in matches)
+
+
+def format(task: Task, episode: Episode, *, tags: Sequence[str] | None = None) -> float:
+    """1 for a finished reply of the right form. It says nothing of being correct.
+
+    Where calls are expected, that is a well-formed call, and where none is, text. `tags` are
+    sections that the reply must consist of, in order. By default other tasks need thinking.
+    """
+    reply, expected = episode.reply, calls_in(task.answer)
+    tags = list((("think",) if expected is None else ()) if tags is None else tags)
+    thinks = tags[:1] == ["think"]
+    if (
+        episode.turns[-1].finish_reason != "stop"
+        or reply.parse_error
+        or (thinks and not reply.reasoning)
+    ):
+        return 0.0
+    if expected is not None and bool(expected) != bool(reply.tool_calls):
+        return 0.0
+    if sections := [re.escape(tag) for tag in tags[thinks:]]:
+        inside = rf"(?:(?!</?(?:{'|'.join(sections)})>).)"
+        whole = r"\s*".join(rf"<{tag}>\s*+{inside}++</{tag}>" for tag in sections)
+        return float(re.fullmatch(whole, reply.content, re.DOTALL) is not None)
+    return float(bool(reply.content or reply.tool_calls) and "</think>" not in reply.content)
+
+
+def accepted_texts(task: Task) -> list[str]:
+    answers = task.answer if isinstance(task.answer, list | tuple) else [task.answer]
+    if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
+        raise InputError(
+            f"This reward needs text or a number to compare with, but task {task.id!r} has the "
+            f"answer {task.answer!r}. Give the row an `answer`, or set data.columns.answer=NAME."
+        )
+    # A column of numbers with a gap in it turns 7 into 7.0.
+    return [str(int(a) if isinstance(a, float) and a.is_integer() else a) for a in answers]
+
+
+def _is_answer(text: str, task: Task, ignore_case: bool) -> bool:
+    def plain(text: str) -> list[str]:
+        return (text.casefold() if ignore_case else text).split()
+
+    return plain(text) in map(plain, accepted_texts(task))

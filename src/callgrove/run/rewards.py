@@ -1,0 +1,91 @@
+"""From the `reward` setting to what scores episodes: a function, a server or a weighted sum."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from callgrove import rewards
+from callgrove.config import Config, Function
+from callgrove.errors import InputError
+from callgrove.protocols import RewardFunction
+from callgrove.records import Task
+from callgrove.rewards.function_calls import expected_calls
+from callgrove.rewards.latex import expected_expressions
+from callgrove.rewards.numbers import expected_number
+from callgrove.rewards.remote import remote
+from callgrove.rewards.text import accepted_texts
+from callgrove.rollouts.scoring import Sum
+from callgrove.run.functions import FROM_PYTHON, load_function, name_of
+
+SUM = "sum"
+_NEEDS: dict[Any, Callable[[Task], object]] = {
+    rewards.calls: expected_calls,
+    rewards.exact: accepted_texts,
+    rewards.gsm8k: expected_number,
+    rewards.math: expected_expressions,
+}
+
+
+def load_reward(config: Config) -> RewardFunction | Sum:
+    if config.reward.use != SUM:
+        return _load_one(config.reward, config)
+    terms, weights = terms_of(config.reward), (config.reward.model_extra or {}).get("weights")
+    try:
+        weights = [1.0] * len(terms) if weights is None else list(map(float, weights))
+        if len(weights) != len(terms) or not all(map(math.isfinite, weights)):
+            raise ValueError
+    except (TypeError, ValueError):
+        raise InputError(
+            f"reward.weights={weights!r} must be a list of {len(terms)} numbers, one for each term."
+        ) from None
+    named: dict[str, tuple[RewardFunction, float]] = {}
+    for place, (term, weight) in enumerate(zip(terms, weights, strict=True), 1):
+        name = _short_name(term)
+        named[f"{name}_{place}" if name in named else name] = _load_one(term, config), weight
+    return Sum(named)
+
+
+def terms_of(setting: Function) -> list[Function]:
+    given = setting.model_extra or {}
+    listed = given.get("of")
+    if listed and isinstance(listed, list | tuple) and given.keys() <= {"of", "weights"}:
+        try:
+            return [Function.model_validate(term) for term in listed]
+        except ValueError:
+            pass
+    raise InputError(
+        "Write a sum of rewards as reward=[calls,format] reward.weights=[1,0.2]. A term with "
+        'parameters is a table, such as {use = "length", free = 200, limit = 256}.'
+    )
+
+
+def functions_in(reward: RewardFunction | Sum) -> list[RewardFunction]:
+    return [term for term, _ in reward.terms.values()] if isinstance(reward, Sum) else [reward]
+
+
+def check_answers(reward: RewardFunction | Sum, tasks: Iterable[Task]) -> None:
+    """Raise now for a task that a built-in reward could never score."""
+    plain = (f.func if isinstance(f, partial) else f for f in functions_in(reward))
+    checks = [check for function in plain for known, check in _NEEDS.items() if function is known]
+    for task in tasks if checks else ():
+        for check in checks:
+            check(task)
+
+
+def _load_one(setting: Function, config: Config) -> RewardFunction:
+    if not _is_address(setting.use):
+        return load_function("reward", setting)
+    if setting.model_extra:
+        raise InputError(f"The reward {setting.use} is a server, and takes no parameters.")
+    return remote(str(setting.use), config.limits.reward_seconds)
+
+
+def _is_address(use: object) -> bool:
+    return isinstance(use, str) and use.startswith(("http://", "https://"))
+
+
+def _short_name(term: Function) -> str:
+    name = name_of("reward", term.use).removeprefix(FROM_PYTHON)
+    last = name.rpartition(":")[2].removesuffix(".py").replace(".", "/").rpartition("/")[2]
+    return "remote" if _is_address(term.use) else last

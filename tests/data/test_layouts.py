@@ -1,0 +1,265 @@
+import json
+
+import pytest
+import support
+from support import ask, tasks_in
+
+from callgrove import InputError, ToolCall
+from callgrove.chat.messages import assistant_message
+
+TOOL = support.tool("weather", "Forecast.", city="string")
+FUNCTION = TOOL["function"]
+OSLO, ROME = (ToolCall("weather", {"city": city}) for city in ("Oslo", "Rome"))
+
+
+def as_json(call):
+    return json.dumps({"name": call.name, "arguments": call.arguments})
+
+
+def sharegpt(*turns):
+    return [{"from": role, "value": text} for role, text in turns]
+
+
+def openai(call):
+    function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+    return {"role": "assistant", "content": None, "tool_calls": [{"function": function}]}
+
+
+SECOND = [*ask("Oslo?"), assistant_message("", [OSLO]), {"role": "tool", "content": "21"}]
+SECOND += [assistant_message("Warm."), *ask("Rome?")]
+RECORDED = {
+    "openai": {
+        "messages": [SECOND[0], openai(OSLO), *SECOND[2:], openai(ROME)],
+        "tools": [TOOL],
+    },
+    "openai's old functions": {
+        "messages": [
+            SECOND[0],
+            {"role": "assistant", "function_call": json.loads(as_json(OSLO))},
+            {"role": "function", "content": 21},
+            *SECOND[3:],
+            {"role": "assistant", "function_call": json.loads(as_json(ROME))},
+        ],
+        "functions": [FUNCTION],
+    },
+    "sharegpt": {
+        "conversations": sharegpt(
+            ("human", "Oslo?"), ("function_call", as_json(OSLO)), ("observation", "21"),
+            ("gpt", "Warm."), ("Human", "Rome?"), ("function_call", as_json(ROME)),
+        ),
+        "tools": json.dumps([FUNCTION]),
+    },
+    "hermes": {
+        "conversations": sharegpt(
+            ("system", f"Tools are in <tools></tools> tags.\n<tools>\n{[TOOL]}\n</tools>\n"
+                       "Use <tool_call>\n{}\n</tool_call>"),
+            ("human", "Oslo?"), ("gpt", f"<tool_call>\n{as_json(OSLO)}\n</tool_call>"),
+            ("tool", "<tool_response>\n21\n</tool_response>"), ("gpt", "Warm."), ("human", "Rome?"),
+            ("gpt", f"<tool_call>\n{json.loads(as_json(ROME))}\n</tool_call>"),
+        ),
+    },
+    "glaive": {
+        "system": f"SYSTEM: Use them if required -\n{json.dumps(FUNCTION, indent=4)}\n",
+        "chat": 'USER: Oslo?\n\n\nASSISTANT: <functioncall> {"name": "weather", "arguments": '
+        '\'{"city": "Oslo"}\'} <|endoftext|>\n\n\nFUNCTION RESPONSE: 21\n\n\nASSISTANT: Warm. '
+        f"<|endoftext|>\n\n\nUSER: Rome?\n\n\nASSISTANT: <functioncall> {as_json(ROME)}",
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("layout", RECORDED)
+def test_a_recorded_conversation_gives_a_task_for_each_call(layout):
+    first, second = tasks_in([RECORDED[layout]])
+    assert (first.id, list(first.messages), first.answer) == ("0", ask("Oslo?"), [OSLO])
+    assert (second.id, list(second.messages), second.answer) == ("0/2", SECOND, [ROME])
+    assert first.tools == second.tools == (TOOL,)
+
+
+def test_hermes_keeps_the_instructions_that_are_not_about_its_format():
+    system = f"Speak French. Tools: <tools>{json.dumps([TOOL])}</tools>\nNever guess."
+    turns = [
+        ("system", system),
+        ("human", "Oslo?"),
+        ("gpt", f"<tool_call>{as_json(OSLO)}</tool_call>"),
+    ]
+    (task,) = tasks_in([{"conversations": sharegpt(*turns)}])
+    assert task.messages[0]["content"] == "Speak French. Never guess."
+
+
+def test_a_conversation_with_no_call_is_counted_or_teaches_abstaining(caplog):
+    rows = [
+        RECORDED["openai"],
+        {"messages": [*ask("Hi"), assistant_message("Hello")], "tools": [TOOL]},
+    ]
+    assert len(tasks_in(rows)) == 2
+    assert "1 conversations make no call" in caplog.text
+    assert [task.answer for task in tasks_in(rows, abstentions=True)] == [[OSLO], [ROME], []]
+
+
+BE_BRIEF = [{"role": "system", "content": "Be brief."}]
+
+
+@pytest.mark.parametrize(
+    ("row", "messages", "answer", "extra"),
+    [
+        ({"messages": [*ask("Hi"), assistant_message("Ho")]}, ask("Hi"), "Ho", {}),
+        ({"messages": ask("Hi"), "answer": {"name": "Ada"}}, ask("Hi"), {"name": "Ada"}, {}),
+        ({"prompt": "[1, 2]", "label": "3"}, ask("[1, 2]"), "3", {"label": "3"}),
+        ({"instruction": "Add.", "input": "1 2", "output": "3"}, ask("Add.\n\n1 2"), "3", {}),
+        (
+            {
+                "instruction": "C",
+                "input": "",
+                "output": "D",
+                "system": "Be brief.",
+                "history": [["A", "B"]],
+            },
+            [*BE_BRIEF, *ask("A"), assistant_message("B"), *ask("C")],
+            "D",
+            {},
+        ),
+        (
+            {"question": "Q", "answer": "So.\n#### 1,200"},
+            ask("Q"),
+            "1200",
+            {"solution": "So.\n#### 1,200"},
+        ),
+        (
+            {"problem": "P", "solution": r"So $\boxed{\frac{1}{2}}$.", "type": "Algebra"},
+            ask("P"),
+            r"\frac{1}{2}",
+            {"solution": r"So $\boxed{\frac{1}{2}}$.", "type": "Algebra", "category": "Algebra"},
+        ),
+        (
+            {
+                "prompt": ask("Q"),
+                "data_source": "mine",
+                "reward_model": {"ground_truth": "7"},
+                "extra_info": {"a": 1},
+            },
+            ask("Q"),
+            "7",
+            {
+                "data_source": "mine",
+                "category": "mine",
+                "reward_model": {"ground_truth": "7"},
+                "extra_info": {"a": 1},
+            },
+        ),
+    ],
+)
+def test_what_each_layout_means(row, messages, answer, extra):
+    (task,) = tasks_in([row])
+    assert (list(task.messages), task.answer, task.extra) == (messages, answer, extra)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", "chosen": "A", "rejected": "B"},
+        {
+            "conversations": sharegpt(("human", "Q")),
+            "chosen": sharegpt(("gpt", "A"))[0],
+            "rejected": sharegpt(("gpt", "B"))[0],
+        },
+        {
+            "chosen": [*ask("Q"), assistant_message("A")],
+            "rejected": [*ask("Q"), assistant_message("B")],
+        },
+        {
+            "prompt": "Q",
+            "chosen": [*ask("Q"), assistant_message("A")],
+            "rejected": [*ask("Q"), assistant_message("B")],
+        },
+        {"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"},
+    ],
+)
+def test_preference_pairs(row):
+    (task,) = tasks_in([row])
+    assert (list(task.messages), task.answer) == (ask("Q"), "A")
+    assert task.extra == {"chosen": [assistant_message("A")], "rejected": [assistant_message("B")]}
+
+
+def test_xlams_parameters_become_a_schema():
+    parameters = {
+        "type": {"description": "A kind.", "type": "str"},
+        "ids": {"type": "List[int], optional"},
+        "page": {"type": "int", "default": 1},
+    }
+    tools = json.dumps([{"name": "find", "parameters": parameters}])
+    answers = json.dumps([{"name": "find", "arguments": {"type": "dict"}}])
+    (task,) = tasks_in([{"id": 7, "query": "Q", "tools": tools, "answers": answers}])
+    assert (task.id, task.answer) == ("7", [ToolCall("find", {"type": "dict"})])
+    assert task.tools[0]["function"]["parameters"] == {
+        "type": "object",
+        "properties": {
+            "type": {"description": "A kind.", "type": "string"},
+            "ids": {"type": "array", "items": {"type": "integer"}},
+            "page": {"type": "integer", "default": 1},
+        },
+        "required": ["type"],
+    }
+
+
+def test_any_columns_by_a_mapping_which_wins_over_known_names():
+    row = {
+        "Frage": "Q",
+        "prompt": "decoy",
+        "answer": "decoy",
+        "gold": {"values": [4, 5]},
+        "topic": "t",
+    }
+    columns = {"prompt": "frage", "answer": "gold.values.1", "category": "topic"}
+    (task,) = tasks_in([row], columns=columns, system="Be brief.")
+    assert (list(task.messages), task.answer) == (BE_BRIEF + ask("Q"), 5)
+    assert task.extra["category"] == "t"
+    with pytest.raises(InputError, match=r"columns.answer=gould.*mean 'gold'"):
+        tasks_in([row], columns={"answer": "gould"})
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        (
+            [{"question": "Q", "answer": "#### 1"}, {"question": "R", "answer": "cut o"}],
+            "#### NUMBER",
+        ),
+        (
+            [
+                {
+                    "problem": "P",
+                    "solution": "A long and worked solution that never says which part is final.",
+                }
+            ],
+            "boxed",
+        ),
+        ([{"prompt": "Q", "chosen": "A", "rejected": "A"}], "are the same"),
+        ([{"prompt": "Q", "chosen": "A", "rejected": " "}], "`rejected` is empty"),
+        (
+            [{"conversations": sharegpt(("human", "Q"), ("function_call", "{cut"))}],
+            "not valid JSON",
+        ),
+        ([{"id": "simple_java_0", "question": [ask("Q")], "function": []}], "its own checker"),
+    ],
+)
+def test_rows_that_do_not_hold_what_their_layout_promises(rows, cause):
+    with pytest.raises(InputError, match=cause):
+        tasks_in(rows)
+
+
+def test_rows_take_tools_from_the_catalogue_by_name_or_all_of_them(tmp_path):
+    other = support.tool("other")
+    catalogue = support.write_lines(tmp_path / "tools.json", [[other, TOOL]])
+    rows = [
+        {"prompt": "Hi", "tools": ["weather"]},
+        {"prompt": "Hi", "tools": "weather, other"},
+        {"prompt": "Hi"},
+    ]
+    tools = [task.tools for task in tasks_in(rows, tools=catalogue)]
+    assert tools == [(TOOL,), (TOOL, other), (other, TOOL)]
+
+
+def test_a_bfcl_file_without_its_answers_is_refused(tmp_path):
+    row = {"id": "simple_0", "question": [ask("Hi")], "function": [FUNCTION]}
+    with pytest.raises(InputError, match="possible_answer"):
+        tasks_in(support.write_lines(tmp_path / "simple.json", [row]), skip_broken=True)
