@@ -1,3 +1,4 @@
+import families
 import pytest
 import support
 
@@ -85,3 +86,16 @@ def test_options_become_defaults_that_a_later_option_overrides():
         assert ChatTemplate(tokenizer).render(support.ask("Hi"), []).text == str(mood)
     with pytest.raises(InputError, match=r"never reads the option 'moood'.*mean 'mood'"):
         customise(tokenizer, Chat(options={"moood": 1}))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"think": False}, "never reads"),
+        ({"thinking": False}, "mean 'enable_thinking'"),
+        ({"enable_thinking": "no"}, "true or false"),
+    ],
+)
+def test_an_option_that_would_leave_thinking_on_is_refused(options, cause):
+    with pytest.raises(InputError, match=cause):
+        customise(support.tokenizer(families.template("qwen3")), Chat(options=options))

@@ -7,7 +7,7 @@ from pyarrow import parquet
 from support import callgrove, document, tasks_in
 
 import callgrove as cg
-from callgrove.data.splits import read_splits
+from callgrove.data.splits import read_splits, read_tasks
 from callgrove.run.config_files import RECIPES
 
 PUBLISHED = {  # The layout, the rows and the tasks.
@@ -36,7 +36,8 @@ def test_published_data_checks_converts_and_trains(name, tiny, tmp_path):
 
     tasks = tasks_in(file)
     assert document("data", "convert", file, tmp_path / "ours.jsonl")["rows"] == len(tasks)
-    assert tasks_in(tmp_path / "ours.jsonl") == tasks
+    converted, tally = read_tasks(str(tmp_path / "ours.jsonl"))
+    assert (list(converted), tally.reward) == (tasks, "gsm8k" if "gsm8k" in name else None)
     document("data", "convert", file, tmp_path / "verl.parquet")
     if report["format"] != "preference":
         assert [replace(t, extra={}) for t in tasks_in(tmp_path / "verl.parquet")] == [

@@ -243,3 +243,25 @@ def test_hugging_face_datasets_as_objects_saved_folders_and_names(tmp_path, monk
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match=r"pip install '.\[hub\]'"):
         tasks_in("hf:owner/name")
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("question,kind\na,b\ninput,output\n", ["a", "input"]),
+        ('question,kind\n"a\nid,input,output\n",b\n', ["a\nid,input,output"]),
+        ("Question\nid,question\n1,a\n", ["a"]),
+        ("Mine, from May\n\nquestion,kind\na,b\n", ["a"]),
+        ("Mine,,\nBy,Ann,\nn,question,kind\n1,a,b\n", ["a"]),
+        ('{"question": {"0": "a", "1": "b"}, "kind": {"0": 1, "1": 2}}', ["a", "b"]),
+    ],
+)
+def test_no_row_is_taken_for_the_header_and_no_title_either(text, prompts, tmp_path):
+    (file := tmp_path / "tasks").write_text(text)
+    assert [task.messages[0]["content"] for task in tasks_in(file)] == prompts
+
+
+def test_a_table_with_no_known_column_is_refused(tmp_path):
+    (file := tmp_path / "tasks").write_text("Sentence,Type\nWhy?,question\nGo,command\n")
+    with pytest.raises(InputError, match="its keys are Sentence, Type"):
+        tasks_in(file)

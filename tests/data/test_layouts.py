@@ -234,6 +234,11 @@ def test_any_columns_by_a_mapping_which_wins_over_known_names():
             "boxed",
         ),
         ([{"prompt": "Q", "chosen": "A", "rejected": "A"}], "are the same"),
+        ([{"problem": "P", "solution": "Clearly it is 2."}], "boxed"),
+        (
+            [{"prompt": {"role": ["user", "user"], "content": ["a"]}}],
+            "row 0: a value has the wrong",
+        ),
         ([{"prompt": "Q", "chosen": "A", "rejected": " "}], "`rejected` is empty"),
         (
             [{"conversations": sharegpt(("human", "Q"), ("function_call", "{cut"))}],
@@ -263,3 +268,52 @@ def test_a_bfcl_file_without_its_answers_is_refused(tmp_path):
     row = {"id": "simple_0", "question": [ask("Hi")], "function": [FUNCTION]}
     with pytest.raises(InputError, match="possible_answer"):
         tasks_in(support.write_lines(tmp_path / "simple.json", [row]), skip_broken=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"<tool_call>{as_json(OSLO)}</tool_call>", as_json(OSLO), 'Sure.\n[weather(city="Oslo")]'],
+)
+def test_a_call_written_as_text_is_expected_as_a_call_wherever_it_stands(text):
+    said = assistant_message(text)
+    rows = [
+        {"prompt": "Oslo?", "answer": text},
+        {"prompt": "Oslo?", "completion": [said]},
+        {"prompt": "Oslo?", "chosen": text, "rejected": "No."},
+        {
+            "input": {"messages": ask("Oslo?")},
+            "preferred_output": [said],
+            "non_preferred_output": "No.",
+        },
+        {"messages": ask("Oslo?"), "response": {"choices": [{"message": said}]}},
+        {"messages": [*ask("Oslo?"), said]},
+    ]
+    tasks = tasks_in([row | {"tools": [TOOL]} for row in rows], abstentions=True)
+    assert [(list(task.messages), task.answer) for task in tasks] == [(ask("Oslo?"), [OSLO])] * 6
+
+
+def test_an_empty_answer_is_not_taken_from_another_column():
+    assert tasks_in([{"question": "Q", "answer": None, "label": "hard"}])[0].answer is None
+
+
+def test_the_rest_of_a_prompt_is_joined_to_it_or_reported(caplog):
+    (task,) = tasks_in(
+        [{"instruction": "Sum up.", "context": "A tale.", "system_prompt": "Be brief."}]
+    )
+    assert list(task.messages) == BE_BRIEF + ask("Sum up.\n\nA tale.")
+    (task,) = tasks_in([{"problem": "P", "answer": 2, "prompt": BE_BRIEF + ask("P. Box it.")}])
+    assert (list(task.messages), caplog.text) == (BE_BRIEF + ask("P. Box it."), "")
+    tasks_in([{"question": "Which?", "choices": ["a", "b"], "answer": 0}])
+    assert "leaves out these columns: choices" in caplog.text
+
+
+def test_a_sharegpt_recording_may_end_on_a_result():
+    turns = ("human", "Oslo?"), ("function_call", as_json(OSLO)), ("observation", "21")
+    assert [task.answer for task in tasks_in([{"conversations": sharegpt(*turns)}])] == [[OSLO]]
+
+
+def test_required_inside_a_property_moves_to_the_schemas_list():
+    schema = {"type": "object", "properties": {"city": {"type": "string", "required": True}}}
+    assert tasks_in([{"prompt": "Q", "tools": [FUNCTION | {"parameters": schema}]}])[0].tools == (
+        TOOL,
+    )

@@ -93,3 +93,10 @@ def test_a_run_on_rows_from_python_resumes_only_with_the_same_rows(settings):
         with pytest.raises(cg.InputError, match=cause):
             cg.train(out=settings["out"], data=data, resume=True)
     assert cg.train(out=settings["out"], data=rows(), steps=2, resume=True).steps == 2
+
+
+def test_a_prompt_with_many_copies_does_not_swell_the_held_out_side(caplog):
+    rows = [{"prompt": str(max(0, n - 59))} for n in range(100)]
+    assert len(splits_of(rows, held_out=30).held_out) == 30
+    assert len(splits_of(rows, held_out=50).held_out) == 40
+    assert "Only 40 tasks are held out" in caplog.text

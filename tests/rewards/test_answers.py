@@ -45,6 +45,13 @@ def task(answer=None, tools=(), **extra):
         ("<think>#### 18", "18", False),
         ("#### " + "9" * 5000, "18", False),
         ("", "0", False),
+        ("So she makes\n\\[\n9 \\times 2 = 18\n\\]", "18", True),
+        ("The answer is 18 dollars for 9 eggs.", "18", True),
+        ("The answer is 18 dollars or 17 dollars.", "18", False),
+        (r"\boxed{18\text{ cm}^2}", "18", True),
+        (r"\boxed{18\pi}", "18", False),
+        ("To find the answer: 16-7 gives 9.\nSo she makes 18 dollars.", "18", True),
+        ("#### \u20135", "5", False),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -84,6 +91,7 @@ def test_gsm8k_agrees_with_every_published_label(tmp_path):
         (r"\boxed{1} or \boxed{2}", "2", False),
         (r"\boxed{1, 2}", "2", False),
         ("It is 2.", "2", False),
+        ("So.\nAnswer: $34$", "34", True),
         (r"\boxed{2", "2", False),
         (r"\boxed{}", "2", False),
     ],
@@ -110,6 +118,8 @@ def test_math_without_its_extra_is_refused_before_the_model_loads(settings, monk
 
 def test_exact_and_regex():
     assert rewards.exact(task(["NYC", "New York"]), episode("<think>LA</think> New  York\n"))
+    assert rewards.exact(task('["NYC", "New York"]'), episode("NYC"))
+    assert not rewards.exact(task("[1, 2]"), episode("1"))
     assert not rewards.exact(task("York"), episode("york"))
     assert rewards.exact(task("York"), episode("york"), ignore_case=True)
     assert rewards.regex(task(r"^\d{4}$"), episode("2024"))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import callgrove as cg
 from callgrove.chat.parsing import auto
-from callgrove.data.answers import AcceptedCall
+from callgrove.data.matching import AcceptedCall
 
 TOOLS = (support.tool("f"), support.tool("g"))
 F = cg.ToolCall("f", {"a": 1, "b": "x"})
@@ -24,6 +24,7 @@ def score(text, *expected, tools=TOOLS, **options):
     [
         ("Hello", 0.0),
         ("f(a=1", 0.0),
+        ("made_up(label='tea', a=1)", 0.0),
         ("made_up(a=1)", 0.1),
         ("g(a=1, b='x')", 0.2),
         ("f()", 0.5),
@@ -64,7 +65,7 @@ def test_the_schema_decides_types_defaults_and_what_is_required():
         assert verdicts == [True] * len(right) + [False] * len(wrong)
 
 
-GUESSES = ["f(a=1, b='x')", "f(a=2, b='x')", "f(a=2, b='y')", "g(a=1, b='x')", "made_up()"]
+GUESSES = ["f(a=1, b='x')", "f(a=2, b='x')", "f(a=2, b='y')", "g(a=1, b='x')", "made_up(a=1)"]
 
 
 @given(st.lists(st.sampled_from(GUESSES), min_size=2, max_size=6))

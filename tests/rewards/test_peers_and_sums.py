@@ -38,6 +38,12 @@ def reward_func(queries, prompts, labels, **kwargs):
     rewards = torch.tensor([float(r == f"It is {label}") for r, label in zip(replies, labels)])
     return {"rewards": rewards, "scores": rewards, "extra_logs": {"again": rewards}}
 
+def trl_columns(completions, ground_truth, **kwargs):
+    return [float(c[0]["content"].endswith(g)) for c, g in zip(completions, ground_truth)]
+
+def tidy(task, episode):
+    return True
+
 def judge(task, episodes):
     return [float(e.reply.text == min(e.reply.text for e in episodes)) for e in episodes]
 
@@ -51,7 +57,7 @@ def too_few(completions, **kwargs):
     return [1.0]
 """
 ROW = {"prompt": support.ask("Q"), "data_source": "mine", "extra_info": {"level": 2}}
-ROW["reward_model"] = {"ground_truth": "7"}
+ROW |= {"reward_model": {"ground_truth": "7"}, "ground_truth": "7"}
 
 
 @pytest.fixture
@@ -69,7 +75,7 @@ def values(*arguments):
     return [entry["reward"] for entry in document(*arguments)["scores"]]
 
 
-NAMES = "compute_score verl_async verl_batch trl trl_async reward_func judge".split()
+NAMES = "compute_score verl_async verl_batch trl trl_async trl_columns reward_func judge".split()
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -156,6 +162,10 @@ def test_a_sum_weighs_its_terms_and_a_failed_term_is_not_a_zero(score):
     terms = "reward=[gsm8k,my.py:verl_async,my.py:not_applicable]"
     scores = document(*score, terms, "reward.weights=[1,0.5,9]")["scores"]
     assert [(entry["reward"], entry["correct"]) for entry in scores] == [(1.5, True), (0, False)]
+    verdicts = [
+        entry["correct"] for entry in document(*score, "reward=[my.py:tidy,gsm8k]")["scores"]
+    ]
+    assert verdicts == [True, False]
     for term, cause in (("unscored", "unscored: It gave None"), ("too_few", "Give one each")):
         result = callgrove(*score, f"reward=[gsm8k,my.py:{term}]")
         assert (result.exit_code, cause in result.stderr) == (2, True)

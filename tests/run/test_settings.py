@@ -6,8 +6,8 @@ import support
 import callgrove as cg
 from callgrove.config import keys
 from callgrove.run.functions import load_function
+from callgrove.run.resolving import as_config
 from callgrove.run.settings import parse_overrides
-from callgrove.run.setup import as_config
 
 FILES = {
     "a.toml": b'steps = 5\noptim.lr = 1e-5\n[loss]\nuse = "clipped"\nkl = 0.1\n',

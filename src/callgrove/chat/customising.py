@@ -1,7 +1,10 @@
 """Put `chat.template` and `chat.options` into the tokenizer, so that a saved model has them too."""
 
-import re
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
+
+import jinja2
 
 from callgrove.config import Chat
 from callgrove.errors import InputError, suggest
@@ -16,12 +19,8 @@ def customise(tokenizer: Any, chat: Chat) -> None:
             "tekken.json, run pip install mistral-common."
         )
     named = template if isinstance(template, dict) else {"default": template}
-    words = {word for text in named.values() for word in re.findall(r"[^\W\d]\w*", text)}
-    for key in chat.options.keys() - words:
-        raise InputError(
-            f"The chat template never reads the option {key!r}, so it would have no effect. "
-            f"Remove it, or set chat.options.{key}=null. {suggest(key, words, listing=False)}"
-        )
+    for key, value in chat.options.items():
+        _check_option(key, value, named.values())
     # As defaults, so that whoever serves the model gets the same prompt and can still change them.
     defaults = "".join(
         f"{{% set {key} = {key} if {key} is defined else {value!r} %}}\n"
@@ -31,3 +30,26 @@ def customise(tokenizer: Any, chat: Chat) -> None:
         name: text if text.startswith(defaults) else defaults + text for name, text in named.items()
     }
     tokenizer.chat_template = named if isinstance(template, dict) else named["default"]
+
+
+def _check_option(key: str, value: object, templates: Iterable[str]) -> None:
+    try:
+        tokens = [token for text in templates for token in jinja2.Environment().lex(text)]
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(
+            f"The chat template is not valid, on line {error.lineno}: {error}"
+        ) from None
+    # After a dot, a name is a field of a message and no variable.
+    names = {
+        word
+        for (_, _, before), (_, kind, word) in pairwise(tokens)
+        if kind == "name" and before != "."
+    }
+    if key not in names:
+        near = {name for name in names if key in name} or names
+        raise InputError(
+            f"The chat template never reads the option {key!r}, so it would have no effect. "
+            f"Remove it, or set chat.options.{key}=null. {suggest(key, near, listing=False)}"
+        )
+    if key.startswith("enable_") and not isinstance(value, bool):
+        raise InputError(f"chat.options.{key}={value!r} must be true or false.")

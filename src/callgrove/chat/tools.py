@@ -75,6 +75,19 @@ def _standard(schema: Any) -> Any:
             result[key] = {name: _standard(v) for name, v in value.items() if v is not None}
         elif value is not None or (key in ("default", "const") and schema.get("type")):
             result[key] = _standard(value) if key in _INNER else value
+    # An older draft marks each property as required, where JSON Schema lists them.
+    for name, inner in (
+        result["properties"].items() if isinstance(result.get("properties"), dict) else ()
+    ):
+        if (
+            isinstance(inner, dict)
+            and isinstance(inner.get("required"), bool)
+            and inner.pop("required")
+        ):
+            listed = result.get("required")
+            result["required"] = list(
+                dict.fromkeys([*(listed if isinstance(listed, list) else ()), name])
+            )
     return result
 
 

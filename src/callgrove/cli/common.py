@@ -1,5 +1,6 @@
 """What every command shares: its two output streams and its exit status."""
 
+import io
 import logging
 import os
 import sys
@@ -28,6 +29,8 @@ class _Warnings(logging.Handler):
 def command(as_json: bool) -> Iterator[dict[str, Any]]:
     """Runs a command's body, which fills in the document that `--json` prints."""
     logging.getLogger("callgrove").handlers = [_Warnings()]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the data's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     document: dict[str, Any] = {}
     try:
         with _stdout_reserved() if as_json else redirect_stdout(sys.stdout):

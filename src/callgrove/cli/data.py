@@ -15,9 +15,9 @@ from callgrove.errors import InputError
 from callgrove.records import Task
 from callgrove.run.inspection import Inspection, inspect_data
 from callgrove.run.report import printable, say
+from callgrove.run.resolving import with_absolute_paths
 from callgrove.run.settings import parse_overrides
-from callgrove.run.setup import with_absolute_paths
-from callgrove.run.storage import atomically
+from callgrove.run.storage import atomically, to_json
 
 app = typer.Typer(
     help="Check, convert and split data.", no_args_is_help=True, rich_markup_mode=None
@@ -67,7 +67,7 @@ def split(
             config.updated({"data.train": file, "data.eval": None}).data, evaluates=True
         )
         if not splits.held_out:
-            raise InputError(f"A tenth of the tasks in {file} is none. Set data.held_out=N.")
+            raise InputError(f"No task of {file} would be held out. Set data.held_out=N.")
         _write(train, splits.train, file, splits.reward)
         _write(held_out, splits.held_out, file, splits.reward)
         document |= {"train": len(splits.train), "held_out": len(splits.held_out)}
@@ -101,6 +101,12 @@ def _write(out: Path, tasks: Sequence[Task], source: str, reward: str | None) ->
 def _describe(found: Inspection, model: str) -> str:
     tally, tokens = found.tally, found.tokens
     lines = [f"The first prompt, as {model} sees it:\n{found.prompt}\n"] if found.prompt else []
+    if found.prompt:
+        lines.append(f"Its answer: {to_json(found.answer)[:500]}")
+        lines.append(
+            f"Its other columns, which are not shown: {', '.join(found.other_columns) or 'none'}"
+        )
+        lines.append(f"The default reward: {tally.reward or 'calls'}")
     layouts = ", ".join(name for name, _ in tally.layouts.most_common()) or "none found"
     lines.append(
         f"Layout: {layouts}\n{tally.rows} rows, {tally.tasks} tasks, {tally.broken} problems"

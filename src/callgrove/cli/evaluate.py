@@ -15,8 +15,9 @@ from callgrove.run.checkpoints import find_run
 from callgrove.run.evaluation import evaluation_of, run_held_out
 from callgrove.run.folder import RunFolder
 from callgrove.run.report import describe_evaluation, describe_model, printable, say
+from callgrove.run.resolving import resolve, with_reward_for
 from callgrove.run.settings import parse_overrides
-from callgrove.run.setup import load_functions, load_splits, resolve, with_reward_for
+from callgrove.run.setup import load_functions, load_splits
 
 
 def evaluate(

@@ -16,8 +16,9 @@ from callgrove.errors import InputError
 from callgrove.records import Episode, Task
 from callgrove.rollouts.scoring import Scorer
 from callgrove.run.report import printable
+from callgrove.run.resolving import with_reward_for
 from callgrove.run.settings import parse_overrides
-from callgrove.run.setup import load_functions, with_reward_for
+from callgrove.run.setup import load_functions
 
 _log = logging.getLogger(__name__)
 

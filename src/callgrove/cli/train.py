@@ -12,8 +12,9 @@ from callgrove.loops import rl
 from callgrove.run.config_files import RECIPES
 from callgrove.run.preview import describe_prompts
 from callgrove.run.report import describe_data, say
+from callgrove.run.resolving import as_config, storable
 from callgrove.run.settings import parse_overrides
-from callgrove.run.setup import as_config, prepare, storable
+from callgrove.run.setup import prepare
 
 
 def train(

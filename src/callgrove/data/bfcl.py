@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.chat.values import as_list
-from callgrove.data.answers import AcceptedCall
+from callgrove.data.matching import AcceptedCall
 from callgrove.data.rows import read_rows
 from callgrove.errors import InputError, UnreadableFile
 

@@ -43,6 +43,11 @@ class Columns:
         self._values.pop(key or keys[0], None)
         return value
 
+    def first(self, *keys: str) -> str:
+        """The first of these that is mapped or there. An empty cell must not defer to another."""
+        present = (key for side in (self._mapped, self._values) for key in keys if key in side)
+        return next(present, keys[0])
+
     def is_mapped(self, key: str) -> bool:
         return key in self._mapped
 

@@ -14,7 +14,6 @@ from callgrove.records import Message, ToolCall
 _HERMES_TOOLS = re.compile(r"<tools>\s*([\[{].*?)\s*</tools>", re.DOTALL)
 _HERMES_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _HERMES_RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>", re.DOTALL)
-_GLAIVE_TURN = re.compile(r"(?:^|\n|<\|endoftext\|>)[ \t]*(USER|ASSISTANT|A|FUNCTION RESPONSE):")
 _GLAIVE_CALL = re.compile(r"""\{\s*"name":\s*"([^"]+)",\s*"arguments":\s*'(.*)'\s*\}""", re.DOTALL)
 
 
@@ -56,7 +55,9 @@ def from_glaive(system: str, chat: str) -> tuple[list[Message], list[Any]]:
     tools = _objects(brace + listing, "`system`")
     words = re.sub(r"Use them if required\s*-\s*$", "", words).strip()
     messages: list[Message] = [{"role": "system", "content": words}] * bool(words)
-    _, *pieces = _GLAIVE_TURN.split(chat.strip())
+    # Some copies shorten the speaker to `A:`, which in others begins a multiple-choice option.
+    speakers = f"USER|FUNCTION RESPONSE|{'ASSISTANT' if 'ASSISTANT:' in chat else 'A'}"
+    _, *pieces = re.split(rf"(?:^|\n|<\|endoftext\|>)[ \t]*({speakers}):", chat.strip())
     for speaker, text in zip(pieces[::2], pieces[1::2], strict=True):
         text = text.replace("<|endoftext|>", "").strip()
         said, called, call = text.partition("<functioncall>")

@@ -5,26 +5,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from callgrove.chat.messages import as_call
+from callgrove.chat.messages import as_call, assistant_message
 from callgrove.chat.parsing import auto
 from callgrove.chat.tools import parameters_of, tool_name, types_of
 from callgrove.chat.values import brief, decoded
-from callgrove.data.answers import AcceptedCall, Expected
 from callgrove.data.conversations import as_messages, is_message
+from callgrove.data.matching import AcceptedCall, Expected
 from callgrove.errors import InputError, suggest
-from callgrove.records import Tool, ToolCall
+from callgrove.records import Message, Reply, Tool, ToolCall
 
 
 def read_answer(value: Any, tools: Sequence[Tool]) -> Any:
     """A list of calls, an assistant message's text, or else the value as it is."""
     entries = decoded(value, python=True)
+    if isinstance(entries, Mapping) and entries.get(
+        "choices"
+    ):  # A response, as OpenAI's API logs it.
+        entries = next(
+            (c["message"] for c in entries["choices"] if isinstance(c, Mapping) and "message" in c),
+            entries,
+        )
     entries = [entries] if isinstance(entries, Mapping | ToolCall) else entries
     if isinstance(entries, str) and tools:
-        entries = _calls_in_text(entries, tools) or entries
+        entries = _read(entries, tools).tool_calls or entries
     if not isinstance(entries, list | tuple):
         return value
     if len(entries) == 1 and _is_reply(entries[0]):
-        (message,) = as_messages(entries, "answer")
+        message = with_calls_read(as_messages(entries, "answer")[0], tools)
         if not (entries := message.get("tool_calls")):
             return [] if tools else message["content"]
     entries = [decoded(entry) for entry in entries]
@@ -33,6 +40,15 @@ def read_answer(value: Any, tools: Sequence[Tool]) -> Any:
     if not any(_is_call(entry, tools) for entry in entries):
         return value
     return [_expected(entry, tools) for entry in entries]
+
+
+def with_calls_read(message: Message, tools: Sequence[Tool]) -> Message:
+    """An assistant's message whose text is calls, in any family's syntax, with those as calls."""
+    if not tools or message["role"] != "assistant" or "tool_calls" in message:
+        return message
+    reply = _read(message["content"], tools)
+    read = assistant_message(reply.content, reply.tool_calls, reply.reasoning)
+    return {**message, **read} if reply.tool_calls else message
 
 
 def plain_answer(answer: Any) -> Any:
@@ -68,12 +84,15 @@ def _expected(entry: Any, tools: Sequence[Tool]) -> Expected:
     return ToolCall(call.name, kept)
 
 
-def _calls_in_text(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
+def _read(text: str, tools: Sequence[Tool]) -> Reply:
+    """Code in an answer can look like a call, so an unmarked one must name one of the tools."""
     reply = auto(text, tools)
-    tries = re.match(r"""\s*(<tool_call>|\[TOOL_CALLS]|\[?\s*\{\s*["']name["'])""", text)
-    if tries and not reply.tool_calls:
+    marked = re.search(r"<tool_call>|\[TOOL_CALLS]|<function=|<\|tool_call>", text)
+    named = re.match(r"""\s*\[?\s*\{\s*["']name["']:\s*["']([^"']*)""", text)
+    if not reply.tool_calls and (marked or (named and parameters_of(tools, named[1]))):
         raise InputError(f"the answer looks like calls, but cannot be read: {brief(text)}")
-    return reply.tool_calls if tries or not reply.content else []
+    known = any(parameters_of(tools, call.name) for call in reply.tool_calls)
+    return reply if marked or known else Reply(text, content=text)
 
 
 def _is_reply(entry: object) -> bool:

@@ -18,6 +18,7 @@ from callgrove.errors import InputError, UnreadableFile
 from callgrove.records import Task
 
 PROBLEMS_KEPT = 1000
+_PROMPT_PARTS = {"body", "choices", "context", "document", "input", "options", "passage", "story"}
 _log = logging.getLogger(__name__)
 
 
@@ -37,6 +38,8 @@ class Tally:
     """Recorded conversations that gave no task."""
     problems: list[Problem] = field(default_factory=list)
     layouts: Counter[str] = field(default_factory=Counter)
+    unshown: set[str] = field(default_factory=set)
+    """Columns that look like part of the prompt, and are not in it."""
     rewards: set[str | None] = field(default_factory=set)
     ends: list[int] = field(default_factory=list)
     """How many tasks there were after each entry of the source."""
@@ -76,8 +79,8 @@ class TaskReader:
         if tally.broken:
             _log.warning("Skipped %d broken rows:\n%s", tally.broken, tally.listing(5))
         self.check_not_empty()
-        if tally.without_calls:
-            _log.warning("%s", self.describe_without_calls())
+        for note in self.notes():
+            _log.warning("%s", note)
 
     def tolerant(self, most_broken: int | None = None) -> Iterator[Task]:
         """The tasks of the rows that can be read. The others go into the tally."""
@@ -92,13 +95,23 @@ class TaskReader:
     def check_not_empty(self) -> None:
         if not self.tally.tasks and not self.tally.broken:
             fix = "Put one JSON object with `messages` on each line."
-            why = self.describe_without_calls() if self.tally.without_calls else fix
+            why = " ".join(self.notes()) or fix
             raise InputError(f"{describe_source(self._source)} has no tasks. {why}")
 
-    def describe_without_calls(self) -> str:
-        hint = " With data.abstentions=true, a reply that uses none of its tools is a task too."
-        hint = "" if self._data.abstentions else hint
-        return f"{self.tally.without_calls} conversations make no call, and give no task.{hint}"
+    def notes(self) -> list[str]:
+        """What was left out, though nothing is broken."""
+        notes = []
+        if count := self.tally.without_calls:
+            hint = " With data.abstentions=true, a reply that uses none of its tools is a task too."
+            hint = "" if self._data.abstentions else hint
+            notes.append(f"{count} conversations make no call, and give no task.{hint}")
+        if self.tally.unshown:
+            names = ", ".join(sorted(self.tally.unshown))
+            notes.append(
+                f"The prompt leaves out these columns: {names}. If the model needs them, join "
+                "them to it, or show them from task.extra in your own rollout."
+            )
+        return notes
 
     def _entry(self, entry: str | Rows) -> Iterator[Task | None]:
         """None stands for a broken row."""
@@ -114,9 +127,8 @@ class TaskReader:
                     tasks = self._row(reader, row, origin.name)
                 except UnreadableFile:
                     raise
-                except (InputError, RecursionError) as error:
-                    cause = TOO_DEEP if isinstance(error, RecursionError) else error
-                    self.tally.add_problem(self.tally.rows - 1, f"{row.place}: {cause}")
+                except (InputError, RecursionError, ValueError, TypeError, AttributeError) as error:
+                    self.tally.add_problem(self.tally.rows - 1, f"{row.place}: {_cause(error)}")
                     yield None
                     continue
                 for task in tasks:
@@ -146,4 +158,14 @@ class TaskReader:
         self.tally.layouts[content.layout] += 1
         self.tally.rewards.add(content.reward)
         self.tally.without_calls += not tasks
+        if tasks and content.layout in ("prompt", "alpaca", "gsm8k", "math"):
+            self.tally.unshown |= {key for key in tasks[0].extra if canonical(key) in _PROMPT_PARTS}
         return tasks
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    return (
+        TOO_DEEP if isinstance(error, RecursionError) else f"a value has the wrong shape ({error})"
+    )

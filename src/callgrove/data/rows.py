@@ -43,4 +43,9 @@ def _unwrapped(rows: Iterator[Row], known: Collection[str]) -> Iterator[Row]:
         lists = [whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)]
         if len(lists) == 1:
             return (Row(f"{first[0].place}, item {n}", v) for n, v in enumerate(lists[0], 1))
+    columns = list(whole.values()) if isinstance(whole, dict) else []
+    if whole and all(isinstance(c, dict) and c and all(map(str.isdigit, c)) for c in columns):
+        # pandas' default: each column is an object from row number to value.
+        by_number = ({name: column.get(n) for name, column in whole.items()} for n in columns[0])
+        return (Row(f"{first[0].place}, item {n}", row) for n, row in enumerate(by_number, 1))
     return chain(first, rows)

@@ -1,11 +1,11 @@
 """The training and held-out tasks of a run."""
 
 import hashlib
-import heapq
 import json
 import logging
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -75,14 +75,8 @@ def read_splits(data: Data, *, evaluates: bool) -> Splits:
         return Splits([], given.tasks if given else [], skipped, reward=reward)
 
     count = min(len(train.tasks) // 10, 300) * evaluates if data.held_out is None else data.held_out
-    # By content, so that the split survives reordering and copies of a task stay on one side.
-    chosen = set(heapq.nsmallest(0 if given else count, train.sides))
+    chosen = _sides_to_hold_out(train.sides, 0 if given else count)
     kept = [index for index, side in enumerate(train.sides) if side not in chosen]
-    if not kept:
-        raise InputError(
-            f"Holding out {count} of the {len(train.tasks)} tasks of data.train "
-            "leaves none to train on. Lower data.held_out."
-        )
     out = [index for index, side in enumerate(train.sides) if side in chosen]
     held_out = given.tasks if given else train.tasks.select(out)
     prompts = given.prompts if given else [train.prompts[index] for index in out]
@@ -91,6 +85,28 @@ def read_splits(data: Data, *, evaluates: bool) -> Splits:
         _log.warning("%d held-out tasks are in data.train too, which flatters the result.", overlap)
     shares = _shares(data, [bisect_left(kept, end) for end in train.tally.ends])
     return Splits(train.tasks.select(kept), held_out, skipped, overlap, shares, reward)
+
+
+def _sides_to_hold_out(sides: list[str], count: int) -> set[str]:
+    """By content, so that the split survives reordering and copies of a task stay on one side."""
+    if count >= len(sides):
+        raise InputError(
+            f"Holding out {count} of the {len(sides)} tasks of data.train leaves none to train on. "
+            "Lower data.held_out."
+        )
+    chosen, room = set(), count
+    for side, size in sorted(Counter(sides).items()) if count else ():
+        if size <= room:
+            chosen.add(side)
+            room -= size
+    if room:
+        _log.warning(
+            "Only %d tasks are held out, not %d, since those with one prompt (apart from the "
+            "system message) stay together. To group them otherwise, set data.columns.split_key.",
+            count - room,
+            count,
+        )
+    return chosen
 
 
 def _read(source: Source, data: Data, split: str) -> _Read:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -17,7 +16,7 @@ _HEADER_WITHIN = 30
 
 
 def table_rows(head: str, stream: TextIO, name: str, known: Collection[str]) -> Iterator[Row]:
-    """The header is the early line with the most `known` column names, under any delimiter."""
+    """The header is the first line with `known` column names that is not a title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     lines = _lines(head, stream, name)
     early = list(islice(lines, _HEADER_WITHIN))
@@ -58,19 +57,30 @@ def _row(place: str, header: list[str], cells: list[str]) -> Row:
 def _find_header(
     lines: list[str], known: Collection[str], delimiters: str
 ) -> tuple[int, str, list[str]]:
-    candidates = []
-    for number, line in enumerate(lines):
-        for delimiter in delimiters:
-            with suppress(csv.Error):
-                cells = [cell.strip() for cell in next(_reader(iter([line]), delimiter), [])]
-                if any(cells) and not re.fullmatch(r"sep=.\s*", line):
-                    candidates.append((number, delimiter, cells))
+    """Its line, the delimiter and its names."""
+    found = [(delimiter, *_header_under(lines, known, delimiter)) for delimiter in delimiters]
+    delimiter, _, line, names = max(found, key=lambda one: (one[1], sum(map(bool, one[3]))))
+    return line, delimiter, names
 
-    def fitness(candidate: tuple[int, str, list[str]]) -> tuple[int, int, int]:
-        number, _, cells = candidate
-        return len({canonical(cell) for cell in cells} & set(known)), -number, len(cells)
 
-    return max(candidates, key=fitness, default=(0, ",", ["text"]))
+def _header_under(
+    lines: list[str], known: Collection[str], delimiter: str
+) -> tuple[int, int, list[str]]:
+    """How many known names the header has, its line and its names."""
+    reader, records = _reader(iter(lines), delimiter), []
+    while reader.line_num < len(lines):
+        with suppress(csv.Error):
+            cells = [cell.strip() for cell in next(reader)]
+            count = len({canonical(cell) for cell in cells} & set(known))
+            records.append((count, reader.line_num - 1, cells))
+    filled = [sum(map(bool, cells)) for _, _, cells in records]
+    for at, (count, _, _) in enumerate(records):
+        # A title can be one known word, and a row of data can hold one.
+        title = filled[at] == 1 and any(later[0] > 1 for later in records[at + 1 : at + 4])
+        set_apart = at == 0 or not filled[at - 1] or filled[at] > max(filled[:at])
+        if count > 1 or (count and set_apart and not title):
+            return records[at]
+    return (0, *records[filled.index(max(filled))][1:]) if any(filled) else (0, 0, ["text"])
 
 
 def _reader(lines: Iterator[str], delimiter: str) -> Any:

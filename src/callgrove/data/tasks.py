@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from callgrove.chat.messages import as_text
 from callgrove.config import Data
 from callgrove.data.bfcl import AnswerFile
 from callgrove.data.catalogue import Catalogue
 from callgrove.data.columns import Columns
-from callgrove.data.conversations import from_hermes
-from callgrove.data.expected import read_answer
+from callgrove.data.expected import read_answer, with_calls_read
 from callgrove.data.layouts import Content, read_content
 from callgrove.errors import InputError
 from callgrove.records import Message, Task
@@ -46,23 +44,10 @@ class RowReader:
             raise InputError("a row must be a JSON object")
         columns = Columns(value, self._data.columns)
         content = read_content(columns, self._answers, self._layout)
-        if not any(m["role"] != "system" and m["content"].strip() for m in content.messages):
-            raise InputError("its prompt is empty")
-        has_tools = (
-            content.tools is not None or columns.has("tools", "functions") or self._catalogue.all
-        )
-        listed = columns.take("tools", "functions") if content.tools is None else content.tools
-        messages = content.messages
-        if content.layout in ("openai", "sharegpt") and (
-            has_tools or "<tools>" in messages[0]["content"]
-        ):
-            messages, in_prompt = from_hermes(messages)
-            if in_prompt is not None:
-                content.layout, has_tools, listed = "hermes", True, listed or in_prompt
-        tools = self._catalogue.tools(listed)
-        identifier, system = columns.take("id"), columns.take("system") or self._data.system
-        if system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": as_text(system)}, *messages]
+        self._layout, messages = content.layout, content.messages
+        if self._data.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._data.system}, *messages]
+        tools, identifier = self._catalogue.tools(content.tools), columns.take("id")
         ours = {
             key: found
             for key in ("category", SPLIT_KEY)
@@ -76,11 +61,8 @@ class RowReader:
             extra=columns.others() | content.extra | ours,
             row=value,
         )
-        tasks = (
-            self._recorded(task, bool(has_tools)) if messages[-1]["role"] == "assistant" else [task]
-        )
-        self._layout = content.layout
-        return content, tasks
+        has_tools = content.tools is not None or bool(tools)
+        return content, self._recorded(task, has_tools) if content.recorded else [task]
 
     def _recorded(self, whole: Task, has_tools: bool) -> list[Task]:
         if whole.answer is not None:
@@ -88,7 +70,7 @@ class RowReader:
                 "with an `answer`, the messages must end with what the model is to answer, not "
                 "with an assistant message"
             )
-        messages = whole.messages
+        messages = tuple(with_calls_read(message, whole.tools) for message in whole.messages)
         replies = [
             at for at, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0
         ]

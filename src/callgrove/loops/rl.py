@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from callgrove.run.resolving import ConfigSource
 from callgrove.run.run import Result, Run
-from callgrove.run.setup import ConfigSource
 
 LOOP = "rl"
 

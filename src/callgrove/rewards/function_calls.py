@@ -5,7 +5,7 @@ from typing import Any
 
 from callgrove.chat.tools import parameters_of, tool_name
 from callgrove.chat.values import brief
-from callgrove.data.answers import Expected, check_arguments
+from callgrove.data.matching import Expected, check_arguments
 from callgrove.errors import InputError
 from callgrove.records import Episode, Reward, Task, ToolCall
 
@@ -28,7 +28,7 @@ def calls(task: Task, episode: Episode, *, exact_text: bool = False) -> Reward:
     shares = _pair_up(task, expected, made, exact_text)
     correct = shares == [1.0] * count
     parts = {
-        "parses": float(bool(made)),
+        "parses": float(any(call.name in names or _fits_a_tool(call, task) for call in made)),
         "known": sum(call.name in names for call in made) / count,
         "name": len(shares) / count,
         "arguments": sum(shares) / count,
@@ -60,6 +60,13 @@ def expected_calls(task: Task) -> list[Expected]:
             ", or [] for no call; or set `reward` to exact, gsm8k, math or FILE.py:FUNCTION."
         )
     return expected
+
+
+def _fits_a_tool(call: ToolCall, task: Task) -> bool:
+    """Paid for any call at all, a small model learns to copy the example in its prompt."""
+    declared = (tool["function"]["parameters"].get("properties") or {} for tool in task.tools)
+    known = (*declared, *(wanted.arguments for wanted in task.answer))
+    return bool(call.arguments) and any(call.arguments.keys() <= keys.keys() for keys in known)
 
 
 def _pair_up(

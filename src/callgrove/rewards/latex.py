@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -18,8 +19,12 @@ _START_SECONDS = 50.0
 
 
 def math(task: Task, episode: Episode, *, seconds: Positive = 5.0) -> bool:
-    """Every `\\boxed{}` of the reply equals `task.answer`, and there is one."""
-    answers, given = expected_expressions(task), dict.fromkeys(boxed(episode.reply.content))
+    """Every `\\boxed{}` of the reply, or else each `Answer:` line, equals `task.answer`."""
+    answers, text = expected_expressions(task), episode.reply.content
+    lines = (
+        line.strip(" $.*") for line in re.findall(r"(?im)^\W*(?:final )?answer\W*?:(.+)", text)
+    )
+    given = dict.fromkeys(boxed(text) or lines)
     return bool(given) and all(
         found in answers or any(_COMPARER.equal(answer, found, seconds) for answer in answers)
         for found in given

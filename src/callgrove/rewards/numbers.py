@@ -14,7 +14,11 @@ _NUMBER = re.compile(
 # `#### Step 2` and `#### 2. Add` are Markdown headings, and no answers.
 _HASHES = re.compile(r"####(?![\s*]*(?:[^\W\d]|\d+[.)][ \t]+\S))\s*([^\n#]*)")
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
-_SAID = re.compile(r"(?:^A:|(?i:\banswer(?: is\b:?|\**:)))[\s*]*(.*?)(?=\.\s|$)", re.MULTILINE)
+_SAID = re.compile(
+    r"(?:^A:|(?i:\banswer is\b(?! not\b):?|(?:^[#* ]*|final )answer\**:))[\s*]*(.*?)(?=\.\s|$)",
+    re.MULTILINE,
+)
+_ALTERNATIVES = re.compile(r"(?:\b(?:or|and|maybe|possibly)\b|[;,]\s)(?=\W*\d)")
 
 
 def gsm8k(task: Task, episode: Episode) -> bool:
@@ -22,15 +26,17 @@ def gsm8k(task: Task, episode: Episode) -> bool:
     expected, text = expected_number(task), episode.reply.content
     marked = [*_HASHES.findall(text), *boxed(text), *_TAGGED.findall(text)]
     for places in (marked, _SAID.findall(text)):
-        if given := {number for place in places for number in _numbers(place)}:
+        if given := {number for place in places for number in _offered(place)}:
             return given == {expected}
-    finished = episode.turns[-1].finish_reason == "stop"
-    return finished and _numbers(text.rpartition("\n")[2]) == {expected}
+    last_line = re.sub(r"[\s$\\\]]+\Z", "", text[-1000:]).rpartition("\n")[2]
+    claims = _ALTERNATIVES.split(_plain(last_line))
+    given = {number for claim in claims for number in _numbers(claim.rpartition("=")[2])}
+    return episode.turns[-1].finish_reason == "stop" and given == {expected}
 
 
 def expected_number(task: Task) -> Fraction:
     answer = accepted_texts(task)[0]
-    found = _numbers(gsm8k_answer(answer) or (boxed(answer) or [answer])[-1])
+    found = _numbers(_plain(gsm8k_answer(answer) or (boxed(answer) or [answer])[-1]))
     if len(found) != 1:
         raise InputError(
             f"The reward `gsm8k` needs one number, but task {task.id!r} has the answer "
@@ -39,14 +45,23 @@ def expected_number(task: Task) -> Fraction:
     return found.pop()
 
 
+def _offered(answer: str) -> set[Fraction]:
+    """18 of `9 * 2 = 18 dollars for 9 eggs`, and both of `17 or 18`."""
+    results = (claim.rpartition("=")[2] for claim in _ALTERNATIVES.split(_plain(answer)))
+    starts = (re.match(r"\D*[\W\d]*", result) for result in results)
+    return {number for start in starts if start for number in _numbers(start[0])}
+
+
+def _plain(text: str) -> str:
+    """Without LaTeX, GSM8K's calculator notes, and the powers of units."""
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", re.sub("[\u2212\u2013]", "-", text))
+    text = re.sub(r"<<[^<>]*>>|\\[,!]|[\\{}]", "", text.replace(r"\pi", " * 3.14159"))
+    return re.sub(r"(?<=[a-z])\^\d", "", text)
+
+
 def _numbers(text: str) -> set[Fraction]:
-    """The numbers that a text offers as results: of `9 * 2 = 18`, only the last."""
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text.replace("\u2212", "-"))
-    text = re.sub(r"<<[^<>]*>>|\\[,!]|[\\{}]", "", text)
-    results = (claim.rpartition("=")[2] for claim in re.split(r"\bor\b|[;,]\s", text))
     return {
         (-1 if before or after else 1) * Fraction(whole.replace(",", "") + part) / int(under or 1)
-        for result in results
-        for before, after, whole, part, under in _NUMBER.findall(result)
+        for before, after, whole, part, under in _NUMBER.findall(text)
         if len(whole + part + under) < 1000  # Python refuses to read very long numbers.
     }

@@ -3,8 +3,8 @@
 import copy
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import wraps
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,21 +19,47 @@ Call = tuple[dict[str, Any], Callable[[Any], Any]]
 """The arguments for the user's function, and how to read what it gives."""
 
 
-def adapted(function: Function) -> Function | None:
-    """As a reward of ours, if its parameters' names show that it was written for a peer."""
+class PeerReward:
+    """A peer's function as a reward of ours."""
+
+    def __init__(
+        self, function: Function, prepare: Callable[[Task, Any], Call], *, for_groups: bool = False
+    ) -> None:
+        self.__wrapped__, self._prepare, self.for_groups = function, prepare, for_groups
+        self.may_not_apply = prepare is _trl
+        """In TRL's sums, None leaves a term out."""
+
+    def __call__(self, task: Task, subject: Any) -> Any:
+        function = self.__wrapped__
+        parameters, bound = (
+            inspect.signature(function).parameters,
+            getattr(function, "keywords", {}),
+        )
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        arguments, read = self._prepare(task, subject)
+        wanted = (key for key in arguments if (takes_any or key in parameters) and key not in bound)
+        result = function(**{key: arguments[key] for key in wanted})
+
+        async def later() -> Any:
+            return read(await result)
+
+        return later() if inspect.isawaitable(result) else read(result)
+
+
+def adapted(function: Function) -> PeerReward | None:
+    """None unless its parameters' names show that it was written for a peer."""
     names = list(inspect.signature(function).parameters)
-    if "solution_strs" in names:
-        return _for_groups(function, _verl_batch)
-    if "solution_str" in names or names[1:2] == ["ground_truth"]:
-        first = "solution_str" if "solution_str" in names else names[0]
-        return _for_episodes(function, lambda task, episode: _verl(task, episode, first))
-    if names[:1] == ["queries"]:
-        return _for_episodes(function, lambda task, episode: _openrlhf(task, episode, names))
     if {"completions", "completion_ids"} & set(names) or names[:1] == ["prompts"]:
-        reward = _for_groups(function, _trl)
-        reward.none_means_not_applicable = True  # type: ignore[attr-defined]
-        return reward
-    return None
+        return PeerReward(function, _trl, for_groups=True)
+    if "solution_strs" in names:
+        return PeerReward(function, _verl_batch, for_groups=True)
+    if "solution_str" in names:
+        return PeerReward(function, _verl)
+    if names[1:2] == ["ground_truth"]:
+        return PeerReward(function, partial(_verl, solution=names[0]))
+    return (
+        PeerReward(function, partial(_openrlhf, names=names)) if names[:1] == ["queries"] else None
+    )
 
 
 def openrlhf_inputs(task: Task, episode: Episode) -> list[list[Any]]:
@@ -93,11 +119,8 @@ def _trl(task: Task, episodes: Sequence[Episode]) -> Call:
         ]
 
     logged: dict[str, float] = {}
-    arguments = {
-        key: [copy.deepcopy(value) for _ in episodes]
-        for key, value in row.items()
-        if key != "prompt"
-    } | {
+    columns = {key: [copy.deepcopy(row[key]) for _ in episodes] for key in row if key != "prompt"}
+    arguments = columns | {
         "prompts": [prompt if plain else list(task.messages) for _ in episodes],
         "completions": list(map(completion, episodes)),
         "completion_ids": [[i for turn in e.turns for i in turn.sampled_ids] for e in episodes],
@@ -119,36 +142,6 @@ def _ground_truth(task: Task) -> Any:
         if isinstance(task.row.get("answer"), str) and isinstance(answer, list)
         else answer
     )
-
-
-def _for_episodes(function: Function, prepare: Callable[[Task, Episode], Call]) -> Function:
-    return _wrapped(function, prepare, lambda task, episode: None)
-
-
-def _for_groups(function: Function, prepare: Callable[[Task, Sequence[Episode]], Call]) -> Function:
-    return _wrapped(function, prepare, lambda task, episodes: None)
-
-
-def _wrapped(function: Function, prepare: Callable[[Task, Any], Call], shape: Function) -> Function:
-    parameters = inspect.signature(function).parameters
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    bound = getattr(function, "keywords", {})
-
-    def start(task: Task, subject: Any) -> tuple[Any, Callable[[Any], Any]]:
-        arguments, read = prepare(task, subject)
-        wanted = (k for k in arguments if (takes_any or k in parameters) and k not in bound)
-        return function(**{key: arguments[key] for key in wanted}), read
-
-    async def awaited(result: Awaitable[Any], read: Callable[[Any], Any]) -> Any:
-        return read(await result)
-
-    @wraps(function)
-    def reward(task: Task, subject: Any) -> Any:
-        result, read = start(task, subject)
-        return awaited(result, read) if inspect.isawaitable(result) else read(result)
-
-    reward.__signature__ = inspect.signature(shape)  # type: ignore[attr-defined]
-    return reward
 
 
 def _only(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import regex as bounded
 
+from callgrove.chat.values import decoded
 from callgrove.errors import InputError
 from callgrove.records import Episode, Task
 from callgrove.rewards.function_calls import calls_in
@@ -61,6 +62,14 @@ def format(task: Task, episode: Episode, *, tags: Sequence[str] | None = None) -
 
 def accepted_texts(task: Task) -> list[str]:
     answers = task.answer if isinstance(task.answer, list | tuple) else [task.answer]
+    # A table holds a list as text. One of numbers, such as [1, 2], is more often the answer itself.
+    listed = decoded(task.answer, python=True)
+    if (
+        isinstance(task.answer, str)
+        and isinstance(listed, list)
+        and all(isinstance(a, str) for a in listed)
+    ):
+        answers = [*listed, task.answer]
     if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
         raise InputError(
             f"This reward needs text or a number to compare with, but task {task.id!r} has the "

@@ -13,6 +13,7 @@ import numpy as np
 from callgrove.errors import InputError, describe
 from callgrove.protocols import RewardFunction
 from callgrove.records import Episode, Reward, Task
+from callgrove.rewards.peers import PeerReward
 from callgrove.rollouts.background import in_thread
 
 _Outcome = Reward | BaseException | None
@@ -55,7 +56,7 @@ class Scorer:
             return [
                 _total(reward, parts) for parts in zip(*await asyncio.gather(*each), strict=True)
             ]
-        if list(inspect.signature(reward).parameters)[1:2] != ["episodes"]:
+        if not _is_for_groups(reward):
             calls = (self._call(reward, task, episode, self._seconds) for episode in episodes)
             return list(map(_checked, await asyncio.gather(*calls)))
         results = await self._call(reward, task, list(episodes), self._seconds * len(episodes))
@@ -99,6 +100,12 @@ def own_copy(task: Task) -> Task:
     return Task(task.id, messages, list(task.tools), answer, extra, task.row)
 
 
+def _is_for_groups(reward: RewardFunction) -> bool:
+    if isinstance(reward, PeerReward):
+        return reward.for_groups
+    return list(inspect.signature(reward).parameters)[1:2] == ["episodes"]
+
+
 def _scored(episode: Episode, outcome: _Outcome) -> Episode:
     if outcome is None:
         return replace(episode, error="The reward gave None.")
@@ -109,16 +116,16 @@ def _scored(episode: Episode, outcome: _Outcome) -> Episode:
 
 
 def _total(reward: Sum, outcomes: Sequence[_Outcome]) -> _Outcome:
-    """One term that fails leaves the whole unscored. The first to say `correct` decides it."""
+    """One term that fails leaves the whole unscored. It is correct if all that judge agree."""
     value, correct = 0.0, None
     parts: dict[str, float] = {}
     for (name, (term, weight)), outcome in zip(reward.terms.items(), outcomes, strict=True):
-        if outcome is None and getattr(term, "none_means_not_applicable", False):
+        if outcome is None and isinstance(term, PeerReward) and term.may_not_apply:
             continue
         if not isinstance(outcome, Reward):
             return InputError(f"{name}: {describe(outcome) if outcome else 'It gave None.'}")
         value += weight * outcome.value
-        correct = outcome.correct if correct is None else correct
+        correct = correct if correct is False or outcome.correct is None else outcome.correct
         parts |= {name: outcome.value} | {f"{name}/{k}": v for k, v in outcome.parts.items()}
     return Reward(value, correct, parts) if parts else None
 

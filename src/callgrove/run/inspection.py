@@ -8,10 +8,12 @@ from typing import Any
 
 from callgrove.chat.template import ChatTemplate
 from callgrove.config import Config, Source
+from callgrove.data.expected import plain_answer
 from callgrove.data.reading import Tally, TaskReader
 from callgrove.data.tasks import content_key
 from callgrove.errors import InputError
 from callgrove.records import Task
+from callgrove.rewards.function_calls import calls_in
 from callgrove.rollouts.context import check_length
 from callgrove.run.functions import load_function
 
@@ -28,12 +30,15 @@ class Inspection:
     overlap: int | None = None
     tokens: dict[str, Any] | None = None
     prompt: str | None = None
+    """This, the answer and the other columns are the first task's."""
+    answer: Any = None
+    other_columns: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def inspect_data(source: Source, config: Config) -> Inspection:
     reader = TaskReader(source, config.data)
-    found, seen, unanswered = Inspection(reader.tally), set(), 0
+    found, seen, unanswered, toolless = Inspection(reader.tally), set(), 0, 0
     sample: list[_Numbered] = []
     longest: list[tuple[int, int, _Numbered]] = []
     draws = random.Random(0)
@@ -41,6 +46,7 @@ def inspect_data(source: Source, config: Config) -> Inspection:
         entry = reader.tally.rows - 1, task
         seen.add(int(content_key(task.messages), 16))
         unanswered += task.answer is None
+        toolless += bool(calls_in(task.answer)) and not task.tools
         if count < RENDERED:
             sample.append(entry)
         elif 0 < (place := draws.randrange(count + 1)) < RENDERED:  # The first stays, to be shown.
@@ -54,13 +60,16 @@ def inspect_data(source: Source, config: Config) -> Inspection:
         found.notes.append(f"{duplicates} tasks repeat the prompt of an earlier one.")
     if unanswered:
         found.notes.append(f"{unanswered} tasks have no answer, which most built-in rewards need.")
-    if reader.tally.without_calls:
-        found.notes.append(reader.describe_without_calls())
+    if toolless:
+        found.notes.append(f"{toolless} tasks expect a call and have no tools to show.")
+    found.notes += reader.notes()
     if config.data.eval:
         others = TaskReader(config.data.eval, config.data, "test").checked()
         found.overlap = sum(int(content_key(task.messages), 16) in seen for task in others)
         found.notes.append(f"{found.overlap} tasks of data.eval are in this data too.")
     if sample:
+        first = sample[0][1]
+        found.answer, found.other_columns = plain_answer(first.answer), list(map(str, first.extra))
         _count_tokens(found, sample, [entry for _, _, entry in longest], config)
     return found
 

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from callgrove.algorithms.advantages import centred
 from callgrove.chat.tools import tool_name
-from callgrove.data.answers import Expected
+from callgrove.data.matching import Expected
 from callgrove.records import Episode, Group
 
 

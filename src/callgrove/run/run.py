@@ -17,7 +17,8 @@ from callgrove.run.checkpoints import Checkpoints, Progress
 from callgrove.run.evaluation import evaluation_of, run_held_out
 from callgrove.run.metrics import combine, describe_groups
 from callgrove.run.provenance import Functions
-from callgrove.run.setup import ConfigSource, Setup, as_config, prepare, storable
+from callgrove.run.resolving import ConfigSource, as_config, storable
+from callgrove.run.setup import Setup, prepare
 from callgrove.run.stopping import StopRequest
 from callgrove.run.storage import atomically
 from callgrove.run.updating import Updater

@@ -44,5 +44,10 @@ def _value(key: str, text: str) -> Any:
                 continue
             return value if isinstance(value, bool | int | float | list | dict) else text
     if text[0] == "[" and text[-1] == "]":  # The shell has taken the quotes away.
+        if "{" in text:
+            raise InputError(
+                f"{key}={text} is not valid TOML. Quote each name, and the whole for the shell, as "
+                """in 'reward=["gsm8k", {use="length", free=200, limit=256}]'."""
+            )
         return [item.strip() for item in text[1:-1].split(",")]
     return text

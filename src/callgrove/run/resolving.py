@@ -1,0 +1,78 @@
+"""From settings as they were given to the config that a run uses and stores."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from callgrove.config import FUNCTION_KEYS, Config, Function, merge
+from callgrove.data.files import read_text
+from callgrove.data.sources import absolute
+from callgrove.envs import assistant
+from callgrove.errors import InputError
+from callgrove.run.checkpoints import locate_model
+from callgrove.run.config_files import is_recipe, read_settings
+from callgrove.run.functions import FROM_PYTHON, name_of
+from callgrove.run.rewards import SUM, terms_of
+
+ConfigSource = Config | Mapping[str, Any] | str | Path | None
+
+
+def as_config(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
+    base = read_settings(source) if isinstance(source, str | Path) else source
+    config = Config(**merge(base.given() if isinstance(base, Config) else base or {}, settings))
+    if is_recipe(source) and not config.data.train:
+        raise InputError(f"The recipe {source} has no tasks of its own. Add data.train=FILE.")
+    return config
+
+
+def resolve(config: Config) -> Config:
+    """Add the built-in task's settings if it is the one in use, and make paths absolute."""
+    if not config.data.train and not config.data.eval:
+        config = Config(**assistant.SETTINGS).updated(config.given())
+    return with_absolute_paths(config)
+
+
+def with_reward_for(config: Config, layouts_own: str | None) -> Config:
+    """With no reward named, data such as GSM8K is scored with its own."""
+    unnamed = config.reward.use is None and layouts_own
+    return (
+        config.updated({"reward": {**(config.reward.model_extra or {}), "use": layouts_own}})
+        if unnamed
+        else config
+    )
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """And with a template's text in place of its file, so that the run holds it."""
+    paths = {key: getattr(config.data, key) for key in ("train", "eval", "tools")}
+    changes: dict[str, Any] = {"data": {key: absolute(path) for key, path in paths.items() if path}}
+    if "model" in config.model_fields_set:
+        changes["model"] = locate_model(config.model)
+    if (template := config.chat.template) and "{{" not in template and "{%" not in template:
+        changes["chat"] = {"template": (text := read_text(template))}
+        if "{{" not in text:
+            raise InputError(f"chat.template={template} is not a Jinja template. Check the path.")
+    return config.updated(changes)
+
+
+def storable(config: Config) -> dict[str, Any]:
+    """Every setting, as `config.toml` holds it."""
+    settings = config.model_dump(mode="json", exclude=set(FUNCTION_KEYS), exclude_none=True)
+    return settings | {role: _storable(role, getattr(config, role)) for role in FUNCTION_KEYS}
+
+
+def _storable(role: str, function: Function) -> dict[str, Any]:
+    name, parameters = name_of(role, function.use), function.model_extra or {}
+    if role == "reward" and name == SUM:
+        parameters = parameters | {"of": [_storable(role, term) for term in terms_of(function)]}
+    if not _fits_toml(parameters):
+        name, parameters = FROM_PYTHON + name.removeprefix(FROM_PYTHON), {}
+    return {"use": name, **parameters}
+
+
+def _fits_toml(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _fits_toml(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_fits_toml, value))
+    return isinstance(value, str | int | float)

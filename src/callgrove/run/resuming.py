@@ -1,0 +1,66 @@
+"""Choose a run's folder, and check that a resumed run is still the same run."""
+
+import time
+from itertools import count
+from pathlib import Path
+
+from callgrove.config import FUNCTION_KEYS, Config
+from callgrove.errors import InputError
+from callgrove.run.folder import RunFolder
+from callgrove.run.functions import FROM_PYTHON, name_of
+from callgrove.run.resolving import storable, with_absolute_paths
+from callgrove.run.settings import flatten
+
+_RUNS = Path("runs")
+# They leave what is learned as it is. The data's paths may move, since its hash is checked.
+_FREE_ON_RESUME = (
+    *("steps", "out", "device", "precision", "micro_batch_tokens", "recompute"),
+    *("sampling.cache_tokens", "eval.every", "checkpoint.", "limits.", "data."),
+)
+
+
+def new_folder(out: str | None) -> RunFolder:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = (_RUNS / (f"{stamp}-{n}" if n else stamp) for n in count())
+    folder = RunFolder(Path(out).expanduser() if out else next(p for p in names if not p.exists()))
+    folder.check_unused()
+    return folder
+
+
+def folder_to_resume(out: str | None, loop: str) -> RunFolder:
+    newest = max(_RUNS.glob("*/run.json"), key=lambda file: file.stat().st_mtime, default=None)
+    folder = RunFolder(Path(out).expanduser() if out else newest.parent if newest else _RUNS)
+    if not folder.exists:
+        raise InputError(
+            f"There is no run to resume in {folder.path}. Name its folder with out=FOLDER, "
+            "or start one without --resume."
+        )
+    if folder.info()["loop"] != loop:
+        raise InputError(
+            f"The run in {folder.path} was made by another training loop. Resume it the way it was "
+            "started, with resume=True or --resume."
+        )
+    return folder
+
+
+def continued(folder: RunFolder, given: Config) -> Config:
+    stored = Config(**folder.settings())
+    changes = with_absolute_paths(given).given()
+    for role in set(FUNCTION_KEYS) & set(changes):
+        # The same function, perhaps spelled another way, keeps its stored parameters.
+        use, old = changes[role].get("use"), getattr(stored, role)
+        if use and name_of(role, use) == old.use:
+            changes[role] = {**old.model_extra, **changes[role]}
+    config = stored.updated(changes)
+    used = [entry["name"] for entry in folder.info()["functions"].get("rollout", ())]
+    before, after = flatten(storable(stored)), flatten(storable(config))
+    for key in sorted(before.keys() | after.keys()):
+        named_again = str(before.get(f"{key.split('.')[0]}.use")).startswith(FROM_PYTHON)
+        named_again |= key == "rollout.use" and after[key] in used
+        free = key.startswith(_FREE_ON_RESUME) or (named_again and key.endswith(".use"))
+        if before.get(key) != after.get(key) and not free:
+            raise InputError(
+                f"The run in {folder.path} has {key}={before.get(key)}, and cannot be resumed with "
+                f"{after.get(key)}. Leave that out, or start a new run with model=RUN@STEP."
+            )
+    return config
