@@ -80,10 +80,16 @@ def test_a_call_inside_thinking_that_the_prompt_opened_is_no_call():
 
 
 def test_options_become_defaults_that_a_later_option_overrides():
-    tokenizer = support.tokenizer("{% macro say() %}{{ mood }}{% endmacro %}{{ say() }}")
+    tokenizer = support.tokenizer(
+        "{% macro say() %}{{ mood }}{% endmacro %}{{ say() }}" + support.CHATML
+    )
     for mood in ('it\'s "calm"\n{% raw %}', False):
         customise(tokenizer, Chat(options={"mood": mood}))
-        assert ChatTemplate(tokenizer).render(support.ask("Hi"), []).text == str(mood)
+        assert (
+            ChatTemplate(tokenizer)
+            .render(support.ask("Hi"), [])
+            .text.startswith(f"{mood}<|im_start|>")
+        )
     with pytest.raises(InputError, match=r"never reads the option 'moood'.*mean 'mood'"):
         customise(tokenizer, Chat(options={"moood": 1}))
 
@@ -99,3 +105,24 @@ def test_options_become_defaults_that_a_later_option_overrides():
 def test_an_option_that_would_leave_thinking_on_is_refused(options, cause):
     with pytest.raises(InputError, match=cause):
         customise(support.tokenizer(families.template("qwen3")), Chat(options=options))
+
+
+def test_a_system_message_survives_a_template_that_shows_it_only_before_a_user_message():
+    forgetful = "{% if messages[-1].role == 'tool' %}"
+    forgetful += (
+        "{% set messages = messages | rejectattr('role', 'eq', 'system') | list %}{% endif %}"
+    )
+    template = ChatTemplate(support.tokenizer(forgetful + support.CHATML_WITH_TOOLS))
+    call = {"role": "assistant", "tool_calls": [{"name": "weather", "arguments": {}}]}
+    given = [{"role": "system", "content": "Be brief."}, *support.ask("Oslo?"), call]
+    messages = list(map(template.message, [*given, {"role": "tool", "content": "21"}]))
+    assert "Be brief.\n\nOslo?" in template.render(messages, [WEATHER]).text
+
+
+def test_templates_that_lose_text_are_refused_or_worked_around():
+    with pytest.raises(InputError, match="leaves out a user's text"):
+        ChatTemplate(support.tokenizer(families.template("smolvlm")))
+    keeps_the_last = ChatTemplate(support.tokenizer(families.template("deepseek_r1_distill")))
+    roles = ("system", "user", "assistant", "system", "user")
+    messages = [{"role": role, "content": f"Text {n}."} for n, role in enumerate(roles)]
+    assert all(m["content"] in keeps_the_last.render(messages, []).text for m in messages)

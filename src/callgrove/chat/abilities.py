@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from callgrove.chat.messages import REASONING_KEYS, assistant_message
 from callgrove.chat.tools import as_tool
+from callgrove.errors import InputError
 from callgrove.records import Message, Tool, ToolCall
 
 Render = Callable[[Sequence[Message], Sequence[Tool], bool], str]
@@ -29,6 +30,8 @@ TOOL = as_tool(
 @dataclass(frozen=True)
 class Abilities:
     system: bool
+    system_after_results: bool
+    """Mistral's v0.3 and Nemo templates lose the system message when a tool's result comes last."""
     late_system: bool
     repeated_roles: bool
     tools: bool
@@ -49,6 +52,11 @@ def find_abilities(render: Render) -> Abilities:
     def shows_in_reply(reply: Message) -> bool:
         return shows(QUESTION, reply, tool=unmarked if tools else None, ask=False)
 
+    if not shows({**QUESTION, "content": MARK}):
+        raise InputError(
+            "The chat template leaves out a user's text, as some made for images do. "
+            "Set chat.template=FILE.jinja to one that takes plain text."
+        )
     tools = shows(QUESTION, tool=TOOL)
     unmarked = as_tool({**TOOL["function"], "description": "Finds."})
     marked = ToolCall(CALL.name, {"key": MARK}, "jklmnopqr")
@@ -62,13 +70,17 @@ def find_abilities(render: Render) -> Abilities:
     talking = {**assistant_message(MARK, [CALL]), **({key: "Hm"} if key else {})}
     return Abilities(
         system=shows(system, QUESTION),
-        late_system=shows(QUESTION, plain, system, QUESTION),
+        system_after_results=shows(
+            system, QUESTION, calling, {**result, "content": "1"}, tool=unmarked
+        ),
+        late_system=shows(QUESTION, plain, system, QUESTION)
+        and shows(system, QUESTION, plain, {**system, "content": "Go on."}, QUESTION),
         repeated_roles=shows({"role": "user", "content": MARK}, QUESTION),
         tools=tools,
         bare_tools=shows(QUESTION, tool=as_tool({"name": MARK})),
         calls=shows_in_reply(assistant_message("", [marked])),
         parallel_calls=shows_in_reply(assistant_message("", [CALL, marked])),
         text_beside_calls=shows_in_reply(talking),
-        lone_results=shows(QUESTION, plain, result, tool=unmarked),
+        lone_results=shows(QUESTION, plain, result, plain, QUESTION, tool=unmarked),
         reasoning_key=key,
     )

@@ -32,7 +32,13 @@ def fit(
     fitted = list(_link_results(fitted, can, short_ids))
     if not can.parallel_calls:
         fitted = list(_one_call_each(fitted))
-    return _fit_roles(fitted, can), [tool if can.bare_tools else _filled(tool) for tool in tools]
+    fitted = _fit_roles(fitted, can)
+    if (fitted[0]["role"], fitted[-1]["role"]) == (
+        "system",
+        "tool",
+    ) and not can.system_after_results:
+        fitted = _system_in_last_request(fitted)
+    return fitted, [tool if can.bare_tools else _filled(tool) for tool in tools]
 
 
 def _fit_thinking(message: Message, can: Abilities) -> Message:
@@ -112,6 +118,14 @@ def _fit_roles(messages: list[Message], can: Abilities) -> list[Message]:
             fitted.append({**message, "role": role})
         joins = moved
     return fitted
+
+
+def _system_in_last_request(messages: list[Message]) -> list[Message]:
+    """Where Mistral's own tokenizer puts it, and where the turn before had it."""
+    system, *rest = messages
+    last = max((at for at, message in enumerate(rest) if message["role"] == "user"), default=0)
+    rest[last] = {**rest[last], "content": f"{system['content']}\n\n{rest[last]['content']}"}
+    return rest
 
 
 def _filled(tool: Tool) -> Tool:

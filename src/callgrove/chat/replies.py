@@ -55,10 +55,8 @@ class ReplyReader:
         self.reads_calls = bool(self._parser or self._tokenizer_parses or self.syntax)
 
     def read(self, prompt: Prompt, sampled: Ids, *, stopped: bool) -> Reply:
-        text, tail = (
-            decode(self._tokenizer, sampled[:-1] if stopped else sampled),
-            prompt.text.rstrip(),
-        )
+        text = decode(self._tokenizer, sampled[:-1] if stopped else sampled)
+        tail = prompt.text.rstrip()
         opened = next((mark for mark in parsing.THINKING if tail.endswith(mark)), None)
         if self._parser:
             reply = parsing.parse_with(self._parser, text, prompt.tools, opened)
