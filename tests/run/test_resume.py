@@ -59,6 +59,7 @@ def test_a_killed_and_resumed_run_equals_an_uninterrupted_one(settings, tmp_path
 @pytest.mark.parametrize("during", ["reward", "loss"])
 def test_a_signal_in_the_middle_of_a_step_saves_and_stops(settings, tmp_path, number, during):
     steps, sent = [], []
+    handler_before = signal.getsignal(signal.SIGINT)  # A background job starts with it ignored.
 
     def signalling(function):
         def wrapper(*arguments):
@@ -74,7 +75,7 @@ def test_a_signal_in_the_middle_of_a_step_saves_and_stops(settings, tmp_path, nu
         cg.train(**settings, on_step=steps.append)
     assert json.loads((settings["out"] / "run.json").read_text())["status"] == "interrupted"
     assert (settings["out"] / f"checkpoints/step-{len(steps):06d}/optimizer.pt").exists()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler_before
     resumed = cg.train(**settings, resume=True)
     assert_same_run(cg.train(**settings | {"out": tmp_path / "whole"}).out, resumed.out)
 
