@@ -184,6 +184,7 @@ def test_the_rows_around_a_broken_one_are_still_read(content, cause, kept, tmp_p
         (lambda: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (lambda: b"\x89PNG\0\0\0", "is not JSON, CSV"),
         (lambda: b" \n", "has no tasks"),
+        (lambda: b'["a", "b"]', "must be a JSON object"),
         (lambda: b"prompt,prompt\na,b\n", "two columns"),
         (lambda: b'{"prompt": "' + b"a" * 3 * MAX_ROW, "line 1: over the limit"),
         (lambda: b"prompt\n" + b"a" * 3 * MAX_ROW, "line 2: over the limit"),

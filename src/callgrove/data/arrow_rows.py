@@ -7,7 +7,8 @@ from typing import Any
 from callgrove.data.files import MAX_ROW, Row, too_long
 from callgrove.errors import InputError
 
-MARKS = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow"}
+MARKS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+"""How Parquet, an Arrow file and an Arrow stream begin."""
 _BATCH = 128
 
 

@@ -22,7 +22,7 @@ def read_rows(
 ) -> Iterator[Row]:
     """`known` holds column names that tell a table's header from a title above it."""
     with files.open_bytes(path) as stream:
-        if stream.peek(6).startswith(tuple(arrow_rows.MARKS)):
+        if stream.peek(6).startswith(arrow_rows.MARKS):
             yield from arrow_rows.arrow_rows(stream, str(path))
             return
         text = files.as_text(stream, encoding)
@@ -39,12 +39,14 @@ def _unwrapped(rows: Iterator[Row], known: Collection[str]) -> Iterator[Row]:
     """A file that is one object such as `{"data": [...]}` holds that list's rows."""
     first = list(islice(rows, 2))
     whole = first[0].value if len(first) == 1 and not first[0].problem else None
-    if isinstance(whole, dict) and not whole.keys() & (set(known) - {"id", "name"}):
+    if not isinstance(whole, dict):
+        return chain(first, rows)
+    if not whole.keys() & (set(known) - {"id", "name"}):
         lists = [whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)]
         if len(lists) == 1:
             return (Row(f"{first[0].place}, item {n}", v) for n, v in enumerate(lists[0], 1))
-    columns = list(whole.values()) if isinstance(whole, dict) else []
-    if whole and all(isinstance(c, dict) and c and all(map(str.isdigit, c)) for c in columns):
+    columns = list(whole.values())
+    if columns and all(isinstance(c, dict) and c and all(map(str.isdigit, c)) for c in columns):
         # pandas' default: each column is an object from row number to value.
         by_number = ({name: column.get(n) for name, column in whole.items()} for n in columns[0])
         return (Row(f"{first[0].place}, item {n}", row) for n, row in enumerate(by_number, 1))
