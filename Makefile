@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-wheel
+.PHONY: train test test-gpu test-wheel
 
 train: .venv/.installed
 	$(BIN)/callgrove train $(ARGS)
@@ -12,6 +12,11 @@ test: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+# Installs nothing and downloads nothing, so that it runs on a GPU host with no network.
+test-gpu:
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest tests/test_gpu.py tests/sampling/test_contract.py
+	HF_HUB_OFFLINE=1 $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 # Only the built wheel and what it declares, in a new environment, training the real model.
 test-wheel:

@@ -2,6 +2,7 @@
 
     python benchmarks/learning.py --seed 1
     python benchmarks/learning.py --control      # rewards shuffled within each group
+    python benchmarks/learning.py mesh.shard=2   # with other settings
     python benchmarks/learning.py --out RUN      # report on a default run that is finished
 
 Running a command again continues it.
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import callgrove as cg
+from callgrove.run.settings import parse_overrides
 
 Episode = dict[str, Any]
 
@@ -72,13 +74,16 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--control", action="store_true")
     parser.add_argument("--out", type=Path)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
-    out = args.out or Path("runs", f"{'control' if args.control else 'learning'}-{args.seed}")
+    name = ["control" if args.control else "learning", str(args.seed), *args.settings]
+    out = args.out or Path("runs", "-".join(name))
 
     started = (out / "run.json").exists()
     if not started or json.loads((out / "run.json").read_text())["status"] != "finished":
         advantage = shuffled_grpo if args.control else "grpo"
-        cg.train(out=out, seed=args.seed, advantage=advantage, resume=started)
+        settings = parse_overrides(args.settings)
+        cg.train(settings, out=out, seed=args.seed, advantage=advantage, resume=started)
 
     before, *_, after = map(read_lines, sorted(out.glob("episodes/eval-*.jsonl")))
     seconds = sum(line.get("time/step", 0) for line in read_lines(out / "metrics.jsonl"))

@@ -20,7 +20,7 @@ from typing import Any
 from workloads import DATA, TASKS, WORKLOADS
 
 from callgrove import Config, InputError, Task
-from callgrove.run.engine import load_chat
+from callgrove.models.loading import load_chat
 
 SAMPLES, NEW_TOKENS = 8, 32
 HERE = Path(__file__).resolve().parent

@@ -20,12 +20,21 @@ def one_thread():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    return save_with_traps(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """With heads as large as the servers' kernels and FlexAttention need."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "vocab_size": 320}
+    return save_with_traps(tmp_path_factory.mktemp("wide"), initializer_range=0.08, **sizes)
+
+
+def save_with_traps(folder, **sizes):
     """A model folder with traps: dropout, generation defaults, and padding that is end-of-text."""
-    folder = tmp_path_factory.mktemp("tiny")
     tokenizer = support.tokenizer()
-    network = support.network(
-        "llama", vocab_size=len(tokenizer), attention_dropout=0.5, tie_word_embeddings=True
-    )
+    traps = {"attention_dropout": 0.5, "tie_word_embeddings": True}
+    network = support.network("llama", **{"vocab_size": len(tokenizer)} | traps | sizes)
     network.generation_config.update(
         do_sample=True, top_k=1, repetition_penalty=2.0, eos_token_id=[0, 2]
     )

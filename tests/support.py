@@ -27,7 +27,10 @@ needs_data = pytest.mark.skipif(
     not (DATA / "bfcl").is_dir(), reason="set CALLGROVE_DATA to a folder of the public data sets"
 )
 
+STAND_INS = str(ROOT / "tests" / "stand_ins")
+
 VOCABULARY = 32
+GPUS = torch.cuda.device_count()
 ARCHITECTURES = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {}),
@@ -106,6 +109,18 @@ def generate(model, requests, cache_tokens=4096):
         return await asyncio.gather(*map(sampler.generate, requests))
 
     return asyncio.run(everything())
+
+
+def real_server(engine):
+    """Settings for a real vLLM or SGLang, which is run only where it can reach no other host."""
+    variable = f"CALLGROVE_{engine.upper()}_PYTHON"
+    if variable not in os.environ:
+        pytest.skip(f"set {variable} to a Python that has {engine}")
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    if any(route.split()[1] == "00000000" for route in routes):
+        pytest.skip("run this in a network namespace with no route out")
+    sampler = {"python": os.environ[variable], "args": os.environ.get("CALLGROVE_SERVER_ARGS", "")}
+    return {"sampler": sampler, **({"device": "cuda", "precision": "bf16"} if GPUS else {})}
 
 
 def tokenizer(template=CHATML):

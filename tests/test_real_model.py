@@ -7,9 +7,8 @@ from transformers import AutoModelForCausalLM
 
 import callgrove as cg
 from callgrove.envs import assistant
-from callgrove.models.loading import load_model
+from callgrove.models.loading import Blueprint, load_chat, load_model
 from callgrove.protocols import Request
-from callgrove.run.engine import load_chat
 
 
 def test_the_tree_samples_and_scores_as_transformers_does():
@@ -18,7 +17,7 @@ def test_the_tree_samples_and_scores_as_transformers_does():
         plain = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"{config.model} cannot be downloaded: {error}")
-    model, (template, _) = load_model(config, trainable=True), load_chat(config)
+    model, (template, _) = load_model(Blueprint(config), trainable=True), load_chat(config)
     assert model.on_tree
     tasks = assistant.tasks(held_out=True)[:2]
     prompts = [template.render(task.messages, task.tools).ids for task in tasks]

@@ -4,7 +4,7 @@ from callgrove import envs, rewards
 from callgrove.algorithms import advantages, losses
 from callgrove.config import Config
 from callgrove.envs import shortlist
-from callgrove.errors import CallgroveError, InputError
+from callgrove.errors import CallgroveError, InputError, WorkerFailed
 from callgrove.loops.rl import train
 from callgrove.protocols import Context, LossInputs
 from callgrove.records import Episode, Example, Group, Reply, Reward, Task, ToolCall, Turn
@@ -25,6 +25,7 @@ __all__ = [
     "Task",
     "ToolCall",
     "Turn",
+    "WorkerFailed",
     "advantages",
     "envs",
     "losses",

@@ -1,5 +1,6 @@
 """The settings of a run: their types, defaults and meaning."""
 
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,10 @@ CountOrZero = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
-FUNCTION_KEYS = ("rollout", "reward", "advantage", "loss", "parser")
+MODEL_FUNCTION_KEYS = ("load_model", "parallelize", "optimizer")
+FUNCTION_KEYS = ("rollout", "reward", "advantage", "loss", "parser", *MODEL_FUNCTION_KEYS)
+SCALE_KEYS = ("mesh", "sampler", "reference", "cluster", "staleness")
+"""They say where a run's work is done, and not what it is."""
 PYTHON_ROWS = "<python>"
 """What a stored config says of tasks that were passed as objects."""
 
@@ -66,6 +70,24 @@ def _without_nulls(table: Any) -> Any:
     )
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _words(value: Any) -> Any:
+    """A command line's, from one text or from a list in which numbers may stand bare."""
+    if isinstance(value, str):
+        return shlex.split(value)
+    return [str(word) for word in value] if isinstance(value, list | tuple) else value
+
+
+def _web_address(url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("write it as http://HOST:PORT")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+_Url = Annotated[str, AfterValidator(_web_address)]
 _Source = Annotated[
     Source | None,
     PlainValidator(_as_source),
@@ -182,6 +204,69 @@ class Limits(_Section):
     """The share of recent episodes that may be unscored before the run stops."""
     logprob_gap: Positive | None = None
     """The largest mean gap between sampler and learner. None is 0.01 in fp32, 0.1 in bf16."""
+    worker_seconds: Positive = 1800.0
+    """For one call to a worker, loading the model included."""
+
+
+class Mesh(_Section):
+    """The learner's ranks. Their number is the product of the axes."""
+
+    replicate: Count = 1
+    shard: Count = 1
+    tensor: Count = 1
+    pipeline: Count = 1
+    context: Count = 1
+    expert: Count = 1
+    offload: bool = False
+    """Keep parameters, gradients and the optimiser in host memory."""
+
+    @property
+    def data_size(self) -> int:
+        """How many shares a batch is cut into."""
+        return self.replicate * self.shard * self.expert
+
+    @property
+    def size(self) -> int:
+        return self.data_size * self.tensor * self.pipeline * self.context
+
+    @property
+    def in_use(self) -> bool:
+        return self.size > 1 or self.offload
+
+
+class Sampler(_Section):
+    engine: Literal["builtin", "vllm", "sglang"] = "builtin"
+    replicas: Count | None = None
+    """None is as many as its GPUs hold, or one on CPUs."""
+    tensor: Count = 1
+    gpus: CountOrZero = 0
+    """0 shares the learner's."""
+    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    python: Text | None = None
+    url: Annotated[list[_Url], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    args: Annotated[list[str], BeforeValidator(_words)] = []
+    transfer: Literal["auto", "direct", "disk"] = "auto"
+
+
+class Reference(_Section):
+    gpus: CountOrZero = 0
+    """0 shares the learner's."""
+
+
+class Cluster(_Section):
+    address: str | None = None
+    """Of a Ray cluster's head, or `auto`."""
+    nodes: Count = 1
+    gpus_per_node: Count | None = None
+    rollout_workers: CountOrZero = 0
+    """0 runs rollouts and rewards in the controller."""
+    restarts: CountOrZero = 0
+    wait_seconds: Annotated[float, Field(ge=0)] = 0.0
+    """For nodes that are busy or still starting."""
+
+    @property
+    def on_ray(self) -> bool:
+        return self.address is not None or self.nodes > 1
 
 
 class Config(_Section):
@@ -194,9 +279,14 @@ class Config(_Section):
     advantage: Function = Function()
     loss: Function = Function()
     parser: Function = Function()
+    load_model: Function = Function()
+    parallelize: Function = Function()
+    optimizer: Function = Function()
     steps: Count = 100
     tasks_per_step: Count = 8
     group_size: Count = 8
+    staleness: CountOrZero = 0
+    """How many steps ahead of the learner sampling may run."""
     seed: CountOrZero = 0
     out: Text | None = None
     """The run folder. None is a new one under `runs/`."""
@@ -215,6 +305,10 @@ class Config(_Section):
     checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()
     limits: Limits = Limits()
+    mesh: Mesh = Mesh()
+    sampler: Sampler = Sampler()
+    reference: Reference = Reference()
+    cluster: Cluster = Cluster()
 
     def __init__(self, **settings: Any) -> None:
         try:

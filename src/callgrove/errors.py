@@ -18,6 +18,14 @@ class UnreadableFile(InputError):
     """A fault of a whole file, which is not to be skipped as one row's."""
 
 
+class WorkerFailed(CallgroveError):
+    """A worker process raised, hung or died. The run can be resumed from its last checkpoint."""
+
+
+class WorkerDied(WorkerFailed):
+    """The cause of the other workers' errors, and not their effect."""
+
+
 class Interrupted(KeyboardInterrupt):
     """The run was asked to stop, and has saved what it had finished."""
 

@@ -74,24 +74,37 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     top_p: float = 1.0
     top_k: int = 0
+    group: int = 0
+    """Requests with the same number share their beginning, and go to the same cache."""
 
 
 @dataclass(frozen=True)
 class Completion:
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]
+    """A server gives none under top-p or top-k."""
     versions: tuple[int, ...]
     finish_reason: FinishReason
 
 
-class Sampler(Protocol):
+class Generator(Protocol):
+    """The part of a sampler that episodes use."""
+
     async def generate(self, request: Request) -> Completion: ...
 
+
+class Sampler(Generator, Protocol):
     def publish(self, version: int) -> None:
         """Take the learner's weights, and forget all that was computed with older ones."""
 
     def release(self) -> None:
-        """Give back memory that the learner is about to need."""
+        """Forget what is cached."""
+
+    def sleep(self) -> None:
+        """Give back memory that the learner is about to need. Any later call wakes it."""
+
+    def witnesses(self) -> list[Turn]:
+        """Short replies from the newest weights, for the guard, if batches come from older ones."""
 
 
 @dataclass(frozen=True)
@@ -146,8 +159,8 @@ class Learner(Protocol):
     def step(self, lr: float) -> dict[str, float]:
         """Clip and apply that gradient, unless it is not finite; give metrics."""
 
-    def save_weights(self, folder: Path, *, merge: bool = False) -> None:
-        """Write a folder that transformers loads; with LoRA and no `merge`, one for peft."""
+    def save_weights(self, folder: Path) -> None:
+        """Write a folder that transformers loads; with LoRA, one for peft."""
 
     def save_optimizer(self, folder: Path) -> None: ...
 

@@ -100,6 +100,18 @@ class Turn:
         return ancestors[::-1]
 
 
+def logprob_gaps(
+    turns: Sequence[Turn], scores: Sequence[Sequence[float]], version: int
+) -> list[float]:
+    """How far the sampler was from these scores, on the ids that weights of `version` sampled."""
+    return [
+        abs(ours - theirs)
+        for turn, values in zip(turns, scores, strict=True)
+        for ours, theirs, sampled_by in zip(values, turn.logprobs, turn.versions, strict=True)
+        if sampled_by == version
+    ]
+
+
 @dataclass(frozen=True)
 class Reward:
     """A score to learn from and, apart from it, whether the episode counts as right."""

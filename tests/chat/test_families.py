@@ -15,9 +15,9 @@ import callgrove as cg
 from callgrove.chat.messages import assistant_message
 from callgrove.chat.template import ChatTemplate
 from callgrove.data.splits import read_tasks
+from callgrove.models.loading import load_chat
 from callgrove.protocols import Completion
 from callgrove.rollouts.context import EpisodeContext, Policy
-from callgrove.run.engine import load_chat
 
 TYPES = {"city": "string", "days": "integer", "hot": "boolean", "tags": "array", "box": "object"}
 TOOLS = [support.tool("weather", "Forecast.", **TYPES), support.tool("maps.route", "Go.", **TYPES)]

@@ -110,6 +110,9 @@ def test_each_recipe_trains_a_tiny_model(recipe, tiny, tmp_path):
         assert "Add data.train=FILE" in callgrove("train", recipe).stderr
     (template := tmp_path / "chat.jinja").write_text("{{ enable_thinking }}" + support.CHATML)
     small = ["steps=1", "tasks_per_step=1", "sampling.max_tokens=2", f"chat.template={template}"]
+    small += ["device=cpu", "staleness=0", "sampler.engine=builtin", "sampler.gpus=0"]
+    small += [f"mesh.{axis}=1" for axis in ("shard", "tensor", "expert")]
+    small += ["sampler.tensor=1", "cluster.nodes=1", "cluster.gpus_per_node=null"]
     document("train", recipe, f"model={tiny}", f"out={tmp_path / 'run'}", *data, *small)
     assert support.training_lines(tmp_path / "run")[0]["episodes/scored"] == 8
     template.unlink()  # The run holds its text.

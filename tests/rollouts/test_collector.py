@@ -13,6 +13,7 @@ from callgrove.protocols import Completion
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
 from callgrove.rollouts.context import Policy
+from callgrove.rollouts.player import Player
 
 TEMPLATE = ChatTemplate(support.tokenizer())
 # Letter by letter, which is not how the tokenizer would split this text.
@@ -34,7 +35,9 @@ def collect(rollout=single_turn, reward=lambda t, e: 1.0, *, sampler=None, batch
     config = cg.Config(group_size=2, **settings)
     with Background(config.limits.rollout_seconds) as background:
         policy = Policy(sampler or Scripted(), TEMPLATE, 2048)
-        return Collector(policy, reward, config, background).collect(rollout, TASKS, batch=batch)
+        return Collector(Player(policy, reward, config), config, background).collect(
+            rollout, TASKS, batch=batch
+        )
 
 
 async def two_turns(task, ctx):

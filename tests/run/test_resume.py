@@ -74,7 +74,9 @@ def test_a_signal_in_the_middle_of_a_step_saves_and_stops(settings, tmp_path, nu
     with pytest.raises(KeyboardInterrupt, match="--resume"):
         cg.train(**settings, on_step=steps.append)
     assert json.loads((settings["out"] / "run.json").read_text())["status"] == "interrupted"
-    assert (settings["out"] / f"checkpoints/step-{len(steps):06d}/optimizer.pt").exists()
+    assert (
+        settings["out"] / f"checkpoints/step-{len(steps):06d}/optimizer-00-00000.safetensors"
+    ).exists()
     assert signal.getsignal(signal.SIGINT) is handler_before
     resumed = cg.train(**settings, resume=True)
     assert_same_run(cg.train(**settings | {"out": tmp_path / "whole"}).out, resumed.out)
@@ -121,8 +123,10 @@ def test_a_checkpoint_that_fails_half_way_is_not_there(settings, monkeypatch):
 
 def test_a_truncated_checkpoint_is_named(settings):
     out = cg.train(**settings).out
-    (out / "checkpoints/step-000003/optimizer.pt").write_bytes(b"PK")
-    with pytest.raises(cg.InputError, match=r"optimizer\.pt is missing or cut short"):
+    (out / "checkpoints/step-000003/optimizer-00-00000.safetensors").write_bytes(b"PK")
+    with pytest.raises(
+        cg.InputError, match=r"optimizer-00-00000\.safetensors is missing or cut short"
+    ):
         cg.train(out=out, steps=4, resume=True)
 
 
@@ -149,7 +153,10 @@ def test_resuming_takes_more_steps_but_not_other_settings_or_data(settings):
 def test_old_checkpoints_are_pruned_to_weights_and_then_removed(settings):
     keep = {"every": 1, "keep": 2, "keep_weights": 1}
     out = cg.train(**settings | {"steps": 5}, checkpoint=keep).out
-    found = {p.name: (p / "optimizer.pt").exists() for p in (out / "checkpoints").iterdir()}
+    found = {
+        p.name: (p / "optimizer-00-00000.safetensors").exists()
+        for p in (out / "checkpoints").iterdir()
+    }
     assert found == {"step-000003": False, "step-000004": True, "step-000005": True}
     assert cg.train(**settings | {"model": f"{out}@3", "out": out.with_name("next")}).steps == 3
     with pytest.raises(cg.InputError, match=r"no checkpoint '1'. It has: .*@3"):

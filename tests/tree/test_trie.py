@@ -24,6 +24,6 @@ def test_attention_work_follows_the_tree_and_not_the_square_of_the_pack():
     def pairs(branches):
         sequences = [np.array([0] * 100 + [branch + 1] * 64) for branch in range(branches)]
         layout = tree_layout(build_tree(sequences), torch.device("cpu"))
-        return sum(block.on_path_QK.numel() for block in layout.blocks)
+        return sum(block.on_path_QK.numel() for block in layout.blocks())
 
     assert pairs(200) < 11 * pairs(20)

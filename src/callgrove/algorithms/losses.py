@@ -59,7 +59,9 @@ def clipped(
     loss_BT = loss_BT.where(advantage_BT >= 0, loss_BT.minimum(-dual_clip * advantage_BT))
     metrics = {"clip_share": loss_BT != plain_BT}
     # 1 when the sampler ran these very weights; otherwise it corrects for the difference.
-    loss_BT = loss_BT * (inputs.old_logprobs - inputs.sampler_logprobs).exp().clamp(max=2)
+    weight_BT = (inputs.old_logprobs - inputs.sampler_logprobs).clamp(-20, 20).exp()
+    metrics |= {"importance/mean": weight_BT, "importance/capped": weight_BT > 2}
+    loss_BT = loss_BT * weight_BT.clamp(max=2)
     if kl > 0:
         metrics["kl"] = k3(inputs)
         loss_BT = loss_BT + kl * metrics["kl"]

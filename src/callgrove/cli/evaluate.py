@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from callgrove.cli.common import AsJson, Overrides, command
-from callgrove.config import Config
+from callgrove.config import SCALE_KEYS, Config
 from callgrove.data.sources import describe_source, entries
 from callgrove.errors import InputError
 from callgrove.records import Task
 from callgrove.run.checkpoints import find_run
+from callgrove.run.engine import Engine
 from callgrove.run.evaluation import evaluation_of, run_held_out
 from callgrove.run.folder import RunFolder
 from callgrove.run.report import describe_evaluation, describe_model, printable, say
@@ -33,11 +34,9 @@ def evaluate(
         # RUN/model is the path that training prints, and means the run.
         found = find_run(model.rstrip("/").removesuffix("/model"))
         config, tasks = _for_run(model, found[0], given) if found else _for_model(model, given)
-        functions = load_functions(config, ("rollout", "reward", "parser"))
+        functions = load_functions(config, ("rollout", "reward", "parser", "load_model"))
         source = config.data.eval or config.data.train or "the built-in task"
         say(f"Held-out tasks of {describe_source(source)}")
-
-        from callgrove.run.engine import Engine  # Imports torch, so bad input is refused first.
 
         engine = Engine(config, functions, trainable=False)
         try:
@@ -58,7 +57,9 @@ def _for_model(model: str, given: Mapping[str, Any]) -> tuple[Config, Sequence[T
 def _for_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> tuple[Config, Sequence[Task]]:
     # A loop of the user's own may have passed a rollout that the config does not name.
     used = run.info()["functions"]["rollout"][-1]["name"]
-    stored = Config(**run.settings()).updated({"rollout": used, "model": model})
+    # The hardware that it was trained on may not be here.
+    settings = {key: value for key, value in run.settings().items() if key not in SCALE_KEYS}
+    stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
     config = resolve(stored.updated(given))
     if given.get("data", {}).get("eval"):
         # The training file, if it is still there, serves to warn of overlap.

@@ -1,159 +1,160 @@
-"""The learner for one device."""
+"""The learner. On a mesh every rank is given the same calls, and works on its own share."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from callgrove.config import Optim
-from callgrove.learning.objective import Objective
-from callgrove.learning.packing import pack, size
-from callgrove.learning.scoring import Scores, input_ids, join, score_turns
-from callgrove.models.loading import save_model
+from callgrove.learning import gradients, optimizers
+from callgrove.learning.balancing import shares
+from callgrove.learning.objective import Objective, Tally
+from callgrove.learning.packing import cut, pack, size
+from callgrove.learning.passes import Pass, run_passes
+from callgrove.learning.scoring import Scores, by_turn, input_ids, join
 from callgrove.models.model import Model
+from callgrove.models.saving import save_model
 from callgrove.protocols import Loss, Needs
 from callgrove.records import Example, Turn
 
 
 class TorchLearner:
     def __init__(
-        self, model: Model, optim: Optim, micro_batch_tokens: int, load_initial: Callable[[], Model]
+        self,
+        model: Model,
+        optim: Optim,
+        micro_batch_tokens: int,
+        load_initial: Callable[[], Model],
+        own_optimizer: Callable[..., Any] | None = None,
     ) -> None:
         self.version = 0
         self._model = model
         self._budget = micro_batch_tokens
         self._max_grad_norm = optim.max_grad_norm or math.inf
         self._load_initial = cache(load_initial)
-        self._parameters = [p for p in model.network.parameters() if p.requires_grad]
-        self._optimizer = torch.optim.AdamW(
-            self._parameters, betas=optim.betas, weight_decay=optim.weight_decay, fused=True
-        )
+        self._optimizer = optimizers.make_optimizer(model, optim, own_optimizer)
         self._loss_is_finite = True
 
-    @torch.no_grad()
     def score(self, turns: Sequence[Turn], *, reference: bool = False) -> list[tuple[float, ...]]:
-        found: dict[int, tuple[float, ...]] = {}
         with self._reference() if reference else nullcontext(self._model) as model:
-            for batch in self._pack([[turn] for turn in turns]):
-                members = [turns[index] for index in batch]
-                found.update(
-                    zip(batch, _by_turn(score_turns(model, members), members), strict=True)
-                )
-        return [found[index] for index in range(len(turns))]
+            return score(model, turns, self._budget)
 
     def accumulate(self, examples: Sequence[Example], loss: Loss, needs: Needs) -> dict[str, float]:
-        self._optimizer.zero_grad()
-        objective = Objective(loss, examples, needs.entropy_gradient)
+        model = self._model
+        model.network.zero_grad()
+        objective = Objective(loss, examples, needs.entropy_gradient, self.version)
         active = [e for e in examples if needs.zero_advantages or any(e.advantages)]
-        gaps: list[float] = []
-        computed = 0
-        for batch in self._pack([example.turns for example in active]):
-            members = [active[index] for index in batch]
-            scores = self._backward(members, objective, needs)
-            turns = _turns(members)
-            gaps += self._gaps(turns, _by_turn(scores, turns))
-            computed += scores.computed
-        if examples and not active:  # The guard on the sampler runs even with nothing to learn.
-            turns = list(examples[0].turns)
-            gaps = self._gaps(turns, self.score(turns))
-            computed = self._size(turns)
+        batches = [
+            _MicroBatch([active[index] for index in batch], model, self._budget, objective)
+            for batch in _own_batches(model, [example.turns for example in active], self._budget)
+        ]
+        run = partial(run_passes, model, entropy_gradient=needs.entropy_gradient)
+        run([one for batch in batches for one in batch.first_passes()], training=False)
+        run([one for batch in batches for one in batch.training_passes()], training=True)
+        gradients.add_up(model)
 
-        metrics = objective.metrics()
-        self._loss_is_finite = math.isfinite(metrics["loss"])
-        metrics["tokens/flat"] = sum(len(input_ids(turn)) for turn in _turns(examples))
-        metrics["tokens/computed"] = computed
-        if gaps:
-            metrics |= {"logprob_gap/mean": sum(gaps) / len(gaps), "logprob_gap/max": max(gaps)}
-        return metrics
+        tally = objective.tally
+        tally = Tally.of(model.ranks.gather_shares(tally)) if model.ranks else tally
+        if examples and not active:  # The guard on the sampler runs even with nothing to learn.
+            turns = examples[0].turns
+            tally.compare(turns, self.score(turns), self.version)
+            tally.computed = size(list(map(input_ids, turns)), on_tree=model.on_tree)
+        self._loss_is_finite = math.isfinite(tally.loss)
+        flat = sum(len(input_ids(turn)) for example in examples for turn in example.turns)
+        return {**tally.metrics(), "tokens/flat": flat}
 
     def step(self, lr: float) -> dict[str, float]:
-        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm))
+        norm = gradients.clip(self._model, self._max_grad_norm)
         finite = self._loss_is_finite and math.isfinite(norm)
         # With no gradient Adam would still drift on its momentum, and only when nothing is skipped.
         if finite and norm > 0:
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr
+            optimizers.set_rate(self._optimizer, lr)
             self._optimizer.step()
             self.version += 1
-        self._optimizer.zero_grad()
+        self._model.network.zero_grad()
         return {"grad_norm": norm, "lr": lr, "updates/not_finite": float(not finite)}
 
-    def save_weights(self, folder: Path, *, merge: bool = False) -> None:
-        save_model(self._model, folder, merge=merge)
+    def save_weights(self, folder: Path) -> None:
+        save_model(self._model, folder)
 
     def save_optimizer(self, folder: Path) -> None:
-        state = {"version": self.version, "optimizer": self._optimizer.state_dict()}
-        torch.save(state, folder / "optimizer.pt")
+        optimizers.save_state(self._optimizer, self._model, folder, self.version)
 
     def load_optimizer(self, folder: Path) -> None:
-        state = torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True)
-        self._optimizer.load_state_dict(state["optimizer"])
-        self.version = state["version"]
-
-    def _backward(self, examples: list[Example], objective: Objective, needs: Needs) -> Scores:
-        turns = _turns(examples)
-        pieces = [turns]
-        if len(turns) > len(examples) and self._size(turns) > self._budget:
-            pieces = [turns[start:stop] for start, stop in self._cuts(turns)]
-        forward = partial(score_turns, self._model, entropy_gradient=needs.entropy_gradient)
-        if len(pieces) == 1:
-            scores = forward(turns)
-            _backpropagate(scores, objective.gradient(examples, scores))
-            return scores
-
-        # Too large for one pass: score it all, then carry the gradient back piece by piece.
-        with torch.no_grad():
-            scores = join([forward(piece) for piece in pieces])
-        gradients, start = objective.gradient(examples, scores), 0
-        for piece in pieces:
-            stop = start + sum(len(turn.sampled_ids) for turn in piece)
-            _backpropagate(forward(piece), [g if g is None else g[start:stop] for g in gradients])
-            start = stop
-        return replace(scores, computed=2 * scores.computed)
-
-    def _cuts(self, turns: Sequence[Turn]) -> list[tuple[int, int]]:
-        """Runs of turns that fit the budget, or that add nothing to their longest turn."""
-        starts = [0]
-        for stop in range(2, len(turns) + 1):
-            run = turns[starts[-1] : stop]
-            if self._size(run) > max(self._budget, *(len(input_ids(turn)) for turn in run)):
-                starts.append(stop - 1)
-        return list(zip(starts, [*starts[1:], len(turns)], strict=True))
-
-    def _gaps(self, turns: Sequence[Turn], scores: Sequence[Sequence[float]]) -> list[float]:
-        """How far the sampler was from the learner, on ids sampled from the current weights."""
-        return [
-            abs(ours - theirs)
-            for turn, values in zip(turns, scores, strict=True)
-            for ours, theirs, version in zip(values, turn.logprobs, turn.versions, strict=True)
-            if version == self.version
-        ]
+        self.version = optimizers.load_state(self._optimizer, self._model, folder)
 
     def _reference(self) -> AbstractContextManager[Model]:
         if self._model.adapter is not None:
             return self._model.without_adapter()
         return nullcontext(self._load_initial())
 
-    def _pack(self, units: Sequence[Sequence[Turn]]) -> list[list[int]]:
-        return pack(units, self._budget, on_tree=self._model.on_tree)
 
-    def _size(self, turns: Sequence[Turn]) -> int:
-        return size([input_ids(turn) for turn in turns], on_tree=self._model.on_tree)
+def score(model: Model, turns: Sequence[Turn], budget: int) -> list[tuple[float, ...]]:
+    """The log-probability of each sampled id, on every rank."""
+    found: dict[int, tuple[float, ...]] = {}
+
+    def keep(batch: list[int], scores: Scores) -> None:
+        found.update(zip(batch, by_turn(scores, [turns[i] for i in batch]), strict=True))
+
+    batches = _own_batches(model, [[turn] for turn in turns], budget)
+    passes = [Pass([turns[index] for index in batch], partial(keep, batch)) for batch in batches]
+    run_passes(model, passes, training=False)
+    for share in model.ranks.gather_shares(found) if model.ranks else ():
+        found |= share
+    return [found[index] for index in range(len(turns))]
 
 
-def _backpropagate(scores: Scores, gradients: Sequence[torch.Tensor | None]) -> None:
-    pairs = zip((scores.logprobs_E, scores.entropy_E), gradients, strict=True)
-    torch.autograd.backward([(value * grad).sum() for value, grad in pairs if grad is not None])
+def _own_batches(model: Model, units: Sequence[Sequence[Turn]], budget: int) -> list[list[int]]:
+    """This rank's micro-batches, as indices of `units`."""
+    own: Sequence[int] = range(len(units))
+    if ranks := model.ranks:
+        own = shares(units, ranks.shape.data_size, on_tree=model.on_tree)[ranks.data_rank]
+    batches = pack([units[i] for i in own], _budget_for(model, budget), on_tree=model.on_tree)
+    return [[own[place] for place in batch] for batch in batches]
 
 
-def _turns(examples: Sequence[Example]) -> list[Turn]:
-    return [turn for example in examples for turn in example.turns]
+def _budget_for(model: Model, budget: int) -> int:
+    if model.ranks is None:
+        return budget
+    # The flat path calls the model for each turn, and ranks must count their calls alike.
+    return budget * model.ranks.shape.context if model.on_tree else 0
 
 
-def _by_turn(scores: Scores, turns: Sequence[Turn]) -> list[tuple[float, ...]]:
-    parts = scores.logprobs_E.detach().cpu().split([len(turn.sampled_ids) for turn in turns])
-    return [tuple(part.tolist()) for part in parts]
+class _MicroBatch:
+    """Whole examples. If too large for one pass, it is scored and then backpropagated in parts."""
+
+    def __init__(
+        self, examples: list[Example], model: Model, budget: int, objective: Objective
+    ) -> None:
+        self._examples, self._objective = examples, objective
+        turns = [turn for example in examples for turn in example.turns]
+        self._pieces = [turns]
+        if len(turns) > len(examples):
+            self._pieces = cut(turns, _budget_for(model, budget), on_tree=model.on_tree)
+        self._scored: list[Scores] = []
+        self._gradients: list[Tensor | None] = []
+
+    def first_passes(self) -> list[Pass]:
+        needed = self._pieces if len(self._pieces) > 1 else []
+        return [Pass(piece, self._scored.append) for piece in needed]
+
+    def training_passes(self) -> list[Pass]:
+        passes, start = [], 0
+        for piece in self._pieces:
+            passes.append(Pass(piece, partial(self._target, start)))
+            start += sum(len(turn.sampled_ids) for turn in piece)
+        return passes
+
+    def _target(self, start: int, scores: Scores) -> Tensor:
+        """A number whose gradient through this piece is the loss's."""
+        if start == 0:
+            whole = join(self._scored or [scores])
+            self._gradients = self._objective.gradient(self._examples, whole)
+        self._objective.tally.computed += scores.computed * (2 if self._scored else 1)
+        pairs = zip((scores.logprobs_E, scores.entropy_E), self._gradients, strict=True)
+        terms = [(v * g[start : start + len(v)]).sum() for v, g in pairs if g is not None]
+        return sum(terms[1:], terms[0])

@@ -1,7 +1,7 @@
 """Show a loss its inputs, and normalise what it gives over the whole step."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,24 +9,66 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from callgrove.errors import InputError, describe
-from callgrove.learning.scoring import Scores
+from callgrove.learning.scoring import Scores, by_turn
 from callgrove.protocols import Loss, LossInputs
-from callgrove.records import Example
+from callgrove.records import Example, Turn, logprob_gaps
+
+
+@dataclass
+class Tally:
+    """What the micro-batches of one optimiser step add up to."""
+
+    loss: float = 0.0
+    computed: int = 0
+    sums: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    largest_gap: float | None = None
+
+    @classmethod
+    def of(cls, parts: Sequence["Tally"]) -> "Tally":
+        gaps = [part.largest_gap for part in parts if part.largest_gap is not None]
+        total = cls(sum(p.loss for p in parts), sum(p.computed for p in parts))
+        total.largest_gap = max(gaps, default=None)
+        for part in parts:
+            for name in part.sums:
+                total.add(name, part.sums[name], part.counts[name])
+        return total
+
+    def add(self, name: str, total: float, count: int) -> None:
+        self.sums[name] = self.sums.get(name, 0.0) + total
+        self.counts[name] = self.counts.get(name, 0) + count
+
+    def compare(
+        self, turns: Sequence[Turn], scores: Sequence[Sequence[float]], version: int
+    ) -> None:
+        """Note how far the sampler was from the learner, on ids sampled from its weights."""
+        if gaps := logprob_gaps(turns, scores, version):
+            self.add("logprob_gap/mean", sum(gaps), len(gaps))
+            self.largest_gap = max(self.largest_gap or 0.0, *gaps)
+
+    def metrics(self) -> dict[str, float]:
+        """The loss, and the mean of each metric over what was computed."""
+        metrics = {name: total / self.counts[name] for name, total in self.sums.items()}
+        if self.largest_gap is not None:
+            metrics["logprob_gap/max"] = self.largest_gap
+        return {**metrics, "loss": self.loss, "tokens/computed": self.computed}
 
 
 class Objective:
     """The loss of one optimiser step, summed over its micro-batches."""
 
-    def __init__(self, loss: Loss, examples: Sequence[Example], entropy_gradient: bool) -> None:
-        self._loss, self._entropy_gradient = loss, entropy_gradient
+    def __init__(
+        self, loss: Loss, examples: Sequence[Example], entropy_gradient: bool, version: int
+    ) -> None:
+        self.tally = Tally()
+        self._loss, self._entropy_gradient, self._version = loss, entropy_gradient, version
         # By the number of dimensions that a value has: per example, or per token.
         self._counts = {1: len(examples), 2: sum(example.tokens for example in examples)}
-        self._total = 0.0
-        self._sums: dict[str, float] = defaultdict(float)
-        self._seen: dict[str, int] = defaultdict(int)
 
     def gradient(self, examples: Sequence[Example], scores: Scores) -> list[Tensor | None]:
         """Add these examples' share of the loss; give its gradient by logprobs and by entropy."""
+        turns = [turn for example in examples for turn in example.turns]
+        self.tally.compare(turns, by_turn(scores, turns), self._version)
         leaves = [
             scores.logprobs_E.detach().requires_grad_(),
             scores.entropy_E.detach().requires_grad_(self._entropy_gradient),
@@ -53,17 +95,11 @@ class Objective:
                 "The loss has no gradient, so nothing would be learned. "
                 "Compute it from inputs.logprobs."
             )
-        self._total += share.item()
+        self.tally.loss += share.item()
         for name, metric in {"entropy": inputs.entropy, **metrics}.items():
             real = _real(f"The loss's metric {name!r}", metric, inputs.mask)
-            self._sums[name] += real.detach().float().sum().item()
-            self._seen[name] += len(real)
+            self.tally.add(name, real.detach().float().sum().item(), len(real))
         return share
-
-    def metrics(self) -> dict[str, float]:
-        """The loss, and the mean of each metric over what was computed."""
-        means = {name: total / self._seen[name] for name, total in self._sums.items()}
-        return {**means, "loss": self._total}
 
 
 def _real(subject: str, values: object, mask_BT: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Cut a batch into micro-batches under a token budget."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from callgrove.learning.scoring import input_ids
 from callgrove.records import Turn
@@ -32,3 +33,16 @@ def pack(units: Sequence[Sequence[Turn]], budget: int, *, on_tree: bool) -> list
 def size(sequences: Sequence[Ids], *, on_tree: bool) -> int:
     """How many tokens the model computes for these sequences."""
     return len(build_tree(sequences).tokens) if on_tree else sum(map(len, sequences))
+
+
+def cut(turns: list[Turn], budget: int, *, on_tree: bool) -> list[list[Turn]]:
+    """Runs of turns that fit the budget, or that add nothing to their longest turn."""
+    sequences = [input_ids(turn) for turn in turns]
+    if size(sequences, on_tree=on_tree) <= budget:
+        return [turns]
+    starts = [0]
+    for stop in range(2, len(turns) + 1):
+        run = sequences[starts[-1] : stop]
+        if size(run, on_tree=on_tree) > max(budget, *map(len, run)):
+            starts.append(stop - 1)
+    return [turns[start:stop] for start, stop in pairwise([*starts, len(turns)])]

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from callgrove.models.model import Model
 from callgrove.records import Turn
 from callgrove.tree.attention import tree_layout
-from callgrove.tree.trie import Ids, build_tree
+from callgrove.tree.trie import Ids, build_tree, padded
 
 LOGITS_PER_CHUNK = 2**23
 
@@ -44,6 +44,11 @@ def join(parts: Sequence[Scores]) -> Scores:
     )
 
 
+def by_turn(scores: Scores, turns: Sequence[Turn]) -> list[tuple[float, ...]]:
+    parts = scores.logprobs_E.detach().cpu().split([len(turn.sampled_ids) for turn in turns])
+    return [tuple(part.tolist()) for part in parts]
+
+
 def _score_flat(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> Scores:
     parts = []
     for turn in turns:
@@ -55,15 +60,69 @@ def _score_flat(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> 
     return join(parts)
 
 
-def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> Scores:
-    tree = build_tree([input_ids(turn) for turn in turns])
-    hidden_ND = model.tree_hidden(tree.tokens, tree.positions, tree_layout(tree, model.device))
+class TreeRow:
+    """Some turns as a tree. Context-parallel ranks each compute one run of its nodes."""
 
-    # An entry is (parent node, target id). Entries with one node and temperature share logits.
+    def __init__(self, model: Model, turns: Sequence[Turn]) -> None:
+        self._model = model
+        self.tree = build_tree([input_ids(turn) for turn in turns])
+        self.peers = model.ranks.context if model.ranks and model.ranks.shape.context > 1 else None
+        place, count = (self.peers.get_local_rank(), self.peers.size()) if self.peers else (0, 1)
+        length = -(-len(self.tree.tokens) // count)
+        self._padded = padded(self.tree, length * count)
+        self.nodes = range(place * length, (place + 1) * length)
+
+    def hidden(self) -> Tensor:
+        tree, own = self._padded, slice(self.nodes.start, self.nodes.stop)
+        layout = tree_layout(tree, self._model.device, self.nodes)
+        layout.store = self._everyones if self.peers else None
+        return self._model.tree_hidden(tree.tokens[own], tree.positions[own], layout)
+
+    def _everyones(self, layer: int, key_NHD: Tensor, value_NHD: Tensor) -> tuple[Tensor, Tensor]:
+        from torch.distributed.tensor import DTensor, Partial, Shard
+
+        def gathered(own: Tensor) -> Tensor:
+            sharded = DTensor.from_local(own.contiguous(), self.peers, [Shard(0)])
+            return sharded.full_tensor(grad_placements=[Partial()])
+
+        return gathered(key_NHD.to(value_NHD.dtype)), gathered(value_NHD)
+
+
+def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> Scores:
+    row = TreeRow(model, turns)
+    # An entry is (parent node, target id).
     counts = [len(turn.sampled_ids) for turn in turns]
-    nodes_E = np.concatenate([path[-n:] for path, n in zip(tree.paths, counts, strict=True)])
+    nodes_E = np.concatenate([path[-n:] for path, n in zip(row.tree.paths, counts, strict=True)])
     temperatures_E = np.repeat([turn.temperature for turn in turns], counts)
     targets_E = np.array([token for turn in turns for token in turn.sampled_ids], np.int64)
+    own_E = (nodes_E >= row.nodes.start) & (nodes_E < row.nodes.stop)
+    # Other ranks' entries all take this rank's first row, and are then left out.
+    entries = np.where(own_E, nodes_E - row.nodes.start, 0), temperatures_E, targets_E
+    values = model.with_root_weights(
+        lambda: _score_entries(model, row.hidden(), *entries, entropy_gradient)
+    )
+    if row.peers:
+        logprobs_E, entropy_E = (_from_all(v.where(model.tensor(own_E), 0), row) for v in values)
+        values = logprobs_E, entropy_E
+    return Scores(*values, len(row.tree.tokens))
+
+
+def _from_all(own_E: Tensor, row: TreeRow) -> Tensor:
+    """Every rank's entries, with a gradient through this one's alone."""
+    total_E = own_E.detach().clone()
+    torch.distributed.all_reduce(total_E, group=row.peers and row.peers.get_group())
+    return own_E + (total_E - own_E.detach())
+
+
+def _score_entries(
+    model: Model,
+    hidden_ND: Tensor,
+    nodes_E: Ids,
+    temperatures_E: np.ndarray,
+    targets_E: Ids,
+    entropy_gradient: bool,
+) -> tuple[Tensor, Tensor]:
+    # Entries with one node and temperature share logits.
     _, first_R, rows_E = np.unique(
         np.stack([nodes_E, temperatures_E]), axis=1, return_index=True, return_inverse=True
     )
@@ -88,7 +147,7 @@ def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> 
         )
     restore_E = model.tensor(np.argsort(np.concatenate(order)))
     logprobs_E, entropy_E = (torch.cat(values)[restore_E] for values in zip(*results, strict=True))
-    return Scores(logprobs_E, entropy_E, len(tree.tokens))
+    return logprobs_E, entropy_E
 
 
 def _pick(

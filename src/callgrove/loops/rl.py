@@ -1,12 +1,15 @@
 """Reinforcement learning: sample, give credit, update."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
+from callgrove.errors import WorkerFailed
 from callgrove.run.resolving import ConfigSource
 from callgrove.run.run import Result, Run
 
 LOOP = "rl"
+_log = logging.getLogger(__name__)
 
 
 def train(
@@ -17,7 +20,16 @@ def train(
     **settings: Any,
 ) -> Result:
     """Train a model. `config` is a `Config`, a dict or a file, and `settings` override it."""
-    with Run(config, resume=resume, on_step=on_step, loop=LOOP, **settings) as run:
-        for groups in run.rollouts():
-            run.update(run.advantages(groups))
-    return run.result
+    restarts = 0
+    while True:
+        run = Run(config, resume=resume, on_step=on_step, loop=LOOP, **settings)
+        try:
+            with run:
+                for groups in run.rollouts():
+                    run.update(run.advantages(groups))
+            return run.result
+        except WorkerFailed as error:
+            if (restarts := restarts + 1) > run.config.cluster.restarts:
+                raise
+            _log.warning("%s\nRestart %d, from the last checkpoint.", error, restarts)
+            resume, settings = True, settings | {"out": run.config.out}

@@ -1,25 +1,32 @@
-"""Load tokenizers and weights, add LoRA, and write the result back."""
+"""Load tokenizers and weights, whole or in shards."""
 
-import copy
 import json
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
 
-from callgrove.config import Config
-from callgrove.errors import InputError, suggest
+from callgrove.chat.customising import customise
+from callgrove.chat.parsing import auto
+from callgrove.chat.template import ChatTemplate
+from callgrove.config import FUNCTION_KEYS, MODEL_FUNCTION_KEYS, Config
+from callgrove.errors import InputError, describe
 from callgrove.models.devices import pick_device, pick_dtype
-from callgrove.models.fingerprint import fingerprint
-from callgrove.models.memory import check_fits
+from callgrove.models.fingerprint import BASE_FINGERPRINT, fingerprint
+from callgrove.models.lora import add_lora
+from callgrove.models.memory import check_fits, count_parameters
 from callgrove.models.model import Model, auto_class
 from callgrove.models.probe import switch_to_tree
+from callgrove.models.ranks import Ranks
 from callgrove.models.recompute import recompute_activations
+from callgrove.protocols import Parser
 
-_BASE_FINGERPRINT = "base_fingerprint.txt"
+_NOT_SENT = ("data", *FUNCTION_KEYS)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -62,39 +69,97 @@ def load_end_ids(name: str) -> list[int]:
     return ids
 
 
-def load_model(config: Config, *, trainable: bool, checkpoint: Path | None = None) -> Model:
+def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int | None]:
+    """A model's chat template and context length, without its weights."""
+    architecture = load_architecture(config.model).get_text_config()
+    customise(tokenizer := load_tokenizer(config.model), config.chat)
+    template = ChatTemplate(tokenizer, load_end_ids(config.model), parser)
+    return template, getattr(architecture, "max_position_embeddings", None)
+
+
+def completed(config: Config, *, fast_bf16: bool) -> Config:
+    """The config with the values that depend on the model and the device filled in."""
+    # Larger models need smaller steps: 3e-5 at 135M parameters, down to the usual 1e-6.
+    lr = min(max(4000 / max(1, count_parameters(load_architecture(config.model))), 1e-6), 1e-4)
+    lr = float(f"{lr * (10 if config.lora.rank else 1):.0e}")
+    precision = "bf16" if fast_bf16 else "fp32"
+    return config.updated(
+        {
+            "precision": precision if config.precision == "auto" else config.precision,
+            "optim": {"lr": config.optim.lr or lr},
+            "micro_batch_tokens": config.micro_batch_tokens or (4096 if config.recompute else 1024),
+        }
+    )
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a process needs to load the run's policy."""
+
+    config: Config
+    functions: Mapping[str, Any] = field(default_factory=dict)
+    """The user's `load_model`, `parallelize` and `optimizer`, where they are given."""
+    merged: Path | None = None
+    """If `config.model` is an adapter: a folder in which it is already merged."""
+
+    @classmethod
+    def of(cls, config: Config, functions: Mapping[str, Any], merged: Path | None = None) -> Self:
+        # The functions and the tasks that a config holds need not be fit to send to a worker.
+        config = config.model_copy(update={k: Config.model_fields[k].default for k in _NOT_SENT})
+        return cls(config, {key: functions.get(key) for key in MODEL_FUNCTION_KEYS}, merged)
+
+    @property
+    def initial(self) -> str:
+        return str(self.merged or self.config.model)
+
+
+def load_model(
+    blueprint: Blueprint,
+    *,
+    trainable: bool,
+    checkpoint: Path | None = None,
+    ranks: Ranks | None = None,
+) -> Model:
     """The run's initial policy, or the one that a checkpoint of the run holds."""
-    device = pick_device(config.device)
+    config = blueprint.config
+    device = ranks.device if ranks else pick_device(config.device)
     dtype = pick_dtype(config.precision, device)
     lora = trainable and config.lora.rank > 0
-    check_fits(load_architecture(config.model), device, dtype, full=trainable and not lora)
-    source = str(checkpoint) if checkpoint and not lora else config.model
+    full = trainable and not lora
+    check_fits(load_architecture(config.model), device, dtype, full=full, ranks=ranks)
+    source = str(checkpoint) if checkpoint and not lora else blueprint.initial
     # Small updates vanish in bf16, so whatever is trained stays in fp32.
-    network = _load_network(source, torch.float32 if trainable and not lora else dtype)
-    model = Model(network, dtype, flat_reason="tree=false")
-    if lora:
-        model.adapter = _add_lora(network, config, checkpoint)
+    stored = torch.float32 if full else dtype
+    load = partial(_load_network, source, stored, blueprint.functions.get("load_model"))
+    if ranks:
+        from callgrove.models.parallel import load_in_shards
+
+        network = load_in_shards(load, ranks, dtype, blueprint.functions.get("parallelize"))
     else:
-        network.requires_grad_(trainable)
+        network = load()
+    model = Model(network, dtype, flat_reason="tree=false", ranks=ranks)
+    if lora:
+        network.name_or_path = config.model
+        model.adapter = add_lora(network, config, checkpoint, ranks)
+    elif not trainable:
+        network.requires_grad_(False)
     # Dropout stays off for good: the learner must score the distribution that was sampled.
-    network.to(device).eval()
+    (network if ranks else network.to(device)).eval()
     if config.tree:
         switch_to_tree(model)
+    if ranks and not model.on_tree and ranks.shape.pipeline * ranks.shape.context > 1:
+        raise InputError(
+            "mesh.pipeline and mesh.context need the token tree, which this model is not on "
+            f"({model.flat_reason}). Use mesh.shard."
+        )
     if trainable and config.recompute:
         recompute_activations(network)
     return model
 
 
-def save_model(model: Model, folder: Path, *, merge: bool = False) -> None:
-    """Write what was trained: the whole model, the adapter alone, or the two merged."""
-    if model.adapter is None:
-        model.network.save_pretrained(folder)
-    elif merge:
-        copy.deepcopy(model.adapter).float().merge_and_unload().save_pretrained(folder)
-    else:
-        model.adapter.save_pretrained(folder, save_embedding_layers=False)
-        if base := fingerprint(model.network.name_or_path):
-            (folder / _BASE_FINGERPRINT).write_text(base)
+def merge_adapter(name: str, folder: Path) -> None:
+    """Write an adapter, and all beneath it, as one model."""
+    _load_network(name, torch.float32).save_pretrained(folder)
 
 
 def is_adapter(name: str) -> bool:
@@ -105,7 +170,7 @@ def _base_of_adapter(name: str) -> str | None:
     if not is_adapter(name):
         return None
     settings = json.loads((Path(name) / "adapter_config.json").read_text(encoding="utf-8"))
-    base, recorded = str(settings["base_model_name_or_path"]), Path(name) / _BASE_FINGERPRINT
+    base, recorded = str(settings["base_model_name_or_path"]), Path(name) / BASE_FINGERPRINT
     if recorded.exists() and recorded.read_text() != fingerprint(base):
         raise InputError(
             f"The adapter {name} was trained on {base}, which has since changed or gone. Put those "
@@ -114,17 +179,22 @@ def _base_of_adapter(name: str) -> str | None:
     return base
 
 
-def _load_network(name: str, dtype: torch.dtype) -> Any:
+def _load_network(
+    name: str, dtype: torch.dtype, own: Callable[..., Any] | None = None, **options: Any
+) -> Any:
     if base := _base_of_adapter(name):
         from peft import PeftModel
 
         # Merged, so that the reference is this policy and not the base beneath it.
-        adapted = PeftModel.from_pretrained(_load_network(base, torch.float32), name)
-        network = adapted.merge_and_unload().to(dtype)
+        adapted = PeftModel.from_pretrained(_load_network(base, torch.float32, own), name)
+        network = adapted.merge_and_unload().to(dtype).requires_grad_()
         network.name_or_path = name
         return network
+    if own:
+        return _load_own(own, name, dtype, options)
     loader = auto_class(load_architecture(name)).from_pretrained
-    network, report = _load(loader, name, dtype=dtype, output_loading_info=True)
+    with _quiet_report() if options else nullcontext():  # Other stages' weights are "unexpected".
+        network, report = _load(loader, name, dtype=dtype, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"The model {name!r} has no weights for {', '.join(missing[:3])}, so they would be "
@@ -133,41 +203,36 @@ def _load_network(name: str, dtype: torch.dtype) -> Any:
     return network
 
 
-def _add_lora(network: Any, config: Config, checkpoint: Path | None) -> Any:
-    from peft import LoraConfig, PeftModel, get_peft_model
-
-    if checkpoint:
-        return PeftModel.from_pretrained(network, checkpoint, is_trainable=True)
-    _check_targets(network, config.lora.targets or [])
-    settings = LoraConfig(
-        r=config.lora.rank,
-        lora_alpha=config.lora.alpha,
-        target_modules=config.lora.targets or "all-linear",
-        task_type="CAUSAL_LM",
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(config.seed)
-        try:
-            return get_peft_model(network, settings)
-        except ValueError as error:
-            raise InputError(f"lora.targets does not fit this model: {error}") from None
+def _load_own(
+    load: Callable[..., Any], name: str, dtype: torch.dtype, options: Mapping[str, Any]
+) -> Any:
+    try:
+        network = load(name, dtype=dtype, **options)
+    except Exception as error:
+        raise InputError(f"load_model raised {describe(error)}") from error
+    if not isinstance(network, transformers.PreTrainedModel) or network.dtype != dtype:
+        raise InputError(
+            f"load_model must give a transformers model in {dtype}. Pass its `**options` on to "
+            "from_pretrained."
+        )
+    return network
 
 
-def _check_targets(network: Any, targets: list[str]) -> None:
-    # The head often shares its weights with the embeddings, and merging would change both.
-    ends = (network.get_input_embeddings(), network.get_output_embeddings())
-    names = [name for name, m in network.named_modules() if m not in ends and hasattr(m, "weight")]
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            hint = suggest(target, {name.rpartition(".")[2] for name in names})
-            raise InputError(f"lora.targets: {target!r} is no layer that LoRA can adapt. {hint}")
+@contextmanager
+def _quiet_report() -> Iterator[None]:
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
 
 
 def _load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
     try:
         return loader(name, trust_remote_code=False, **options)
-    except MemoryError:
+    except (MemoryError, InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The hub client and each file format raise their own types.
         cause = str(error).strip().split("\n")[0]

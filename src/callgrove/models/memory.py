@@ -1,5 +1,6 @@
 """Refuse a model that cannot fit, before the system kills the process for trying."""
 
+import os
 from typing import Any
 
 import psutil
@@ -7,22 +8,35 @@ import torch
 
 from callgrove.errors import InputError
 from callgrove.models.model import auto_class
+from callgrove.models.ranks import Ranks
 
 
-def check_fits(architecture: Any, device: torch.device, dtype: torch.dtype, *, full: bool) -> None:
-    """Counts only what is certain: the weights and, in `full` training, gradients and AdamW."""
+def count_parameters(architecture: Any) -> int:
     try:
         with torch.device("meta"):
             network = auto_class(architecture).from_config(architecture, trust_remote_code=False)
     except ValueError:
-        return  # Not a causal language model, which loading will explain.
-    parameters = network.num_parameters()
-    needed, present = parameters * (16 if full else dtype.itemsize), _total_memory(device)
-    if needed > present:
-        fix = "Set lora.rank=16, which needs a quarter of that or less, or use" if full else "Use"
+        return 0  # Not a causal language model, which loading will explain.
+    return int(network.num_parameters())
+
+
+def check_fits(
+    architecture: Any, device: torch.device, dtype: torch.dtype, *, full: bool, ranks: Ranks | None
+) -> None:
+    """Counts only what is certain: the weights and, in `full` training, gradients and AdamW."""
+    parameters = count_parameters(architecture)
+    needed = parameters * (16 if full else dtype.itemsize)
+    if ranks:
+        device = torch.device("cpu") if ranks.shape.offload else device
+        needed = needed * ranks.shape.replicate // ranks.shape.size
+        if device.type == "cpu":  # The ranks on a machine share its memory.
+            needed *= int(os.environ.get("CALLGROVE_LOCAL_PEERS", 1))
+    if needed > (present := _total_memory(device)):
+        fix = "Set lora.rank=16, which needs a quarter of that or less, use" if full else "Use"
         raise InputError(
             f"A model of {parameters / 1e9:.1f}B parameters needs at least {needed / 1e9:.0f} GB "
-            f"for this, and the {device.type} has {present / 1e9:.0f} GB. {fix} a smaller model."
+            f"for this, and the {device.type} has {present / 1e9:.0f} GB. {fix} a smaller model, "
+            "or spread it over more devices with mesh.shard."
         )
 
 

@@ -1,16 +1,21 @@
 """A loaded language model, and the two ways to run it: on a tree, or on one flat sequence."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor
 
+from callgrove.models.ranks import Ranks
 from callgrove.tree.attention import Layout
 from callgrove.tree.trie import Ids
+
+T = TypeVar("T")
 
 
 def auto_class(architecture: Any) -> Any:
@@ -32,6 +37,8 @@ class Model:
     """peft's wrapper around `network`, when LoRA is on."""
     flat_reason: str | None = "the tree has not been switched on"
     """Why the model runs flat; None when it runs on the tree."""
+    ranks: Ranks | None = None
+    """Set when the network is this rank's part of one on a mesh."""
 
     @property
     def on_tree(self) -> bool:
@@ -39,7 +46,37 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.network.device)
+        return self.ranks.device if self.ranks else torch.device(self.network.device)
+
+    @property
+    def facts(self) -> dict[str, str | None]:
+        return {
+            "device": self.device.type,
+            "precision": "fp32" if self.dtype == torch.float32 else "bf16",
+            "path": "tree" if self.on_tree else "flat",
+            "flat_reason": self.flat_reason,
+        }
+
+    @property
+    def sampling_dtype(self) -> torch.dtype:
+        """What a sampler keeps the trained matrices in."""
+        return self.dtype if self.adapter is None else torch.float32
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+
+    @cached_property
+    def borrowed(self) -> set[str]:
+        """The embeddings that a last stage holds for its tied head. They are the first stage's."""
+        if self.ranks is None or self.ranks.stage == 0:
+            return set()
+        return {name for name in self.network.state_dict() if ".embed_tokens." in name}
+
+    def with_root_weights(self, compute: Callable[[], T]) -> T:
+        """`tree_hidden` and `head` go around the network's forward, where FSDP gathers these."""
+        result: T = self.network.with_root_weights(compute) if self.ranks else compute()
+        return result
 
     def tree_hidden(self, tokens: Ids, positions: Ids, layout: Layout) -> Tensor:
         """The last hidden state of each node."""
@@ -81,7 +118,7 @@ class Model:
         with self.adapter.disable_adapter():
             yield self
 
-    def tensor(self, ids: Ids) -> Tensor:
+    def tensor(self, ids: NDArray[Any]) -> Tensor:
         return torch.from_numpy(ids).to(self.device)
 
     def _precision(self) -> AbstractContextManager[Any]:

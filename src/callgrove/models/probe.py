@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from callgrove.models.model import Model
+from callgrove.models.stages import held_layers
 from callgrove.tree.attention import TREE_ATTENTION, UnsupportedAttention, tree_layout
 from callgrove.tree.trie import build_tree
 
@@ -16,6 +17,9 @@ def switch_to_tree(model: Model) -> None:
     """Switch tree attention on, or leave the model as it is and set its `flat_reason`."""
     own_attention = model.network.config._attn_implementation
     model.flat_reason = _ruled_out_by(model.network) or _probe(model)
+    if model.ranks:  # Stages probe their own layers, and must agree.
+        model.flat_reason = next(filter(None, model.ranks.gather(model.flat_reason)), None)
+        model.network.reset_iter_state()  # The probe may have left a forward pass by an error.
     if not model.on_tree:
         model.network.set_attn_implementation(own_attention)
 
@@ -48,12 +52,15 @@ def _probe(model: Model) -> str | None:
     tree = build_tree(sequences)
     layout = tree_layout(tree, model.device)
     try:
-        logits = model.head(model.tree_hidden(tree.tokens, tree.positions, layout))
+        logits = model.with_root_weights(
+            lambda: model.head(model.tree_hidden(tree.tokens, tree.positions, layout))
+        )
     except UnsupportedAttention as error:
         return str(error)
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
         return f"it failed on a small tree ({error})"
-    if layout.windows != _windows(model.network.config.get_text_config()):
+    windows = _windows(model.network.config.get_text_config())
+    if layout.windows != [windows[layer] for layer in held_layers(model.network)]:
         return "its layers do not attend as its config says"
     difference = logits[model.tensor(np.concatenate(tree.paths))] - flat
     if not difference.norm() <= _TOLERANCE[model.dtype] * flat.norm():

@@ -23,15 +23,17 @@ class Background(Executor):
     """
 
     def __init__(self, stall_seconds: float) -> None:
-        self._stall_seconds = stall_seconds
+        self.stall_seconds = stall_seconds
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="rollouts", daemon=True)
         self._thread.start()
 
-    def wait(self, coroutine: Coroutine[Any, Any, T], poll: Callable[[], None]) -> T:
-        """The coroutine's result. `poll` is called meanwhile, and may raise to cancel it."""
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def wait(self, future: Future[T], poll: Callable[[], None]) -> T:
+        """The result. `poll` is called meanwhile, and may raise to cancel it."""
         future.add_done_callback(lambda _: self._work.put(lambda: None))
         alive, asked = threading.Event(), 0.0
         alive.set()
@@ -43,9 +45,9 @@ class Background(Executor):
                     alive.clear()
                     asked = time.monotonic()
                     self._loop.call_soon_threadsafe(alive.set)
-                elif time.monotonic() - asked > self._stall_seconds:
+                elif time.monotonic() - asked > self.stall_seconds:
                     raise InputError(
-                        f"A rollout or async reward has run for {self._stall_seconds:g} s without "
+                        f"A rollout or async reward has run for {self.stall_seconds:g} s without "
                         "an await, which holds up every episode. Move blocking work into `await "
                         "asyncio.to_thread(...)`, or raise limits.rollout_seconds."
                     )

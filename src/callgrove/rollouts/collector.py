@@ -1,32 +1,34 @@
-"""Run a rollout on many tasks at once, and gather the episodes into groups."""
+"""Run a rollout on many tasks at once, and account for the episodes that fail."""
 
-import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Sequence
-from functools import cache
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 
 from callgrove.config import Config
-from callgrove.errors import InputError, describe
-from callgrove.protocols import RewardFunction, Rollout
+from callgrove.errors import InputError
+from callgrove.protocols import Rollout
 from callgrove.records import Episode, Group, Task
 from callgrove.rollouts.background import Background
-from callgrove.rollouts.context import EpisodeContext, Policy, derive_seed
-from callgrove.rollouts.scoring import Scorer, Sum, own_copy
+from callgrove.rollouts.player import Players, all_of, group_size
 
-T = TypeVar("T")
 _RECENT_BATCHES = 5
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Batch:
+    """One that is being played."""
+
+    name: str | None
+    groups: Future[list[Group]]
+    done: list[Group]
+
+
 class Collector:
-    def __init__(
-        self, policy: Policy, reward: RewardFunction | Sum, config: Config, background: Background
-    ) -> None:
-        self._policy, self._config, self._background = policy, config, background
-        self._scorer = Scorer(reward, config.limits.reward_seconds)
-        self._warn = cache(lambda message: _log.warning("%s", message))
+    def __init__(self, players: Players, config: Config, background: Background) -> None:
+        self._players, self._config, self._background = players, config, background
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_BATCHES - 1)
         self._reported: set[str] = set()
 
@@ -38,71 +40,38 @@ class Collector:
         batch: str | None,
         poll: Callable[[int], None] = lambda done: None,
     ) -> list[Group]:
-        """A group for each task. `batch` names a training batch; None evaluates.
+        """A group for each task. `batch` names a training batch; None evaluates."""
+        return self.finish(self.start(rollout, tasks, batch), poll)
 
-        `poll` is called with the number of tasks done, and may raise to stop.
-        """
-        size = self._config.group_size if batch else self._config.eval.samples
+    def start(self, rollout: Rollout, tasks: Sequence[Task], name: str | None) -> Batch:
         # One unlucky batch must not end a long run, so recent ones count too.
-        recent = [*(self._recent if batch else ()), (0, len(tasks) * size)]
+        recent = [*(self._recent if name else ()), (0, len(tasks) * group_size(self._config, name))]
         failed_before, total = map(sum, zip(*recent, strict=True))
+        play, limit = self._players.playing(rollout), self._config.limits.unscored
         done: list[Group] = []
         failures: list[tuple[Task, Episode]] = []
 
         async def one(place: int, task: Task) -> Group:
-            jobs = (self._episode(rollout, task, batch, place, sample) for sample in range(size))
-            episodes, given = zip(*await _all(jobs), strict=True)
-            done.append(group := _group(task, await self._scorer.score(task, episodes, given)))
+            done.append(group := await play(task, name, place))
             failures.extend((task, episode) for episode in group.unscored)
-            if (
-                group.unscored
-                and failed_before + len(failures) > self._config.limits.unscored * total
-            ):
+            if group.unscored and failed_before + len(failures) > limit * total:
                 raise InputError(
-                    f"Over {self._config.limits.unscored:.0%} of the episodes could not be "
-                    f"scored (limits.unscored). The first was of task {failures[0][0].id!r}:\n"
-                    f"{failures[0][1].error}"
+                    f"Over {limit:.0%} of the episodes could not be scored (limits.unscored). The "
+                    f"first was of task {failures[0][0].id!r}:\n{failures[0][1].error}"
                 )
             return group
 
-        everything = _all(one(place, task) for place, task in enumerate(tasks))
-        groups = self._background.wait(everything, lambda: poll(len(done)))
-        if batch:
-            self._recent.append((len(failures), len(tasks) * size))
+        everything = all_of(one(place, task) for place, task in enumerate(tasks))
+        return Batch(name, self._background.start(everything), done)
+
+    def finish(self, batch: Batch, poll: Callable[[int], None]) -> list[Group]:
+        """`poll` is called with the number of tasks done, and may raise to stop."""
+        groups = self._background.wait(batch.groups, lambda: poll(len(batch.done)))
+        failures = [(group.task, episode) for group in groups for episode in group.unscored]
+        if batch.name:
+            self._recent.append((len(failures), len(groups) * self._config.group_size))
         self._report(failures)
         return groups
-
-    async def _episode(
-        self, rollout: Rollout, task: Task, batch: str | None, place: int, sample: int
-    ) -> tuple[Episode, object]:
-        """The episode, not yet scored, and what its rollout returned."""
-        config = self._config
-        # Evaluation is the same whatever the run's seed and step, so that results pair up.
-        seed = derive_seed(config.seed, batch, place, task.id) if batch else derive_seed(task.id)
-        deadline = asyncio.timeout(config.limits.rollout_seconds)
-        ctx = EpisodeContext(
-            self._policy,
-            config,
-            training=bool(batch),
-            seed=seed,
-            sample=sample,
-            deadline=deadline,
-            warn=self._warn,
-        )
-        given = error = None
-        try:
-            async with deadline:
-                given = await rollout(own_copy(task), ctx)
-        except (Exception, SystemExit, asyncio.CancelledError) as failure:
-            if (current := asyncio.current_task()) and current.cancelling():
-                raise  # Cancelled by us, and not by something that the rollout awaited.
-            late = f"It took over limits.rollout_seconds={config.limits.rollout_seconds:g}."
-            error = f"The rollout failed: {late if deadline.expired() else describe(failure)}"
-        if ctx.fault is not None:
-            raise ctx.fault
-        if error is None and not ctx.turns:
-            error = "The rollout never called the model. It must `await ctx.chat(...)`."
-        return ctx.episode(f"{batch or 'eval'}/{place}/{sample}", error), given
 
     def _report(self, failures: Sequence[tuple[Task, Episode]]) -> None:
         """Show each kind of failure once. Every one is counted and stored."""
@@ -111,18 +80,3 @@ class Collector:
             if kind not in self._reported:
                 self._reported.add(kind)
                 _log.warning("An episode of task %r is left out. %s", task.id, episode.error)
-
-
-async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `gather`, but when one fails the others are cancelled."""
-    jobs = list(map(asyncio.create_task, work))
-    try:
-        return await asyncio.gather(*jobs)
-    finally:
-        for job in jobs:
-            job.cancel()
-
-
-def _group(task: Task, episodes: Sequence[Episode]) -> Group:
-    scored = tuple(episode for episode in episodes if episode.reward is not None)
-    return Group(task, scored, tuple(episode for episode in episodes if episode.reward is None))

@@ -13,7 +13,7 @@ from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool
 from callgrove.config import Config
 from callgrove.errors import InputError
-from callgrove.protocols import Request, Sampler
+from callgrove.protocols import Generator, Request
 from callgrove.records import Episode, Message, Reply, Tool, Turn
 
 
@@ -25,7 +25,7 @@ def derive_seed(*parts: object) -> int:
 class Policy:
     """What episodes talk to."""
 
-    sampler: Sampler
+    sampler: Generator
     template: ChatTemplate
     context_length: int | None
 
@@ -186,7 +186,7 @@ class EpisodeContext:
             temperature, top_p, top_k = temperature or default, 1.0, 0
         check_length(len(ids), max_tokens, config, self._policy.context_length)
         stop_ids = self._policy.template.stop_ids
-        return Request(ids, max_tokens, temperature, seed, stop_ids, top_p, top_k)
+        return Request(ids, max_tokens, temperature, seed, stop_ids, top_p, top_k, self.seed)
 
     @contextmanager
     def _clock_stopped(self) -> Iterator[None]:

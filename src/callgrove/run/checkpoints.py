@@ -76,10 +76,17 @@ class Checkpoints:
                 if entry.name != "model":
                     remove(entry)
 
-    def export(self, step: int) -> None:
+    def export(self, step: int, initial: str, tokenizer: Any) -> None:
         """Make `model/` from a checkpoint, sharing its large files where the disk allows."""
+        from callgrove.models.loading import is_adapter, merge_adapter
+
+        source = self.path(step) / "model"
         with atomically(self._folder.path / "model") as draft:
-            shutil.copytree(self.path(step) / "model", draft, copy_function=_link_or_copy)
+            if is_adapter(str(source)) and is_adapter(initial):  # peft cannot load one on another.
+                merge_adapter(str(source), draft)
+                tokenizer.save_pretrained(draft)
+            else:
+                shutil.copytree(source, draft, copy_function=_link_or_copy)
 
     def _resumable(self) -> list[int]:
         return [step for step in self.steps() if (self.path(step) / "progress.json").exists()]

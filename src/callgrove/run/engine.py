@@ -1,27 +1,34 @@
-"""Wire a model to a sampler and a learner. This is where a run first needs torch."""
+"""Wire a model to a sampler and a learner, in this process or on workers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from callgrove.chat.customising import customise
-from callgrove.chat.parsing import auto
-from callgrove.chat.template import ChatTemplate
+from callgrove.cluster.machines import Machine, this_machine
+from callgrove.cluster.placement import check_settings, needs_workers
+from callgrove.cluster.ray_nodes import ray_machines
 from callgrove.config import Config
-from callgrove.learning.learner import TorchLearner
-from callgrove.models import loading
-from callgrove.protocols import Learner, Parser, Sampler
+from callgrove.protocols import Learner, Sampler
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
 from callgrove.rollouts.context import Policy
-from callgrove.sampling.sampler import BuiltinSampler
+from callgrove.rollouts.player import Player, Players
 
 
 class Engine:
-    """A loaded policy, and the means to run episodes on it."""
+    """A loaded policy, and the means to run episodes on it.
+
+    transformers is slow to import, so that waits until the input and the hardware are checked.
+    """
+
+    config: Config
+    """With the values that depend on the model and the hardware filled in."""
+    facts: Mapping[str, Any]
+    sampler: Sampler
+    learner: Learner
+    """Only for training."""
 
     def __init__(
         self,
@@ -31,58 +38,68 @@ class Engine:
         trainable: bool,
         weights: Path | None = None,
     ) -> None:
-        self._config = config
-        self.template, context_length = load_chat(config, functions["parser"])
-        self._model = loading.load_model(config, trainable=trainable, checkpoint=weights)
-        self._background = Background(config.limits.rollout_seconds)
-        self.sampler: Sampler = BuiltinSampler(
-            self._model, config.sampling.cache_tokens, self._background
+        self._functions, self._trainable, self._weights = functions, trainable, weights
+        self.check: Callable[[], None] = lambda: None
+        """Raises if one of the learner's workers has died."""
+        with ExitStack() as stack:
+            machines = _machines(config, stack, trainable)
+            from callgrove.models.loading import load_chat
+
+            self.template, context_length = load_chat(config, functions["parser"])
+            self._background = stack.enter_context(Background(config.limits.rollout_seconds))
+            players: Players | None = None
+            if machines:
+                players = self._on_workers(config, machines, stack)
+            else:
+                self._in_this_process(config)
+            policy = Policy(self.sampler, self.template, context_length)
+            players = players or Player(policy, functions["reward"], config)
+            self.collector = Collector(players, config, self._background)
+            self.close = stack.pop_all().close
+
+    def _in_this_process(self, config: Config) -> None:
+        import torch
+
+        from callgrove.learning.learner import TorchLearner
+        from callgrove.models import loading
+        from callgrove.sampling.sampler import BuiltinSampler
+
+        load = partial(loading.load_model, loading.Blueprint.of(config, self._functions))
+        model = load(trainable=self._trainable, checkpoint=self._weights)
+        self.config = config = loading.completed(config, fast_bf16=model.dtype == torch.bfloat16)
+        self.facts = model.facts
+        self.sampler = BuiltinSampler(model, config.sampling.cache_tokens, self._background)
+        if self._trainable:
+            assert config.micro_batch_tokens is not None
+            initial, own = partial(load, trainable=False), self._functions["optimizer"]
+            self.learner = TorchLearner(
+                model, config.optim, config.micro_batch_tokens, initial, own
+            )
+
+    def _on_workers(
+        self, config: Config, machines: Sequence[Machine], stack: ExitStack
+    ) -> Players | None:
+        from callgrove.cluster.deployment import Deployment
+
+        workers = Deployment(
+            config,
+            self._functions,
+            machines,
+            self._background,
+            stack,
+            training=self._trainable,
+            weights=self._weights,
         )
-        policy = Policy(self.sampler, self.template, context_length)
-        self.collector = Collector(policy, functions["reward"], config, self._background)
-
-    @property
-    def facts(self) -> dict[str, str | None]:
-        return {
-            "device": self._model.device.type,
-            "precision": "fp32" if self._model.dtype == torch.float32 else "bf16",
-            "path": "tree" if self._model.on_tree else "flat",
-            "flat_reason": self._model.flat_reason,
-        }
-
-    @property
-    def result_needs_merging(self) -> bool:
-        """peft cannot load an adapter whose base is itself an adapter."""
-        return self._model.adapter is not None and loading.is_adapter(self._config.model)
-
-    def completed_config(self) -> Config:
-        """The config with the values that depend on the model and the device filled in."""
-        config = self._config
-        # Larger models need smaller steps: 3e-5 at 135M parameters, down to the usual 1e-6.
-        lr = min(max(4000 / self._model.network.num_parameters(), 1e-6), 1e-4)
-        lr = float(f"{lr * (10 if config.lora.rank else 1):.0e}")
-        budget = 4096 if config.recompute else 1024
-        return config.updated(
-            {
-                "precision": self.facts["precision"],
-                "optim": {"lr": config.optim.lr or lr},
-                "micro_batch_tokens": config.micro_batch_tokens or budget,
-            }
-        )
-
-    def make_learner(self) -> Learner:
-        config = self.completed_config()
-        assert config.micro_batch_tokens is not None
-        load_initial = partial(loading.load_model, config, trainable=False)
-        return TorchLearner(self._model, config.optim, config.micro_batch_tokens, load_initial)
-
-    def close(self) -> None:
-        self._background.shutdown()
+        stack.callback(self._background.shutdown)  # First, or rollouts would revive the samplers.
+        self.config = workers.config.updated({"device": config.device})
+        self.facts, self.sampler, self.check = workers.facts, workers.sampler, workers.check
+        if workers.learner:
+            self.learner = workers.learner
+        return workers.players
 
 
-def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int | None]:
-    """A model's chat template and context length, without its weights."""
-    architecture = loading.load_architecture(config.model).get_text_config()
-    customise(tokenizer := loading.load_tokenizer(config.model), config.chat)
-    template = ChatTemplate(tokenizer, loading.load_end_ids(config.model), parser)
-    return template, getattr(architecture, "max_position_embeddings", None)
+def _machines(config: Config, stack: ExitStack, training: bool) -> list[Machine]:
+    check_settings(config)
+    if config.cluster.on_ray:
+        return ray_machines(config, stack, training=training)
+    return [this_machine(config, training=training)] if needs_workers(config) else []

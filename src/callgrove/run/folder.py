@@ -10,6 +10,7 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
+from callgrove.cluster.placement import SCRATCH_PREFIX
 from callgrove.data.expected import plain_answer
 from callgrove.errors import InputError
 from callgrove.records import Episode, Evaluation, Group
@@ -57,6 +58,11 @@ class RunFolder:
 
     def unlock(self) -> None:
         self._lock.release()
+
+    def remove_scratch(self) -> None:
+        """What the workers of a process that was killed have left."""
+        for folder in list(self.path.glob(f"{SCRATCH_PREFIX}*")):
+            remove(folder)
 
     def info(self) -> dict[str, Any]:
         info: dict[str, Any] = read_json(self.path / "run.json")

@@ -15,18 +15,21 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from callgrove import envs, rewards
 from callgrove.algorithms import advantages, losses
 from callgrove.chat import parsing
-from callgrove.config import Function
+from callgrove.config import MODEL_FUNCTION_KEYS, Function
 from callgrove.errors import InputError, describe, suggest
 from callgrove.rewards.peers import adapted
 
 AnyFunction = Callable[..., Any]
 
+DEFAULT = "default"
+"""Names callgrove's own way to load, lay out or optimise a model."""
 BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its default.
     "rollout": {"single_turn": envs.single_turn, "shortlist": envs.shortlisted},
     "reward": {name: getattr(rewards, name) for name in rewards.__all__ if name != "killable"},
     "advantage": {"grpo": advantages.grpo},
     "loss": {"clipped": losses.clipped},
     "parser": {"auto": parsing.auto},
+    **{role: {} for role in MODEL_FUNCTION_KEYS},
 }
 FROM_PYTHON = "<python> "
 """Starts the stored name of a function that was passed as an object, and cannot be found again."""
@@ -36,6 +39,9 @@ _ARGUMENTS = {
     "advantage": ("groups",),
     "loss": ("inputs",),
     "parser": ("text", "tools"),
+    "load_model": ("name",),
+    "parallelize": ("model", "mesh"),
+    "optimizer": ("parameters",),
 }
 _USUAL_NAMES = ("compute_score", "reward_func")
 """What verl and OpenRLHF look for in a file that is named without a function."""
@@ -48,6 +54,8 @@ def load_function(role: str, setting: Function) -> AnyFunction:
     label = f"The {role} {name_of(role, use).removeprefix(FROM_PYTHON)}"
     if role == "rollout" and not any(map(inspect.iscoroutinefunction, _layers(function))):
         raise InputError(f"{label} must be an `async def`, since it awaits ctx.chat.")
+    if role == "load_model" and not inspect.getfullargspec(function).varkw:
+        raise InputError(f"{label} must take (name, **options), and give both to from_pretrained.")
     signature, arguments = inspect.signature(function), _ARGUMENTS[role]
     parameters = dict(setting.model_extra or {})
     from_peer = role == "reward" and adapted(function) is not None
@@ -72,7 +80,7 @@ def load_function(role: str, setting: Function) -> AnyFunction:
 def name_of(role: str, use: str | AnyFunction | None) -> str:
     """What a stored config calls the function."""
     if use is None:
-        return next(iter(BUILT_IN[role]))
+        return next(iter(BUILT_IN[role]), DEFAULT)
     if isinstance(use, str):
         place, name = _place_and_name(use)
         is_file = place.endswith(".py") and not use.startswith((FROM_PYTHON, "http://", "https://"))
@@ -120,7 +128,7 @@ def _find(role: str, use: str) -> AnyFunction:
     place, name = _place_and_name(use)
     if not place or not (name.isidentifier() or place == use):
         raise InputError(
-            f"{role}={use} is not built in. {suggest(use, BUILT_IN[role])} "
+            f"{role}={use} is not built in. {suggest(use, BUILT_IN[role] or [DEFAULT])} "
             f"Name your own as {role}=FILE.py:FUNCTION or {role}=MODULE:FUNCTION."
         )
     if place.endswith(".py") and not Path(place).expanduser().is_file():

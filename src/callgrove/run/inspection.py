@@ -77,7 +77,7 @@ def inspect_data(source: Source, config: Config) -> Inspection:
 def _count_tokens(
     found: Inspection, sample: list[_Numbered], longest: list[_Numbered], config: Config
 ) -> None:
-    from callgrove.run.engine import load_chat  # Imports torch.
+    from callgrove.models.loading import load_chat  # Imports torch.
 
     try:
         template, context_length = load_chat(config, load_function("parser", config.parser))

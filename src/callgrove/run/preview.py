@@ -3,10 +3,12 @@
 from contextlib import suppress
 
 from callgrove.errors import InputError
+from callgrove.models.mesh_fit import check_mesh
 from callgrove.protocols import Completion, Request
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
 from callgrove.rollouts.context import Policy
+from callgrove.rollouts.player import Player
 from callgrove.run.setup import Setup
 
 _TASKS_TRIED = 200
@@ -22,12 +24,6 @@ class _Listener:
         self.requests.append(request)
         raise _Asked
 
-    def publish(self, version: int) -> None:
-        pass
-
-    def release(self) -> None:
-        pass
-
 
 class _Asked(Exception):
     pass
@@ -35,14 +31,15 @@ class _Asked(Exception):
 
 def describe_prompts(setup: Setup) -> str:
     """Run the rollout on the first tasks as far as its first call, and say what it would send."""
-    from callgrove.run.engine import load_chat  # Imports torch.
+    from callgrove.models import loading  # Imports torch.
 
     config = setup.config.updated({"group_size": 1, "limits": {"unscored": 1.0}})
     tasks, listener, errors = setup.splits.train[:_TASKS_TRIED], _Listener(), []
-    template, context_length = load_chat(config, setup.functions["parser"])
+    template, context_length = loading.load_chat(config, setup.functions["parser"])
+    check_mesh(loading.load_architecture(config.model), config.mesh)
     with Background(config.limits.rollout_seconds) as background:
         policy = Policy(listener, template, context_length)
-        collector = Collector(policy, setup.functions["reward"], config, background)
+        collector = Collector(Player(policy, setup.functions["reward"], config), config, background)
         for task in tasks:
             with suppress(_Asked):
                 (group,) = collector.collect(setup.functions["rollout"], [task], batch="preview")

@@ -21,6 +21,8 @@ class Functions:
         self._history = folder.info()["functions"]
         self._rollout: AnyFunction | None = None
         for role, function in configured.items():
+            if function is None:
+                continue
             earlier = self._history.get(role, [])
             if self._record(role, getattr(config, role).use, function, step) and earlier:
                 _log.warning("The %s is not the one that the run began with. Both are kept.", role)

@@ -39,9 +39,13 @@ def describe_data(config: Config, splits: Splits) -> str:
 
 
 def describe_model(model: str, facts: Mapping[str, str | None]) -> str:
-    reason = facts["flat_reason"]
-    path = f"the flat path, which is slower ({reason})" if reason else "the token tree"
-    return f"{model} on {facts['device']} in {facts['precision']}, on {path}"
+    text = f"{model} on {facts['device']} in {facts['precision']}"
+    if "path" in facts:
+        reason = facts["flat_reason"]
+        text += (
+            f", on the flat path, which is slower ({reason})" if reason else ", on the token tree"
+        )
+    return f"{text}\nWorkers: {facts['workers']}" if facts.get("workers") else text
 
 
 def describe_evaluation(result: Evaluation) -> str:

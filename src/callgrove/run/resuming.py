@@ -4,7 +4,7 @@ import time
 from itertools import count
 from pathlib import Path
 
-from callgrove.config import FUNCTION_KEYS, Config
+from callgrove.config import FUNCTION_KEYS, SCALE_KEYS, Config
 from callgrove.errors import InputError
 from callgrove.run.folder import RunFolder
 from callgrove.run.functions import FROM_PYTHON, name_of
@@ -12,10 +12,13 @@ from callgrove.run.resolving import storable, with_absolute_paths
 from callgrove.run.settings import flatten
 
 _RUNS = Path("runs")
-# They leave what is learned as it is. The data's paths may move, since its hash is checked.
+# They leave the task and the algorithm as they are.
+# The data's paths may move, since its hash is checked.
 _FREE_ON_RESUME = (
     *("steps", "out", "device", "precision", "micro_batch_tokens", "recompute"),
     *("sampling.cache_tokens", "eval.every", "checkpoint.", "limits.", "data."),
+    *SCALE_KEYS,
+    "parallelize.",
 )
 
 

@@ -2,8 +2,9 @@
 
 import json
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -12,15 +13,16 @@ from callgrove.data.order import take
 from callgrove.errors import CallgroveError, InputError, Interrupted, describe
 from callgrove.protocols import Loss, Rollout
 from callgrove.records import Evaluation, Example, Group, Task
+from callgrove.rollouts.collector import Batch
 from callgrove.run import report
 from callgrove.run.checkpoints import Checkpoints, Progress
+from callgrove.run.engine import Engine
 from callgrove.run.evaluation import evaluation_of, run_held_out
 from callgrove.run.metrics import combine, describe_groups
 from callgrove.run.provenance import Functions
 from callgrove.run.resolving import ConfigSource, as_config, storable
 from callgrove.run.setup import Setup, prepare
 from callgrove.run.stopping import StopRequest
-from callgrove.run.storage import atomically
 from callgrove.run.updating import Updater
 
 
@@ -74,12 +76,14 @@ class Run:
             stack.callback(self._folder.unlock)
             if resume:
                 self._folder.lock()
+                self._folder.remove_scratch()
             self._progress = self._checkpoints.latest()
             self._load(setup, stack)
             if not resume:
                 self._folder.lock()
                 self._folder.check_unused()
-            facts = {"loop": loop, "data_hash": setup.splits.digest, **self._engine.facts}
+            facts = {"loop": loop, "data_hash": setup.splits.digest, "workers": None}
+            facts |= self._engine.facts
             self._folder.begin(storable(self.config), self.step, **facts)
             self._resources = stack.pop_all()
         self._functions = Functions(self.config, setup.functions, self._folder, self.step + 1)
@@ -103,13 +107,28 @@ class Run:
         return Result(self._folder.path, self.step, accuracies.get(0), accuracies.get(self.step))
 
     def rollouts(self, rollout: Rollout | None = None) -> Iterator[list[Group]]:
-        """Each step's groups, on the next `tasks_per_step` tasks."""
+        """Each step's groups, on the next `tasks_per_step` tasks. It samples `staleness` ahead."""
+        self._check_open()
+        config = self.config
+        ahead: deque[tuple[Batch, int]] = deque()
         self._functions.use("rollout", rollout, self.step + 1)
-        for _ in self.steps():
-            first = self._current.tasks_taken
-            self._current.tasks_taken += self.config.tasks_per_step
-            places = range(first, self._current.tasks_taken)
-            yield self.collect(rollout, take(self.tasks, self.config.seed, places, self._shares))
+        try:
+            for step in self.steps():
+                bound, current = self._functions.use("rollout", rollout, step), self._current
+                self._evaluate_if_due()
+                while len(ahead) <= min(config.staleness, config.steps - step):
+                    first = current.tasks_taken + len(ahead) * config.tasks_per_step
+                    places = range(first, first + config.tasks_per_step)
+                    tasks = take(self.tasks, config.seed, places, self._shares)
+                    batch = self._engine.collector.start(bound, tasks, f"{step + len(ahead)}.1")
+                    ahead.append((batch, self._learner.version))
+                current.tasks_taken += config.tasks_per_step
+                current.batches += 1
+                batch, self._updater.sampled_since = ahead.popleft()
+                yield self._gather(batch)
+        finally:
+            for batch, _ in ahead:
+                batch.groups.cancel()
 
     def steps(self) -> Iterator[int]:
         """The number of each remaining step. Between two, the run logs, evaluates and saves."""
@@ -126,15 +145,9 @@ class Run:
         self._check_open()
         rollout = self._functions.use("rollout", rollout, self.step + 1)
         self._evaluate_if_due()
-        current, started = self._current, time.perf_counter()
-        current.batches += 1
-        batch = f"{self.step + 1}.{current.batches}"
-        groups = self._engine.collector.collect(
-            rollout, tasks, batch=batch, poll=lambda done: self._check_stop()
-        )
-        current.groups += groups
-        current.work.append({"time/rollouts": time.perf_counter() - started})
-        return groups
+        self._current.batches += 1
+        name = f"{self.step + 1}.{self._current.batches}"
+        return self._gather(self._engine.collector.start(rollout, tasks, name))
 
     def score(
         self, groups: Sequence[Group], needs: Collection[Literal["old", "reference"]]
@@ -225,18 +238,23 @@ class Run:
                     self._abandon(error)
 
     def _load(self, setup: Setup, stack: ExitStack) -> None:
-        from callgrove.run.engine import Engine  # Imports torch, so bad input is refused first.
-
         checkpoint = self._checkpoints.path(self.step) if self.step else None
         weights = checkpoint / "model" if checkpoint else None
         self._engine = Engine(setup.config, setup.functions, trainable=True, weights=weights)
         stack.callback(self._engine.close)
-        self.config = self._engine.completed_config()
-        self._learner, sampler = self._engine.make_learner(), self._engine.sampler
+        self.config = self._engine.config
+        self._learner, sampler = self._engine.learner, self._engine.sampler
         if checkpoint:
             self._learner.load_optimizer(checkpoint)
         sampler.publish(self._learner.version)
         self._updater = Updater(self._learner, sampler, self.config)
+
+    def _gather(self, batch: Batch) -> list[Group]:
+        started = time.perf_counter()
+        groups = self._engine.collector.finish(batch, lambda done: self._check_stop())
+        self._current.groups += groups
+        self._current.work.append({"time/rollouts": time.perf_counter() - started})
+        return groups
 
     def _end_step(self) -> None:
         current, step = self._current, self.step + 1
@@ -288,12 +306,7 @@ class Run:
             self._end_step()
         self._looping = False
         self.save()
-        if self._engine.result_needs_merging:
-            with atomically(self._folder.path / "model") as draft:
-                self._learner.save_weights(draft, merge=True)
-                self._engine.template.tokenizer.save_pretrained(draft)
-        else:
-            self._checkpoints.export(self.step)
+        self._checkpoints.export(self.step, self.config.model, self._engine.template.tokenizer)
         self._evaluate_if_due(final=True)
         self._folder.note(status="finished", steps=self.step)
         report.show_result(self._folder, self.step)
@@ -302,7 +315,8 @@ class Run:
         """Keep the finished steps, unless the weights may be part of the trouble."""
         suspect = type(error) in (KeyboardInterrupt, CallgroveError) or isinstance(error, OSError)
         if self.step and self._between_steps() and not suspect:
-            self._save()
+            with suppress(CallgroveError):  # The learner's workers may be gone.
+                self._save()
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         self._folder.note(status=status, steps=self.step, error=describe(error))
 
@@ -310,6 +324,7 @@ class Run:
         return self._learner.version == self._current.version
 
     def _check_stop(self) -> None:
+        self._engine.check()
         if self._stop.made and self._between_steps():
             raise Interrupted(
                 f"Stopped after step {self.step}, and saved. To go on, add --resume "

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from callgrove.config import FUNCTION_KEYS, Config
+from callgrove.cluster.placement import check_settings
+from callgrove.config import FUNCTION_KEYS, Config, Optim
 from callgrove.data.splits import Splits, read_splits
 from callgrove.envs import assistant, single_turn
 from callgrove.errors import InputError
 from callgrove.run.folder import RunFolder
-from callgrove.run.functions import load_function, name_of
+from callgrove.run.functions import DEFAULT, load_function, name_of
 from callgrove.run.resolving import resolve, with_reward_for
 from callgrove.run.resuming import continued, folder_to_resume, new_folder
 from callgrove.run.rewards import check_answers, load_reward
@@ -39,6 +40,7 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
             "group_size=1 leaves no other sample to compare with, so nothing would be learned. "
             "Set group_size to 2 or more."
         )
+    check_settings(config, own_loop=loop == "own")
     splits = load_splits(config)
     config = with_reward_for(config, splits.reward)
     functions = load_functions(config)
@@ -56,12 +58,26 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
 
 
 def load_functions(config: Config, roles: Sequence[str] = FUNCTION_KEYS) -> dict[str, Any]:
-    return {
-        role: load_reward(config)
-        if role == "reward"
-        else load_function(role, getattr(config, role))
-        for role in roles
-    }
+    """None for a role that is left to callgrove."""
+    return {role: _load_role(config, role) for role in roles}
+
+
+def _load_role(config: Config, role: str) -> Any:
+    setting = getattr(config, role)
+    if name_of(role, setting.use) == DEFAULT:
+        if setting.model_extra:
+            raise InputError(
+                f"{role}.{next(iter(setting.model_extra))} is a parameter for a function of your "
+                f"own. Name one as {role}=FILE.py:FUNCTION."
+            )
+        return None
+    adamw = config.optim.betas, config.optim.weight_decay
+    if role == "optimizer" and adamw != (Optim().betas, Optim().weight_decay):
+        raise InputError(
+            "optim.betas and optim.weight_decay are for the built-in optimiser. Give yours its "
+            "parameters as optimizer.NAME=VALUE."
+        )
+    return load_reward(config) if role == "reward" else load_function(role, setting)
 
 
 def load_splits(config: Config) -> Splits:

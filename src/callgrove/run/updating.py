@@ -3,14 +3,16 @@
 import logging
 import math
 import random
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from callgrove.algorithms.losses import needs_of
 from callgrove.config import Config
 from callgrove.errors import CallgroveError, InputError
 from callgrove.protocols import Learner, Loss, Sampler
-from callgrove.records import Example, Turn
+from callgrove.records import Example, Turn, logprob_gaps
 
 _GAP_LIMITS = {"fp32": 0.01, "bf16": 0.1}
 _NOT_FINITE_IN_A_ROW = 5
@@ -33,9 +35,12 @@ class Updater:
         self._learner, self._sampler, self._config = learner, sampler, config
         self._gap_limit = config.limits.logprob_gap or _GAP_LIMITS[config.precision]
         self._not_finite = 0
+        self.sampled_since: int | None = None
+        """The oldest version in a batch that was sampled ahead, until it has been trained on."""
 
     def score(self, turns: Sequence[Turn], *, old: bool, reference: bool) -> list[Turn]:
         """The turns, with those scores that are asked for and that they lack."""
+        self._sampler.sleep()
         turns = list(turns)
         if old and any(turn.old_logprobs is None for turn in turns):
             scores = self._learner.score(turns)
@@ -53,9 +58,11 @@ class Updater:
     ) -> list[dict[str, float]]:
         """The metrics of each optimiser step."""
         _check(examples, epochs, minibatches)
-        self._sampler.release()
+        shared = self._witnessed_gap()
         needs = needs_of(loss)
         turns = [turn for example in examples for turn in example.turns]
+        if lags := [self._learner.version - v for turn in turns for v in turn.versions]:
+            shared |= {"staleness/mean": fmean(lags), "staleness/max": max(lags)}
         # Once the weights have moved on, only the sampler knows what they gave before.
         turns = [self._with_old_if_stale(turn) for turn in turns]
         old = epochs * minibatches > 1 or any(turn.old_logprobs for turn in turns)
@@ -65,15 +72,28 @@ class Updater:
         lr, results = learning_rate(self._config, step), []
         for epoch in range(epochs):
             for batch in _split(examples, minibatches, f"{self._config.seed}/{step}/{epoch}"):
-                metrics = self._learner.accumulate(batch, loss, needs)
+                metrics = shared | self._learner.accumulate(batch, loss, needs)
                 self._check_gap(metrics.get("logprob_gap/mean", 0.0))
                 results.append(metrics | self._learner.step(lr))
                 self._check_finite(results[-1], step)
+        self.sampled_since, started = None, time.perf_counter()
         self._sampler.publish(self._learner.version)
-        return results
+        return [*results, {"time/weights": time.perf_counter() - started}]
+
+    def _witnessed_gap(self) -> dict[str, float]:
+        """A batch that was sampled ahead may have no token of the current weights to compare."""
+        turns = self._sampler.witnesses()
+        gaps = (
+            logprob_gaps(turns, self._learner.score(turns), self._learner.version) if turns else []
+        )
+        self._check_gap(fmean(gaps or [0.0]))
+        return {"logprob_gap/mean": fmean(gaps), "logprob_gap/max": max(gaps)} if gaps else {}
 
     def _with_old_if_stale(self, turn: Turn) -> Turn:
-        stale = turn.old_logprobs is None and self._learner.version not in turn.versions
+        # A batch that was sampled ahead is clipped around the current weights, as any fresh one
+        # is. The loss corrects for the difference from the sampler's.
+        oldest = self._learner.version if self.sampled_since is None else self.sampled_since
+        stale = turn.old_logprobs is None and max(turn.versions, default=-1) < oldest
         return replace(turn, old_logprobs=turn.logprobs) if stale else turn
 
     def _check_gap(self, gap: float) -> None:

@@ -130,7 +130,7 @@ class TreeDecoder:
         return self._model.tree_hidden(
             np.array([token for span in spans for token in span.tokens], np.int64),
             np.concatenate([span.positions for span in spans]),
-            Layout(blocks, partial(self._cache.store, self._model.tensor(slots))),
+            Layout(lambda: blocks, partial(self._cache.store, self._model.tensor(slots))),
         )
 
 

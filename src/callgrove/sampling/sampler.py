@@ -1,7 +1,8 @@
-"""The built-in sampler. It runs on the learner's own weights, so there is nothing to copy."""
+"""The built-in sampler. In the learner's process it runs on the same weights, with no copy."""
 
 import asyncio
 import random
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import torch
 
 from callgrove.models.model import Model
 from callgrove.protocols import Completion, Request
+from callgrove.records import Turn
 from callgrove.sampling.choice import choose
 from callgrove.sampling.decoders import Decoder, FlatDecoder, Row, TreeDecoder
 from callgrove.sampling.matmul import fast_linear
@@ -25,6 +27,16 @@ class _Job:
     draws: random.Random
     result: asyncio.Future[Completion]
     logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+
+async def settle(requests: Callable[[], int]) -> None:
+    """Let every rollout that can run reach its next call, so that batches repeat exactly."""
+    quiet = 0
+    while quiet < _QUIET_TICKS:
+        before = requests()
+        await asyncio.sleep(0)
+        quiet = quiet + 1 if requests() == before else 0
 
 
 class BuiltinSampler:
@@ -53,16 +65,25 @@ class BuiltinSampler:
         self.release()
 
     def release(self) -> None:
-        self._decoder: Decoder = (
-            TreeDecoder(self._model, self._cache_tokens)
-            if self._model.on_tree
-            else FlatDecoder(self._model)
-        )
+        self._outdated = bool(self._running)  # Rows in flight hold slots until their next step.
+        if not self._outdated:
+            self._decoder = self._new_decoder()
+
+    def sleep(self) -> None:
+        self.release()
+
+    def witnesses(self) -> list[Turn]:
+        return []
+
+    def _new_decoder(self) -> Decoder:
+        if self._model.on_tree:
+            return TreeDecoder(self._model, self._cache_tokens)
+        return FlatDecoder(self._model)
 
     async def _run(self) -> None:
         try:
             while self._waiting or self._running:
-                await self._settle()
+                await settle(lambda: len(self._waiting))
                 self._admit()
                 if jobs := self._running:
                     loop = asyncio.get_running_loop()
@@ -73,17 +94,9 @@ class BuiltinSampler:
                 if not job.result.done():
                     job.result.set_exception(error)
         finally:
-            if self._running:  # A step that did not finish leaves slots with nothing in them.
-                self.release()
+            # A step that did not finish leaves slots with nothing in them.
+            self._outdated |= bool(self._running)
             self._waiting, self._running = [], []
-
-    async def _settle(self) -> None:
-        """Let every rollout that can run reach its next call, so that batches repeat exactly."""
-        quiet = 0
-        while quiet < _QUIET_TICKS:
-            before = len(self._waiting)
-            await asyncio.sleep(0)
-            quiet = quiet + 1 if len(self._waiting) == before else 0
 
     def _admit(self) -> None:
         # Sorted, so that the order of arrival has no effect and like prompts enter together.
@@ -97,6 +110,10 @@ class BuiltinSampler:
 
     @torch.inference_mode()
     def _step(self, jobs: list[_Job]) -> None:
+        if self._outdated:  # The rows go on from their tokens so far, with the new weights.
+            self._decoder, self._outdated = self._new_decoder(), False
+            for job in jobs:
+                job.row.path, job.row.flat_cache = [], None
         with fast_linear(self._model):
             logits, rows = self._decoder.logits([job.row for job in jobs])
         draws = [job.draws.random() for job in jobs]
@@ -104,16 +121,15 @@ class BuiltinSampler:
         for job, (token, logprob) in zip(jobs, chosen, strict=True):
             job.row.tokens.append(token)
             job.logprobs.append(logprob)
+            job.versions.append(self._version)
 
     def _retire(self) -> None:
         for job in self._running:
             stopped = job.row.tokens[-1] in job.request.stop_ids
             if not job.result.done() and (stopped or len(job.row.tokens) == job.row.limit):
                 ids = tuple(job.row.tokens[len(job.request.prompt_ids) :])
-                versions = (self._version,) * len(ids)
-                job.result.set_result(
-                    Completion(ids, tuple(job.logprobs), versions, "stop" if stopped else "length")
-                )
+                values = tuple(job.logprobs), tuple(job.versions)
+                job.result.set_result(Completion(ids, *values, "stop" if stopped else "length"))
             if job.result.done():
                 self._decoder.retire(job.row)
         self._running = [job for job in self._running if not job.result.done()]

@@ -6,6 +6,7 @@ H: heads, Q: queries, K: keys, D: head size.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from callgrove.tree.flex import SMALLEST_HEAD, FlexMasks, flex
 from callgrove.tree.trie import Ids, TokenTree
 
 TREE_ATTENTION = "callgrove_tree"
+FLEX_DEVICES = ("cuda",)
+"""On a CPU it has no backward pass."""
 
 
 class UnsupportedAttention(Exception):
@@ -48,10 +52,12 @@ class Block:
 class Layout:
     """The forward argument `tree`: what each query of a packed row may see."""
 
-    blocks: list[Block]
+    blocks: Callable[[], list[Block]]
     """Their queries, one block after another, are the row."""
     store: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     """Takes a layer's new keys and values, and gives those that the blocks index."""
+    flex: FlexMasks | None = None
+    """The same visibility, for FlexAttention."""
     windows: list[int | None] = field(default_factory=list)
     """The sliding window that each layer asked for, for the start-up probe."""
 
@@ -66,18 +72,25 @@ def make_block(device: torch.device, *arrays: Ids | np.ndarray) -> Block:
     return Block(keys, on_path, query_positions, key_positions)
 
 
-def tree_layout(tree: TokenTree, device: torch.device) -> Layout:
+def tree_layout(tree: TokenTree, device: torch.device, nodes: range | None = None) -> Layout:
+    """For a row that holds `nodes`, by default all. Keys are always the whole tree's."""
+    nodes = nodes or range(len(tree.tokens))
+    masks = FlexMasks(tree, nodes, device) if device.type in FLEX_DEVICES else None
+    return Layout(cache(lambda: _blocks(tree, device, nodes)), flex=masks)
+
+
+def _blocks(tree: TokenTree, device: torch.device, nodes: range) -> list[Block]:
     blocks, step = [], block_size(device)
-    keys = np.empty(0, np.int64)
-    for start in range(0, len(tree.tokens), step):
-        queries = np.arange(start, min(start + step, len(tree.tokens)))
+    keys = np.arange(nodes.start)
+    for start in nodes[::step]:
+        queries = np.arange(start, min(start + step, nodes.stop))
         # An earlier node is seen from this block only if its subtree is still open.
         keys = np.concatenate([keys[tree.ends[keys] > start], queries])
         on_path = (keys <= queries[:, None]) & (queries[:, None] < tree.ends[keys])
         blocks.append(
             make_block(device, keys, on_path, tree.positions[queries], tree.positions[keys])
         )
-    return Layout(blocks)
+    return blocks
 
 
 def tree_attention(
@@ -105,7 +118,12 @@ def tree_attention(
     key_KHD, value_KHD = key[0].transpose(0, 1), value[0].transpose(0, 1)
     if tree.store is not None:
         key_KHD, value_KHD = tree.store(module.layer_idx, key_KHD, value_KHD)
-    queries = query.split([len(block.query_positions_Q) for block in tree.blocks], dim=2)
+    if tree.flex and query.shape[-1] >= SMALLEST_HEAD:
+        key, value = key_KHD.transpose(0, 1)[None], value_KHD.transpose(0, 1)[None]
+        output = flex(query, key, value, tree.flex.mask(sliding_window), scaling)
+        return output.transpose(1, 2).contiguous(), None
+    blocks = tree.blocks()
+    queries = query.split([len(block.query_positions_Q) for block in blocks], dim=2)
     outputs = [
         scaled_dot_product_attention(
             block_query,
@@ -115,7 +133,7 @@ def tree_attention(
             scale=scaling,
             enable_gqa=True,
         ).transpose(1, 2)
-        for block, block_query in zip(tree.blocks, queries, strict=True)
+        for block, block_query in zip(blocks, queries, strict=True)
     ]
     return torch.cat(outputs, dim=1), None
 

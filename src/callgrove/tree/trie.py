@@ -41,6 +41,13 @@ def build_tree(sequences: Sequence[Ids]) -> TokenTree:
     return TokenTree(tokens[:size], positions[:size], ends[:size], paths)
 
 
+def padded(tree: TokenTree, size: int) -> TokenTree:
+    """With lone nodes added at the end, which no other node sees."""
+    added = np.arange(len(tree.tokens), size)
+    tokens, positions = (np.pad(ids, (0, len(added))) for ids in (tree.tokens, tree.positions))
+    return TokenTree(tokens, positions, np.concatenate([tree.ends, added + 1]), tree.paths)
+
+
 def shared_prefix(first: Ids, second: Ids) -> int:
     """How many leading ids two sequences have in common."""
     length = min(len(first), len(second))

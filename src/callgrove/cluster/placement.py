@@ -1,0 +1,129 @@
+"""Which machine and GPUs each worker gets, and the combinations of settings that cannot work."""
+
+import os
+from dataclasses import dataclass
+
+from callgrove.config import Config, Sampler
+from callgrove.errors import InputError
+
+SCRATCH_PREFIX = ".work-"
+"""Of the folder that the workers share while they run."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    machine: int
+    gpus: tuple[int, ...] = ()
+    """Places among the machine's GPUs."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    learner: list[Seat]
+    reference: list[Seat]
+    """Empty when the reference shares the learner's ranks."""
+    samplers: list[Seat]
+    rollouts: list[Seat]
+
+    @property
+    def samplers_share_gpus(self) -> bool:
+        learners = {(seat.machine, gpu) for seat in self.learner for gpu in seat.gpus}
+        return any((seat.machine, gpu) in learners for seat in self.samplers for gpu in seat.gpus)
+
+
+def needs_workers(config: Config) -> bool:
+    """False when one process does everything."""
+    cluster, sampler = config.cluster, config.sampler
+    own = sampler.replicas or sampler.gpus or config.reference.gpus or cluster.rollout_workers
+    placed = cluster.on_ray or cluster.gpus_per_node or cluster.restarts
+    return bool(
+        config.mesh.in_use or sampler.engine != "builtin" or config.staleness or own or placed
+    )
+
+
+def check_settings(config: Config, *, own_loop: bool = False) -> None:
+    sampler, default = config.sampler, Sampler()
+    for_servers = ("tensor", "memory_fraction", "python", "url", "args")
+    for key in for_servers if sampler.engine == "builtin" else ():
+        if getattr(sampler, key) != getattr(default, key):
+            raise InputError(f"sampler.{key} is for sampler.engine=vllm or sglang. Set that too.")
+    for key in ("replicas", "gpus", "memory_fraction", "python", "args") if sampler.url else ():
+        if getattr(sampler, key) != getattr(default, key):
+            raise InputError(
+                f"sampler.{key} is for servers that callgrove starts, and sampler.url names ones "
+                "that are running. Remove one of the two."
+            )
+    if sampler.gpus % sampler.tensor or (
+        sampler.gpus and sampler.replicas and sampler.gpus != sampler.replicas * sampler.tensor
+    ):
+        raise InputError(
+            f"sampler.gpus={sampler.gpus} must be sampler.replicas times sampler.tensor="
+            f"{sampler.tensor}. Change it, or leave sampler.replicas out."
+        )
+    if config.cluster.restarts and own_loop:
+        raise InputError(
+            "cluster.restarts cannot rewind a loop of your own. Catch callgrove.WorkerFailed "
+            "around the `with` block, and open the Run again with resume=True."
+        )
+    if not config.tree and config.mesh.pipeline * config.mesh.context > 1:
+        raise InputError("mesh.pipeline and mesh.context need the token tree. Remove tree=false.")
+    if needs_workers(config) and (config.device == "mps" or os.name != "posix"):
+        raise InputError(
+            "Workers run on Linux or macOS, on CUDA or the CPU. Set device=cpu, or remove the "
+            "mesh, sampler, cluster and staleness settings."
+        )
+
+
+def gpus_needed(config: Config, *, training: bool) -> int:
+    sampler = config.sampler
+    if training:
+        return config.mesh.size + config.reference.gpus + sampler.gpus
+    return 0 if sampler.url else sampler.gpus or (sampler.replicas or 1) * sampler.tensor
+
+
+def place(config: Config, gpus_per_machine: int, *, training: bool) -> Placement:
+    """GPUs are dealt in order: learner, reference, samplers. CPU workers go round the machines."""
+    sampler, machines = config.sampler, config.cluster.nodes
+    ranks, reference = (config.mesh.size, config.reference.gpus) if training else (0, 0)
+    rollouts = [Seat(n % machines) for n in range(config.cluster.rollout_workers)]
+    replicas = len(sampler.url or ()) or sampler.replicas or sampler.gpus // sampler.tensor
+    if not gpus_per_machine:
+        seats = [Seat(n % machines) for n in range(ranks + reference + (replicas or 1))]
+    else:
+        seats = [_seat(n, 1, gpus_per_machine) for n in range(ranks + reference)]
+        seats += _sampler_seats(config, ranks, reference, replicas, gpus_per_machine)
+    return Placement(seats[:ranks], seats[ranks:][:reference], seats[ranks + reference :], rollouts)
+
+
+def _sampler_seats(
+    config: Config, ranks: int, reference: int, replicas: int, gpus_per_machine: int
+) -> list[Seat]:
+    sampler = config.sampler
+    if sampler.url:
+        return [Seat(0)] * replicas
+    shared = ranks and not sampler.gpus
+    if shared and config.staleness:
+        raise InputError(
+            f"staleness={config.staleness} samples while the learner works, so the samplers need "
+            "GPUs of their own. Set sampler.gpus."
+        )
+    replicas = replicas or max(1, ranks // sampler.tensor)
+    if shared and replicas * sampler.tensor > ranks:
+        raise InputError(
+            f"The samplers need {replicas * sampler.tensor} GPUs, and the learner has {ranks} to "
+            "share. Lower sampler.replicas or sampler.tensor, or give them their own with "
+            "sampler.gpus."
+        )
+    first = 0 if shared else ranks + reference
+    starts = range(first, first + replicas * sampler.tensor, sampler.tensor)
+    return [_seat(start, sampler.tensor, gpus_per_machine) for start in starts]
+
+
+def _seat(first: int, count: int, gpus_per_machine: int) -> Seat:
+    machine, start = divmod(first, gpus_per_machine)
+    if start + count > gpus_per_machine:
+        raise InputError(
+            f"With sampler.tensor={count}, a sampler would span two nodes of {gpus_per_machine} "
+            "GPUs. Make the GPUs of a node, and those of the learner, multiples of it."
+        )
+    return Seat(machine, tuple(range(start, start + count)))

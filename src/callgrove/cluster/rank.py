@@ -1,0 +1,96 @@
+"""What one of the learner's workers holds: its part of the model, and its links to samplers."""
+
+import logging
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from callgrove.learning.learner import TorchLearner, score
+from callgrove.models import links
+from callgrove.models.devices import pick_dtype
+from callgrove.models.heap import trim_heap
+from callgrove.models.loading import Blueprint, load_model
+from callgrove.models.ranks import Ranks
+from callgrove.models.saving import save_for_sampling
+from callgrove.records import Turn
+
+_log = logging.getLogger(__name__)
+
+
+class Rank:
+    def __init__(self, background: object, device: str) -> None:
+        self._device = torch.device("cuda:0" if device == "cuda" else "cpu")  # It sees one GPU.
+        self._store: Any = None
+        self._links: dict[int, links.LinkEnd] = {}
+        self._first = True
+        # It warns of each whole tensor that is gathered over two axes.
+        logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+
+    def has_fast_bf16(self) -> bool:
+        return pick_dtype("auto", self._device) == torch.bfloat16
+
+    def listen(self, host: str) -> int:
+        self._store = links.open_store(host)
+        return int(self._store.port)
+
+    def join(self, host: str, port: int, rank: int, size: int, seconds: float) -> None:
+        # Later than the controller's deadline, whose message says more.
+        timeout, cuda = timedelta(seconds=seconds + 60), self._device.type == "cuda"
+        if cuda:
+            torch.cuda.set_device(self._device)
+        store = self._store or dist.TCPStore(host, port, timeout=timeout)
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+        dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)
+        self._first = rank == 0
+
+    def load(self, blueprint: Blueprint, checkpoint: Path | None, trainable: bool) -> Any:
+        config = blueprint.config
+        assert config.micro_batch_tokens is not None
+        ranks = Ranks(config.mesh, self._device) if config.mesh.in_use else None
+        load = partial(load_model, blueprint, ranks=ranks)
+        self._model = load(trainable=trainable, checkpoint=checkpoint)
+        self._budget = config.micro_batch_tokens
+        if trainable:
+            initial, own = partial(load, trainable=False), blueprint.functions.get("optimizer")
+            self._learner = TorchLearner(self._model, config.optim, self._budget, initial, own)
+        return self._model.facts
+
+    def learn(self, method: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        """One of the learner's calls: its result, from the first rank alone, and the version."""
+        result = getattr(self._learner, method)(*arguments, **options)
+        return result if self._first else None, self._learner.version
+
+    def score(self, turns: Sequence[Turn]) -> Any:
+        scores = score(self._model, turns, self._budget)
+        return scores if self._first else None
+
+    def release(self) -> None:
+        """Give back what the allocators keep, for the samplers."""
+        torch.cuda.empty_cache()
+        trim_heap()
+
+    def export(self, folder: Path) -> None:
+        save_for_sampling(self._model, folder)
+
+    def manifest(self, published: bool) -> links.Manifest:
+        return links.manifest_of(self._model, published=published)
+
+    def open_link(self, sampler: int, backend: links.Backend, size: int, host: str) -> links.Link:
+        self._links[sampler] = links.LinkEnd.open(backend, size, host, self._device)
+        return self._links[sampler].link
+
+    def send(self, samplers: Sequence[int], published: bool) -> None:
+        """A sampler that fails is left out, and reports that itself."""
+        ends = {sampler: self._links[sampler] for sampler in samplers if self._first}
+        for _, tensor in links.outgoing(self._model, published=published):
+            for sampler, end in list(ends.items()):
+                try:
+                    tensor = end.broadcast(tensor)
+                except RuntimeError as error:
+                    _log.warning("Sending weights to sampler %d failed: %s", sampler, error)
+                    del ends[sampler], self._links[sampler]

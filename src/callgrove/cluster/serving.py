@@ -1,0 +1,99 @@
+"""What a worker process runs: it holds one object, and answers calls to that object's methods.
+
+Plain methods run one after another on the main thread, and coroutines on an event loop.
+"""
+
+import faulthandler
+import inspect
+import math
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from callgrove.cluster.process import NUMBER_BYTES
+from callgrove.cluster.shipping import Code
+from callgrove.cluster.workers import unpickled
+from callgrove.errors import CallgroveError, WorkerFailed
+from callgrove.rollouts.background import Background
+
+
+class _Server:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._lock = connection, threading.Lock()
+        self._background = Background(math.inf)
+        self._held: Any = None
+
+    def install(self, code: Code, kind: type | None = None) -> None:
+        """Receiving `kind` imports it, which is most of the time that a start takes."""
+        code.install()
+
+    def sees(self, path: Path) -> bool:
+        return path.exists()
+
+    def hold(self, kind: Callable[..., Any], *arguments: Any) -> None:
+        self._held = kind(self._background, *arguments)
+
+    def serve(self) -> None:
+        closed: Future[None] = Future()
+        threading.Thread(target=self._listen, args=(closed,), daemon=True).start()
+        self._background.wait(closed, lambda: None)
+
+    def _listen(self, closed: Future[None]) -> None:
+        try:
+            with suppress(EOFError, OSError):
+                while True:
+                    self._dispatch(self._connection.recv_bytes())
+        finally:
+            closed.set_result(None)
+
+    def _dispatch(self, message: bytes) -> None:
+        name, arguments = pickle.loads(message[NUMBER_BYTES:])
+        method = getattr(self if name in ("install", "sees", "hold") else self._held, name)
+
+        async def awaited() -> Any:
+            return await method(*unpickled(arguments))
+
+        if inspect.iscoroutinefunction(method):
+            future = self._background.start(awaited())
+        else:
+            future = self._background.submit(lambda: method(*unpickled(arguments)))
+        future.add_done_callback(partial(self._answer, message[:NUMBER_BYTES]))
+
+    def _answer(self, number: bytes, future: Future[Any]) -> None:
+        try:
+            payload = cloudpickle.dumps((future.result(), None))
+        except CallgroveError as error:
+            payload = pickle.dumps((None, error))
+        except Exception:
+            payload = pickle.dumps((None, WorkerFailed(traceback.format_exc().rstrip())))
+        with self._lock, suppress(OSError):
+            self._connection.send_bytes(number + payload)
+
+
+def main() -> None:
+    faulthandler.enable()
+    # Another process, so that it acts even when this one is stuck in native code.
+    watchdog = ["sh", "-c", "read line; kill -s KILL 0"]
+    subprocess.Popen(watchdog, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    try:
+        _Server(Connection(int(sys.argv[1]))).serve()
+    except CallgroveError as error:
+        print(error)
+    os._exit(1)  # Without waiting for threads that are in a collective.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Add LoRA layers to a network. On a mesh they are small enough to be whole on every data rank."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from callgrove.config import Config
+from callgrove.errors import InputError, suggest
+from callgrove.models.ranks import Ranks
+from callgrove.models.shards import part_for, read_like
+
+ADAPTER_FILE = "adapter_model.safetensors"
+
+
+def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks | None) -> Any:
+    """peft's wrapper around the network, which is changed in place."""
+    from peft import LoraConfig, get_peft_model
+
+    _check_targets(network, config.lora.targets or [])
+    settings = LoraConfig(
+        r=config.lora.rank,
+        lora_alpha=config.lora.alpha,
+        target_modules=config.lora.targets or "all-linear",
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng(devices=[]):
+        try:
+            adapter = get_peft_model(network, settings)
+        except ValueError as error:
+            raise InputError(f"lora.targets does not fit this model: {error}") from None
+    if ranks and adapter.active_peft_config.target_parameters:
+        raise InputError(
+            "LoRA cannot adapt fused experts on a mesh. Name the attention layers, as in "
+            "lora.targets=[q_proj,k_proj,v_proj,o_proj]."
+        )
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad:
+            _fill(name, parameter, config.seed, checkpoint)
+    for name, module in network.named_modules():
+        if ranks and name.endswith(("lora_A", "lora_B")):  # The base may be offloaded.
+            module.to(ranks.device)
+    return adapter
+
+
+def stored_name(name: str) -> str:
+    """What peft's files call one of the network's LoRA parameters."""
+    return f"base_model.model.{name.replace('.default.', '.')}"
+
+
+@torch.no_grad()
+def _fill(name: str, parameter: Any, seed: int, checkpoint: Path | None) -> None:
+    if checkpoint:
+        parameter.copy_(read_like(parameter, checkpoint / ADAPTER_FILE, stored_name(name)))
+    elif ".lora_A." in name:
+        # peft's own distribution, seeded by name so that it is the same on any mesh.
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
+        bound = parameter.shape[-1] ** -0.5
+        values = torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator)
+        parameter.copy_(part_for(parameter, values))
+
+
+def _check_targets(network: Any, targets: list[str]) -> None:
+    # The head often shares its weights with the embeddings, and merging would change both.
+    ends = (network.get_input_embeddings(), network.get_output_embeddings())
+    names = [name for name, m in network.named_modules() if m not in ends and hasattr(m, "weight")]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            hint = suggest(target, {name.rpartition(".")[2] for name in names})
+            raise InputError(f"lora.targets: {target!r} is no layer that LoRA can adapt. {hint}")

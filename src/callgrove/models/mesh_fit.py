@@ -1,0 +1,38 @@
+"""Refuse, before any worker starts, a mesh that this model cannot be laid out on."""
+
+from typing import Any
+
+from callgrove.config import Mesh
+from callgrove.errors import InputError
+
+
+def check_mesh(architecture: Any, mesh: Mesh) -> None:
+    text, kind = architecture.get_text_config(), architecture.model_type
+
+    def refuse(axis: str, reason: str) -> InputError:
+        return InputError(
+            f"mesh.{axis}={getattr(mesh, axis)} does not fit this model ({kind}): {reason}. "
+            "Use mesh.shard, which fits any."
+        )
+
+    if mesh.tensor > 1:
+        if not text.base_model_tp_plan:
+            raise refuse("tensor", "transformers has no tensor-parallel plan for it")
+        for name in ("num_attention_heads", "num_key_value_heads"):
+            if (heads := getattr(text, name, None)) and heads % mesh.tensor:
+                raise refuse("tensor", f"its {name} is {heads}, which does not divide evenly")
+    if mesh.expert > 1:
+        if not text.base_model_ep_plan:
+            raise refuse("expert", "it has no experts that transformers can spread")
+        names = ("num_experts", "num_local_experts", "n_routed_experts")
+        experts = next(filter(None, (getattr(text, name, None) for name in names)), 0)
+        if experts % (ways := mesh.expert * mesh.tensor):
+            raise refuse("expert", f"its {experts} experts do not divide among {ways} ranks")
+    if mesh.pipeline > 1:
+        parts = set(text.base_model_pp_plan or ())
+        if text is not architecture or parts != {"embed_tokens", "layers", "norm"}:
+            raise refuse("pipeline", "it is not a plain stack of layers")
+        if getattr(text, "num_kv_shared_layers", 0):
+            raise refuse("pipeline", "its layers share keys and values")
+        if text.num_hidden_layers < mesh.pipeline:
+            raise refuse("pipeline", f"it has only {text.num_hidden_layers} layers")

@@ -1,0 +1,83 @@
+"""Write what was trained, from one device or from a mesh, as transformers or peft loads it."""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
+
+from callgrove.models.fingerprint import BASE_FINGERPRINT, fingerprint
+from callgrove.models.lora import ADAPTER_FILE, stored_name
+from callgrove.models.model import Model
+from callgrove.models.ranks import Ranks
+from callgrove.models.shards import Tensors, whole, write_shards
+
+
+def save_model(model: Model, folder: Path) -> None:
+    """The whole model, or the adapter alone. Every rank must call this."""
+    ranks = model.ranks
+    if model.adapter is not None:
+        if ranks:
+            _save_adapter(model, ranks, folder)
+        else:
+            model.adapter.save_pretrained(folder, save_embedding_layers=False)
+        if _is_first(ranks) and (base := fingerprint(model.network.name_or_path)):
+            (folder / BASE_FINGERPRINT).write_text(base)
+    elif ranks:
+        _save_shards(model, folder, model.network.dtype)
+    else:
+        model.network.save_pretrained(folder)
+
+
+def save_for_sampling(model: Model, folder: Path) -> None:
+    if model.adapter is None:
+        _save_shards(model, folder, model.sampling_dtype)
+    else:
+        save_model(model, folder)
+
+
+def weights_of(model: Model) -> Tensors:
+    """What makes the trained model differ from the initial one, with a tied weight once."""
+    if model.adapter is not None:
+        return model.trained
+    tied = {*model.network.all_tied_weights_keys, *model.borrowed}
+    return {name: value for name, value in model.network.state_dict().items() if name not in tied}
+
+
+def as_published(model: Model, tensors: Tensors) -> Tensors:
+    """In the layout of the model's own files, such as one tensor for each expert."""
+    converted: Tensors = revert_weight_conversion(model.network, tensors)
+    return converted
+
+
+def _save_adapter(model: Model, ranks: Ranks, folder: Path) -> None:
+    tensors = {name: whole(value, ranks.device).cpu() for name, value in model.trained.items()}
+    if ranks.shape.pipeline > 1:
+        stages = ranks.gather(tensors if ranks.in_stage == 0 else {})
+        tensors = {name: value for stage in stages for name, value in stage.items()}
+    if _is_first(ranks):
+        settings = copy.copy(model.adapter.active_peft_config)
+        if ranks.shape.pipeline > 1:  # Its own list names the first stage's layers alone.
+            settings.target_modules = {name.partition(".lora_")[0] for name in tensors}
+        settings.save_pretrained(folder)
+        stored = {stored_name(name): value.contiguous() for name, value in tensors.items()}
+        save_file(stored, folder / ADAPTER_FILE, {"format": "pt"})
+
+
+def _save_shards(model: Model, folder: Path, dtype: torch.dtype) -> None:
+    write_shards(
+        weights_of(model), folder / "model", model.ranks, partial(as_published, model), dtype
+    )
+    if _is_first(model.ranks):
+        config = copy.deepcopy(model.network.config)
+        vars(config).pop("distributed_config", None)
+        config.dtype = dtype
+        config.architectures = [type(model.network).__name__.removeprefix("FSDP")]
+        config.save_pretrained(folder)
+        model.network.generation_config.save_pretrained(folder)
+
+
+def _is_first(ranks: Ranks | None) -> bool:
+    return ranks is None or ranks.stage == ranks.in_stage == 0

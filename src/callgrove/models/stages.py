@@ -1,0 +1,53 @@
+"""Cut a model down to one stage of a pipeline. What is left still runs its own forward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _Absent(nn.Module):
+    """In the place of a layer that another stage holds."""
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return hidden_states
+
+
+class _AbsentEmbeddings(nn.Module):
+    """Made-up rows. The start-up probe runs on them; a real pass has them replaced."""
+
+    def __init__(self, embeddings: Any) -> None:
+        super().__init__()
+        self.num_embeddings, self._width = embeddings.weight.shape
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return (ids[..., None] * torch.arange(self._width, device=ids.device)).sin()
+
+
+def keep_stage(network: Any, stage: int, stages: int) -> None:
+    base, last = network.base_model, stage == stages - 1
+    for index in range(len(base.layers)):
+        if index * stages // len(base.layers) != stage:
+            base.layers[index] = _Absent()
+    if stage and not (last and network.config.tie_word_embeddings):
+        base.embed_tokens = _AbsentEmbeddings(base.embed_tokens)
+    if not last:
+        base.norm, network.lm_head = _Absent(), _Absent()
+        network._tied_weights_keys, network.all_tied_weights_keys = {}, {}
+
+
+def held_layers(network: Any) -> list[int]:
+    layers = getattr(network.base_model, "layers", ())
+    count = network.config.get_text_config().num_hidden_layers
+    absent = {index for index, layer in enumerate(layers) if isinstance(layer, _Absent)}
+    return [index for index in range(count) if index not in absent]
+
+
+@contextmanager
+def starting_from(network: Any, hidden_ND: Tensor) -> Iterator[None]:
+    """Feed the stage's first layer directly: some models scale what they are given as input."""
+    entry = network.base_model.layers[0]
+    with entry.register_forward_hook(lambda *_: hidden_ND[None]):
+        yield

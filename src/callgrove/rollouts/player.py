@@ -1,0 +1,89 @@
+"""Run and score the episodes of one task."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterable
+from functools import cache, partial
+from typing import Any, Protocol, TypeVar
+
+from callgrove.config import Config
+from callgrove.errors import describe
+from callgrove.protocols import RewardFunction, Rollout
+from callgrove.records import Episode, Group, Task
+from callgrove.rollouts.context import EpisodeContext, Policy, derive_seed
+from callgrove.rollouts.scoring import Scorer, Sum, own_copy
+
+T = TypeVar("T")
+Play = Callable[[Task, str | None, int], Coroutine[Any, Any, Group]]
+"""From a task, its batch's name (None evaluates) and its place in that batch."""
+_log = logging.getLogger(__name__)
+
+
+class Players(Protocol):
+    def playing(self, rollout: Rollout) -> Play: ...
+
+
+def group_size(config: Config, batch: str | None) -> int:
+    return config.group_size if batch else config.eval.samples
+
+
+class Player:
+    """In this process."""
+
+    def __init__(self, policy: Policy, reward: RewardFunction | Sum, config: Config) -> None:
+        self._policy, self._config = policy, config
+        self._scorer = Scorer(reward, config.limits.reward_seconds)
+        self._warn = cache(lambda message: _log.warning("%s", message))
+
+    def playing(self, rollout: Rollout) -> Play:
+        return partial(self._group, rollout)
+
+    async def _group(self, rollout: Rollout, task: Task, batch: str | None, place: int) -> Group:
+        samples = range(group_size(self._config, batch))
+        jobs = (self._episode(rollout, task, batch, place, sample) for sample in samples)
+        played, given = zip(*await all_of(jobs), strict=True)
+        episodes = await self._scorer.score(task, played, given)
+        scored = tuple(episode for episode in episodes if episode.reward is not None)
+        return Group(task, scored, tuple(episode for episode in episodes if episode.reward is None))
+
+    async def _episode(
+        self, rollout: Rollout, task: Task, batch: str | None, place: int, sample: int
+    ) -> tuple[Episode, object]:
+        """The episode, not yet scored, and what its rollout returned."""
+        config = self._config
+        # Evaluation is the same whatever the run's seed and step, so that results pair up.
+        seed = derive_seed(config.seed, batch, place, task.id) if batch else derive_seed(task.id)
+        deadline = asyncio.timeout(config.limits.rollout_seconds)
+        ctx = EpisodeContext(
+            self._policy,
+            config,
+            training=bool(batch),
+            seed=seed,
+            sample=sample,
+            deadline=deadline,
+            warn=self._warn,
+        )
+        given = error = None
+        try:
+            async with deadline:
+                given = await rollout(own_copy(task), ctx)
+        except (Exception, SystemExit, asyncio.CancelledError) as failure:
+            if (current := asyncio.current_task()) and current.cancelling():
+                raise  # Cancelled by us, and not by something that the rollout awaited.
+            late = f"It took over limits.rollout_seconds={config.limits.rollout_seconds:g}."
+            error = f"The rollout failed: {late if deadline.expired() else describe(failure)}"
+        if ctx.fault is not None:
+            raise ctx.fault
+        if error is None and not ctx.turns:
+            error = "The rollout never called the model. It must `await ctx.chat(...)`."
+        return ctx.episode(f"{batch or 'eval'}/{place}/{sample}", error), given
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `gather`, but when one fails the others are cancelled."""
+    jobs = list(map(asyncio.create_task, work))
+    try:
+        return await asyncio.gather(*jobs)
+    finally:
+        for job in jobs:
+            job.cancel()

@@ -1,0 +1,60 @@
+"""The built-in sampler in a worker of its own, with its own copy of the weights."""
+
+import asyncio
+from concurrent.futures import Executor
+from pathlib import Path
+
+import torch
+
+from callgrove.models.heap import trim_heap
+from callgrove.models.links import Link, LinkEnd, Manifest
+from callgrove.models.loading import Blueprint, load_model
+from callgrove.models.saving import weights_of
+from callgrove.protocols import Completion, Request
+from callgrove.sampling.sampler import BuiltinSampler
+from callgrove.sampling.servers.server import Role
+
+
+class BuiltinReplica:
+    """Its plain methods run on the thread that decodes, and so between two tokens."""
+
+    def __init__(self, executor: Executor, blueprint: Blueprint, role: Role, index: int) -> None:
+        self._blueprint, self._lora = blueprint, role.training and blueprint.config.lora.rank > 0
+        self._model = load_model(blueprint, trainable=self._lora)
+        self._device = self._model.device
+        self._sampler = BuiltinSampler(
+            self._model, blueprint.config.sampling.cache_tokens, executor
+        )
+        self._end: LinkEnd | None = None
+        self._bursts: dict[int, asyncio.Barrier] = {}
+
+    async def generate(self, request: Request, burst: int, burst_size: int) -> Completion:
+        await self._bursts.setdefault(burst, asyncio.Barrier(burst_size)).wait()
+        self._bursts.pop(burst, None)
+        return await self._sampler.generate(request)
+
+    @torch.no_grad()
+    def receive(self, link: Link, manifest: Manifest, version: int) -> None:
+        self._end = self._end or LinkEnd(link, 1, self._device)
+        own = weights_of(self._model)
+        for name, dtype, shape in manifest:
+            empty = torch.empty(shape, dtype=getattr(torch, dtype), device=self._end.device)
+            own[name].copy_(self._end.broadcast(empty))
+        self._sampler.publish(version)
+
+    def load(self, folder: Path, version: int) -> None:
+        vars(self._model).update(network=None, adapter=None)  # Two copies may not fit.
+        loaded = load_model(self._blueprint, trainable=self._lora, checkpoint=folder)
+        vars(self._model).update(vars(loaded))
+        self._sampler.publish(version)
+
+    def release(self) -> None:
+        self._sampler.release()
+        trim_heap()
+
+    def sleep(self) -> None:
+        self._model.network.to("cpu")
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self._model.network.to(self._device)

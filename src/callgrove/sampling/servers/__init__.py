@@ -1,0 +1,1 @@
+"""Samplers that are inference servers. Each is driven from a worker on its own machine."""

@@ -1,0 +1,102 @@
+"""SGLang's flags and routes."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from callgrove.errors import InputError
+from callgrove.models.links import Link, Manifest
+from callgrove.protocols import Request
+from callgrove.sampling.servers.server import HOST, Sampled, Server
+
+
+class SglangServer(Server):
+    name, oldest = "sglang", "1.0"
+    env: ClassVar = {
+        "SGLANG_HOST_IP": HOST,  # Or it finds its address by a route to a public one.
+        "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",  # After temperature.
+    }
+
+    def arguments(self, port: int) -> list[str]:
+        config = self.config
+        words = ["-m", "sglang.launch_server", "--model-path", self.blueprint.initial]
+        words += ["--host", HOST, "--port", str(port), "--dtype", self.dtype]
+        words += ["--tp-size", str(config.sampler.tensor), "--skip-tokenizer-init"]
+        words += ["--mem-fraction-static", str(self.memory_fraction), "--log-level-http", "warning"]
+        if self.role.shared:
+            words += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
+        if self.lora_rank:
+            words += ["--enable-lora", "--max-lora-rank", str(self.lora_rank)]
+            words += ["--lora-target-modules", *(config.lora.targets or ["all"])]
+        return words
+
+    def server_version(self) -> str:
+        return str(self.get("/server_info")["version"])
+
+    def check_attached(self) -> None:
+        if self.get("/model_info").get("preferred_sampling_params"):
+            raise InputError(
+                "The SGLang server adds sampling settings of its own, which the learner would not "
+                "know of. Start it without --preferred-sampling-params."
+            )
+
+    async def sample(self, request: Request, adapter: str | None) -> Sampled:
+        settings = {
+            "n": 1,
+            "max_new_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "sampling_seed": request.seed,
+            "stop_token_ids": sorted(request.stop_ids),
+            "ignore_eos": not request.stop_ids,  # It ignores `stop_token_ids` too.
+            "no_stop_trim": True,
+        }
+        body = {"input_ids": request.prompt_ids, "sampling_params": settings, "lora_path": adapter}
+        info = (await self.ask("/generate", body | {"return_logprob": True}))["meta_info"]
+        entries = info.get("output_token_logprobs") or ()
+        ids, logprobs = [entry[1] for entry in entries], [entry[0] for entry in entries]
+        return Sampled(ids, logprobs, info.get("weight_versions") or ())
+
+    def pause(self) -> None:
+        self.post("/pause_generation", {"mode": "retract"})
+
+    def resume(self) -> None:
+        self.post("/continue_generation")
+
+    def load_folder(self, folder: str, label: str) -> None:
+        body = {"model_path": folder, "weight_version": label, "flush_cache": True}
+        self.post("/update_weights_from_disk", body)
+
+    def join(self, link: Link) -> None:
+        place = {"master_address": link.host, "master_port": link.port, "group_name": link.name}
+        group = {"rank_offset": 1, "world_size": link.size, "backend": link.backend}
+        self.post("/init_weights_update_group", place | group)
+
+    def take_broadcast(self, link: Link, manifest: Manifest, label: str) -> None:
+        self.post("/begin_weight_update")
+        # It holds all that one call names at once, beside the model.
+        for start in range(0, len(manifest), 32):
+            names, dtypes, shapes = zip(*manifest[start : start + 32], strict=True)
+            tensors = {"names": names, "dtypes": dtypes, "shapes": shapes}
+            options = {"group_name": link.name, "weight_version": label, "flush_cache": True}
+            self.post("/update_weights_from_distributed", {**tensors, **options})
+        self.post("/end_weight_update")
+
+    def label(self) -> str:
+        return str(self.get("/model_info")["weight_version"])
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        self.post("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    def unload_adapter(self, name: str) -> None:
+        self.post("/unload_lora_adapter", {"lora_name": name})
+
+    def sleep(self) -> None:
+        self.post("/release_memory_occupation")
+
+    def wake(self) -> None:
+        self.post("/resume_memory_occupation")

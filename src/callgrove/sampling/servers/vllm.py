@@ -1,0 +1,121 @@
+"""vLLM's flags and routes."""
+
+import base64
+from pathlib import Path
+from typing import ClassVar
+
+from callgrove.errors import InputError
+from callgrove.models.links import Link, Manifest
+from callgrove.protocols import Request
+from callgrove.sampling.servers.server import HOST, Sampled, Server
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_LOGPROBS = "processed_logprobs"
+"""After temperature. The default is before it."""
+
+
+class VllmServer(Server):
+    name, oldest = "vllm", "0.35"
+    env: ClassVar = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": HOST,  # Or it finds its address by a route to a public one.
+    }
+
+    def arguments(self, port: int) -> list[str]:
+        config = self.config
+        words = ["-m", "vllm.entrypoints.cli.main", "serve", self.blueprint.initial]
+        words += ["--host", HOST, "--port", str(port), "--dtype", self.dtype]
+        words += ["--generation-config", "vllm", "--logprobs-mode", _LOGPROBS]
+        words += ["--tensor-parallel-size", str(config.sampler.tensor)]
+        words += ["--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+        if config.device == "cuda" or config.sampler.memory_fraction:
+            words += ["--gpu-memory-utilization", str(self.memory_fraction)]
+        if self.role.shared:
+            words += ["--enable-sleep-mode"]
+        if self.role.direct:
+            words += ["--weight-transfer-config", '{"backend": "nccl"}']
+        if self.lora_rank:
+            rank = next((r for r in _LORA_RANKS if r >= self.lora_rank), self.lora_rank)
+            words += ["--enable-lora", "--max-lora-rank", str(rank)]
+            words += ["--max-loras", str(config.staleness + 1)]
+        return words
+
+    def server_version(self) -> str:
+        return str(self.get("/version")["version"])
+
+    def check_attached(self) -> None:
+        settings = self.get("/server_info", config_format="json")["vllm_config"]["model_config"]
+        if settings["logprobs_mode"] != _LOGPROBS:
+            raise InputError(
+                f"The vLLM server gives {settings['logprobs_mode']}, which are not what the "
+                f"learner scores. Start it with --logprobs-mode {_LOGPROBS}."
+            )
+
+    async def sample(self, request: Request, adapter: str | None) -> Sampled:
+        if 0 < request.temperature < 0.01:
+            raise InputError("vLLM would raise a temperature under 0.01 to that. Use 0 or more.")
+        settings = {
+            "n": 1,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "seed": request.seed,
+            "stop_token_ids": sorted(request.stop_ids),
+            "ignore_eos": True,  # Or it adds the model's own to those.
+            "logprobs": 0,
+            "detokenize": False,
+        }
+        body = {"token_ids": request.prompt_ids, "sampling_params": settings, "model": adapter}
+        (choice,) = (await self.ask("/inference/v1/generate", body))["choices"]
+        logprobs = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or ()]
+        return Sampled(choice["token_ids"] or (), logprobs, choice.get("weight_versions") or ())
+
+    def pause(self) -> None:
+        self.post("/pause", mode="keep", clear_cache=True)
+
+    def resume(self) -> None:
+        self.post(
+            "/reset_prefix_cache"
+        )  # Loading weights does not, and `clear_cache` is deprecated.
+        self.post("/resume")
+
+    def load_folder(self, folder: str, label: str) -> None:
+        self.post(
+            "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        )
+        self.post("/update_weight_version", {"new_version": label})
+
+    def join(self, link: Link) -> None:
+        unique = base64.b64encode(link.nccl_id).decode()
+        info = {"rank_offset": 1, "world_size": link.size, "nccl_unique_id_b64": unique}
+        self.post("/init_weight_transfer_engine", {"init_info": info})
+
+    def take_broadcast(self, link: Link, manifest: Manifest, label: str) -> None:
+        info = dict(
+            zip(("names", "dtype_names", "shapes"), zip(*manifest, strict=True), strict=True)
+        )
+        self.post("/start_weight_update")
+        self.post("/update_weights", {"update_info": info})
+        self.post("/finish_weight_update", {"weight_version": label})
+
+    def label(self) -> str:
+        return str(self.get("/weight_info")["weight_version"])
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        self.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    def unload_adapter(self, name: str) -> None:
+        self.post("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def sleep(self) -> None:
+        self.post("/sleep", level=1)  # The weights go to host memory.
+
+    def wake(self) -> None:
+        self.post("/wake_up")

@@ -1,0 +1,81 @@
+"""Tree attention as one FlexAttention kernel, for CUDA. Its block mask comes from the trie."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from callgrove.tree.trie import TokenTree
+
+BLOCK = 128
+SMALLEST_HEAD = 16
+
+
+@dataclass
+class FlexMasks:
+    """For the nodes in `queries`, against all of the tree's."""
+
+    tree: TokenTree
+    queries: range
+    device: torch.device
+    _masks: dict[int | None, Any] = field(default_factory=dict)
+
+    def mask(self, window: int | None) -> Any:
+        if window not in self._masks:
+            self._masks[window] = self._build(window)
+        return self._masks[window]
+
+    def _build(self, window: int | None) -> Any:
+        from torch.nn.attention.flex_attention import BlockMask
+
+        tree, queries, size = self.tree, self.queries, len(self.tree.tokens)
+        # The kernel asks about a whole block, even where it runs past the last node.
+        ends, positions = (np.pad(values, (0, BLOCK)) for values in (tree.ends, tree.positions))
+        first_key = np.arange(0, size, BLOCK)
+        ends_KB = ends[: len(first_key) * BLOCK].reshape(-1, BLOCK)
+        first_query = np.arange(queries.start, queries.stop, BLOCK)[:, None]
+        last_query = first_query + BLOCK - 1
+        seen_QK = (first_key <= last_query) & (first_query < ends_KB.max(1))
+        full_QK = (first_key + BLOCK <= first_query) & (last_query < ends_KB.min(1))
+        full_QK &= (window is None) & (last_query < queries.stop)
+
+        # Tensors, so that a new offset or window is not a new kernel.
+        values = (ends, positions, queries.start, window or size)
+        ends_N, positions_N, offset, reach = (torch.tensor(v, device=self.device) for v in values)
+
+        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            node = query + offset
+            near = positions_N[node] - positions_N[key] < reach
+            return (key <= node) & (node < ends_N[key]) & near
+
+        return BlockMask.from_kv_blocks(
+            *self._listed(seen_QK & ~full_QK),
+            *self._listed(full_QK),
+            BLOCK_SIZE=BLOCK,
+            mask_mod=sees,
+            seq_lengths=(len(queries), size),
+        )
+
+    def _listed(self, chosen_QK: np.ndarray) -> tuple[Tensor, Tensor]:
+        """For each block of queries, how many blocks of keys are chosen, and those first."""
+        counts, order = chosen_QK.sum(1), np.argsort(~chosen_QK, axis=1, kind="stable")
+        counts_Q, order_QK = (torch.from_numpy(a).int().to(self.device) for a in (counts, order))
+        return counts_Q[None, None], order_QK[None, None]
+
+
+def flex(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None) -> Tensor:
+    # Rotary embeddings leave queries and keys in fp32 under autocast.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    kernel = _kernel(query.is_cuda)
+    return kernel(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
+
+
+@cache
+def _kernel(compiled: bool) -> Callable[..., Tensor]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention, dynamic=True) if compiled else flex_attention

@@ -1,0 +1,79 @@
+"""What only CUDA can show. Every model is made here, so no network is needed."""
+
+import meshes
+import pytest
+import support
+
+import callgrove as cg
+from callgrove.protocols import Needs
+
+pytestmark = pytest.mark.gpu
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+def needs(gpus):
+    return pytest.mark.skipif(gpus > support.GPUS, reason=f"needs {gpus} GPUs")
+
+
+def gradient(group, model, **settings):
+    learner, facts = meshes.load(group, model, micro_batch_tokens=4096, **settings)
+    assert facts["path"] == ("tree" if settings.get("tree", True) else "flat"), facts
+    prompt = [n % 31 for n in range(300)]  # Over several of the kernel's blocks.
+    long = [cg.Example((support.turn(prompt, [n] * 70),), (n - 1.5,) * 70) for n in range(4)]
+    learner.accumulate([*meshes.examples(0), *long], reinforce, Needs(reference=False))
+    return meshes.tensors(group, gradients=True)
+
+
+def reinforce(inputs):
+    return -inputs.advantages * inputs.logprobs
+
+
+@needs(1)
+@pytest.mark.parametrize("kind", ["llama", "qwen3-mixed"])
+def test_flex_attention_gives_the_flat_gradient(kind, tmp_path):
+    support.network(kind, head_dim=64).save_pretrained(tmp_path)
+    actual = gradient(meshes.Alone("cuda"), tmp_path, device="cuda")
+    support.assert_same(actual, gradient(meshes.Alone(), tmp_path, tree=False))
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        pytest.param(mesh, marks=needs(cg.Config(mesh=mesh).mesh.size), id="x".join(mesh))
+        for mesh in (
+            {"offload": True},
+            *(
+                {axis: 2}
+                for axis in ("replicate", "shard", "tensor", "pipeline", "context", "expert")
+            ),
+            {"shard": 2, "tensor": 2},
+            {"replicate": 2, "shard": 2},
+        )
+    ],
+)
+def test_a_mesh_over_nccl_gives_the_flat_gradient(mesh, tmp_path):
+    kind, options = ("qwen3_moe", MOE) if "expert" in mesh else ("qwen3", {})
+    support.network(kind, head_dim=64, **options).save_pretrained(tmp_path)
+    group = meshes.start(cg.Config(mesh=mesh).mesh.size, "cuda")
+    try:
+        actual = gradient(group, tmp_path, device="cuda", mesh=mesh)
+    finally:
+        meshes.stop(group)
+    support.assert_same(actual, gradient(meshes.Alone(), tmp_path, tree=False))
+
+
+@pytest.mark.parametrize("engine", ["builtin", "vllm", "sglang"])
+@pytest.mark.parametrize(
+    "scale",
+    [
+        pytest.param({"sampler.replicas": 1}, marks=needs(1), id="sharing"),
+        pytest.param({"mesh.offload": True, "lora.rank": 8}, marks=needs(1), id="offloaded-lora"),
+        pytest.param({"sampler.gpus": 1, "staleness": 1}, marks=needs(2), id="direct-async"),
+    ],
+)
+def test_training_in_bf16_stays_within_the_guard(settings, wide, engine, scale):
+    changes = {"model": wide, "device": "cuda", "precision": "bf16", "sampler.engine": engine}
+    config = cg.Config(**settings).updated(changes | scale | {"optim.lr": 1e-3})
+    config = config if engine == "builtin" else config.updated(support.real_server(engine))
+    lines = support.training_lines(cg.train(config).out)
+    assert [line["grad_norm"] > 0 and "logprob_gap/mean" in line for line in lines] == [True] * 3
