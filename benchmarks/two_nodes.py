@@ -6,6 +6,7 @@ The nodes are network namespaces joined by veth. Models must already be in the c
 """
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def two_nodes(hidden: Path | None = None, jobs: bool = False) -> Iterator[Cluste
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         env = {**QUIET, "HOME": home, "HF_HOME": cache, "HF_HUB_OFFLINE": "1", "PATH": path}
         names = f"callgrove-{os.getpid()}-a", f"callgrove-{os.getpid()}-b"
-        cluster = Cluster(names, env | {"RAY_ADDRESS": ADDRESS})
+        cluster = Cluster(names, env | {"RAY_ADDRESS": ADDRESS, "RAY_AUTH_TOKEN": secrets.token_hex()})
         for node, name in enumerate(names):
             ip(f"netns add {name}")
             stack.callback(ip, f"netns delete {name}")

@@ -105,7 +105,7 @@ def test_greedy_and_top_k_of_one_take_the_likeliest(engine):
 
 def test_only_our_stop_ids_stop_and_the_stop_id_is_kept(engine):
     stops = frozenset(range(300, 304))
-    completions = generate(engine, *(Request(PROMPT[:9], 60, 5.0, n, stops) for n in range(24)))
+    completions = generate(engine, *(Request(PROMPT[:9], 60, 2.0, n, stops) for n in range(24)))
     for completion in completions:
         assert stops.isdisjoint(completion.ids[:-1])
         assert len(completion.logprobs) == len(completion.ids)
