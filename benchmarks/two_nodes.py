@@ -55,7 +55,9 @@ def two_nodes(hidden: Path | None = None, jobs: bool = False) -> Iterator[Cluste
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         env = {**QUIET, "HOME": home, "HF_HOME": cache, "HF_HUB_OFFLINE": "1", "PATH": path}
         names = f"callgrove-{os.getpid()}-a", f"callgrove-{os.getpid()}-b"
-        cluster = Cluster(names, env | {"RAY_ADDRESS": ADDRESS, "RAY_AUTH_TOKEN": secrets.token_hex()})
+        cluster = Cluster(
+            names, env | {"RAY_ADDRESS": ADDRESS, "RAY_AUTH_TOKEN": secrets.token_hex()}
+        )
         for node, name in enumerate(names):
             ip(f"netns add {name}")
             stack.callback(ip, f"netns delete {name}")

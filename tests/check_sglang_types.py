@@ -1,4 +1,4 @@
-"""Run by SGLang's own Python: do the stand-in's exchanges fit that package's types and flags?"""
+"""Run by SGLang's own Python: do these exchanges fit that package's types and flags?"""
 
 import argparse
 import ast

@@ -83,7 +83,7 @@ def test_sampling_overlaps_learning_within_the_bound_and_stays_guarded(settings,
         scored.append(episode.id)
         return support.even_ids(task, episode)
 
-    settings |= {"steps": 9, "staleness": 2, "reward": reward, "eval": {"every": 0}}
+    settings |= {"steps": 10, "staleness": 2, "reward": reward, "eval": {"every": 0}}
 
     def loop():
         with cg.Run(settings, on_step=lines.append) as run:
@@ -101,8 +101,8 @@ def test_sampling_overlaps_learning_within_the_bound_and_stays_guarded(settings,
 
     with pytest.raises(cg.CallgroveError, match="log-probabilities differ"):
         loop()
-    assert [line["staleness/max"] for line in lines] == [0, 1, 2, 2, 2, 2]
-    assert all(line["logprob_gap/max"] < 1e-3 for line in lines)
+    assert [line["staleness/max"] for line in lines] == [0, 1, 2, 2, 2, 2, 2]
+    assert all(line["logprob_gap/max"] < 1e-3 for line in lines[:-1])
     assert all(line["clip_share"] == 0 for line in lines)
     assert lines[0]["importance/mean"] == pytest.approx(1, abs=1e-4)
     assert lines[-1]["importance/capped"] > 0

@@ -7,6 +7,7 @@ import tomli_w
 import typer
 
 from callgrove.cli.common import AsJson, command
+from callgrove.cluster.placement import needs_workers
 from callgrove.config import Config
 from callgrove.loops import rl
 from callgrove.run.config_files import RECIPES
@@ -54,5 +55,7 @@ def _dry_run(config: Config, resume: bool) -> dict[str, Any]:
     settings = storable(setup.config)
     say(f"{tomli_w.dumps(settings)}\n{describe_prompts(setup)}")
     say(f"{describe_data(setup.config, setup.splits)}. Nothing was trained or written.")
+    if needs_workers(setup.config):
+        say("The GPUs, nodes and servers that it asks for are checked when it starts.")
     planned = {"out": setup.config.out, "steps": setup.config.steps}
     return planned | {"eval_before": None, "eval_after": None, "config": settings}

@@ -1,6 +1,7 @@
 """The learner as the controller sees it: each call goes to all of its ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +33,30 @@ class RankGroup:
     def all(self, method: str, *arguments: Any, doing: str | None = None) -> list[Any]:
         return self._call(self.workers, message(method, *arguments), doing or method)
 
+    def all_with(
+        self, others: Mapping[Worker, Future[Any]], method: str, *arguments: Any, doing: str
+    ) -> None:
+        """A call in which the ranks wait for those other calls, and so fail if one of them does."""
+        self._call(self.workers, message(method, *arguments), doing, others)
+
     def check(self) -> None:
         if self._failure:
             raise CallgroveError(f"The learner has stopped: {self._failure!s}")
         for worker in self.workers:
             worker.check()
 
-    def _call(self, workers: Sequence[Worker], payload: bytes, doing: str) -> list[Any]:
+    def _call(
+        self,
+        workers: Sequence[Worker],
+        payload: bytes,
+        doing: str,
+        others: Mapping[Worker, Future[Any]] | None = None,
+    ) -> list[Any]:
         self.check()
         try:
-            return results({w: w.send(payload) for w in workers}, self._seconds, doing)
+            return results(
+                {**(others or {}), **{w: w.send(payload) for w in workers}}, self._seconds, doing
+            )
         except BaseException as error:  # The ranks are no longer at the same point.
             self._failure = error
             for worker in self.workers:

@@ -12,10 +12,23 @@ from concurrent.futures import Future
 from contextlib import suppress
 from itertools import count
 from multiprocessing import Pipe
+from typing import Any
+from weakref import WeakSet
 
 NUMBER_BYTES = 8
 """Each message begins with its number, and so does its answer."""
 _LINES_KEPT = 30
+_lifelines: WeakSet[Any] = WeakSet()
+
+
+def _drop_lifelines() -> None:
+    """A forked child, such as one of a reward's process pool, must not keep the workers alive."""
+    for lifeline in _lifelines:
+        lifeline.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 class Process:
@@ -34,6 +47,7 @@ class Process:
             start_new_session=True,  # Ctrl-C is for the controller, which saves first.
         )
         theirs.close()
+        _lifelines.add(self._child.stdin)
         self._numbers, self._lock = count(), threading.Lock()
         self._waiting: dict[bytes, Future[bytes]] = {}
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()

@@ -123,6 +123,11 @@ def _bundle(ray: Any, config: Config, deadline: float, training: bool) -> dict[s
     most = int(max(resources.get("GPU", 0) for resources in have))
     cpus = sorted(resources["CPU"] for resources in have if "CPU" in resources)[-nodes:] or [1]
     gpus = gpus_per_node(config, most, int(cpus[0]), training=training)
+    if not gpus and config.cluster.wait_seconds and config.device == "auto":
+        raise InputError(
+            "The Ray cluster has no GPU now, so it is not known what to wait for. Set "
+            "cluster.gpus_per_node, or device=cpu."
+        )
     bundle: dict[str, float] = {"CPU": 1, "GPU": gpus} if gpus else {"CPU": cpus[0]}
     fitting = sum(all(node.get(k, 0) >= v for k, v in bundle.items()) for node in have)
     if fitting < nodes and time.monotonic() >= deadline:

@@ -61,7 +61,9 @@ class Direct:
                 place = index, self._backend, self._size, ranks.workers[0].host
                 self._links[worker] = ranks.first("open_link", *place)
             calls.append(worker.call("receive", self._links[worker], self._manifest, version))
-        ranks.all("send", list(samplers), self._published, doing="sending weights")
+        # gloo notices a peer that has failed, and goes on without it. NCCL would wait.
+        needed = {} if self._backend == "gloo" else dict(zip(samplers.values(), calls, strict=True))
+        ranks.all_with(needed, "send", list(samplers), self._published, doing="sending weights")
         return calls
 
 

@@ -93,7 +93,8 @@ def results(calls: Mapping[Worker, Future[Any]], seconds: float, doing: str) -> 
     if any(future.exception() for future in done):
         # One failure breaks the others' collectives, and their errors can arrive first.
         late = wait(waiting, timeout=2).done
-        errors = [error for future in (*done, *late) if (error := future.exception())]
+        ended = [future for future in calls.values() if future in done | late]
+        errors = [error for future in ended if (error := future.exception())]
         raise min(errors, key=lambda error: type(error) is WorkerFailed)
     if waiting:
         raise too_slow([w for w, future in calls.items() if future in waiting], seconds, doing)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from callgrove.models import nccl
 from callgrove.models.model import Model
 from callgrove.models.saving import as_published, weights_of
 from callgrove.models.shards import by_layer, whole
@@ -54,7 +55,7 @@ class LinkEnd:
 
     @classmethod
     def open(cls, backend: Backend, receivers: int, host: str, device: torch.device) -> "LinkEnd":
-        store, nccl_id = open_store(host), torch.cuda.nccl.unique_id() if backend == "vllm" else b""
+        store, nccl_id = open_store(host), nccl.unique_id() if backend == "vllm" else b""
         return cls(Link(backend, receivers + 1, host, store.port, nccl_id), 0, device, store)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
@@ -66,10 +67,7 @@ class LinkEnd:
     def _join(self) -> Callable[[Tensor], object]:
         link = self.link
         if link.backend == "vllm":
-            peers = [torch.cuda.nccl.init_rank(link.size, link.nccl_id, 0)]
-            # vLLM's side begins with this, and would wait for it for good.
-            torch.cuda.nccl.all_reduce([torch.zeros(1, device=self.device)], comms=peers)
-            return lambda tensor: torch.cuda.nccl.broadcast([tensor], root=0, comms=peers)
+            return nccl.Communicator(link.nccl_id, link.size, self.device).broadcast
         store = self._store or dist.TCPStore(link.host, link.port, timeout=_TIMEOUT)
         store.set_timeout(_TIMEOUT)
         # The prefixes that SGLang's side gets, from itself and from torch.

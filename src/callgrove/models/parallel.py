@@ -1,14 +1,19 @@
 """Lay a model out on the mesh, with transformers' plans and PyTorch's FSDP2."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
-from transformers import DistributedConfig, GradientCheckpointingLayer, PreTrainedModel
+from transformers import (
+    DistributedConfig,
+    GradientCheckpointingLayer,
+    PreTrainedModel,
+    core_model_loading,
+)
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
@@ -31,7 +36,7 @@ def load_in_shards(
         return _parallelize(network, ranks, dtype, own_parallelize)
 
     home = torch.device("cpu") if ranks.shape.offload else ranks.device
-    with _before_weights_are_read(shard):
+    with _before_weights_are_read(shard), _kept_on_host() if ranks.shape.offload else nullcontext():
         network = load(distributed_config=DistributedConfig(), device_map=home)
     if network not in done:  # The user's loader built it whole.
         shard(network)
@@ -46,6 +51,14 @@ def _before_weights_are_read(shard: Callable[[Any], Any]) -> Iterator[None]:
     # an FSDP unit, which would hang ranks that call the head different numbers of times.
     hook = staticmethod(lambda network, *_: shard(network))
     with patch.object(PreTrainedModel, "maybe_distribute_model", hook):
+        yield
+
+
+@contextmanager
+def _kept_on_host() -> Iterator[None]:
+    # Whatever the device map says, making a DTensor moves the shard to the mesh's device.
+    wrap = core_model_loading._dtensor_from_local_like
+    with patch.object(core_model_loading, wrap.__name__, lambda *given: wrap(*given).to("cpu")):
         yield
 
 

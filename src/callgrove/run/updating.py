@@ -34,7 +34,7 @@ class Updater:
     def __init__(self, learner: Learner, sampler: Sampler, config: Config) -> None:
         self._learner, self._sampler, self._config = learner, sampler, config
         self._gap_limit = config.limits.logprob_gap or _GAP_LIMITS[config.precision]
-        self._not_finite = 0
+        self._not_finite, self._last_witnessed = 0, 0.0
         self.sampled_since: int | None = None
         """The oldest version in a batch that was sampled ahead, until it has been trained on."""
 
@@ -86,7 +86,10 @@ class Updater:
         gaps = (
             logprob_gaps(turns, self._learner.score(turns), self._learner.version) if turns else []
         )
-        self._check_gap(fmean(gaps or [0.0]))
+        # These are so few tokens that one outlier can carry the mean, so it must happen twice.
+        gap, before = fmean(gaps or [0.0]), self._last_witnessed
+        self._last_witnessed = gap
+        self._check_gap(min(gap, before))
         return {"logprob_gap/mean": fmean(gaps), "logprob_gap/max": max(gaps)} if gaps else {}
 
     def _with_old_if_stale(self, turn: Turn) -> Turn:

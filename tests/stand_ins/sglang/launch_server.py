@@ -1,12 +1,7 @@
-"""Speaks SGLang's routes over a plain transformers model, since SGLang needs a GPU.
-
-It writes down each exchange, for `check_sglang_types.py` to hold against SGLang's own package.
-"""
+"""Speaks SGLang's routes over a plain transformers model, since SGLang needs a GPU."""
 
 import argparse
 import json
-import os
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import groupby
@@ -15,12 +10,6 @@ import torch
 import torch.distributed as dist
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
-
-
-def note(**entry):
-    if log := os.environ.get("STAND_IN_LOG"):
-        with open(log, "a") as file:
-            file.write(json.dumps(entry) + "\n")
 
 
 class Engine:
@@ -60,7 +49,7 @@ class Engine:
         return {}
 
     def server_info(self):
-        return {"version": os.environ.get("STAND_IN_VERSION", "1.0.1")}
+        return {"version": "1.0.1"}
 
     def model_info(self):
         return {"weight_version": self.version, "preferred_sampling_params": None}
@@ -125,7 +114,6 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
         reply = getattr(engine, self.path[1:])(**body) or {}
-        note(method=self.command, route=self.path, body=body, reply=reply)
         self.send_response(200)
         self.send_header("content-type", "application/json")
         self.end_headers()
@@ -141,7 +129,6 @@ parser = argparse.ArgumentParser()
 for flag in ("--model-path", "--host", "--port"):
     parser.add_argument(flag)
 options, _ = parser.parse_known_args()
-note(flags=sys.argv[1:])
 engine = Engine(options.model_path)
 ThreadingHTTPServer.request_queue_size = 512
 ThreadingHTTPServer((options.host, int(options.port)), Handler).serve_forever()

@@ -1,5 +1,6 @@
 """SGLang's flags and routes."""
 
+import os
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,6 +15,8 @@ class SglangServer(Server):
     env: ClassVar = {
         "SGLANG_HOST_IP": HOST,  # Or it finds its address by a route to a public one.
         "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",  # After temperature.
+        # It would turn this off, and NCCL fails between two processes that disagree on it.
+        "NCCL_CUMEM_ENABLE": os.environ.get("NCCL_CUMEM_ENABLE", "1"),
     }
 
     def arguments(self, port: int) -> list[str]:
@@ -96,7 +99,9 @@ class SglangServer(Server):
         self.post("/unload_lora_adapter", {"lora_name": name})
 
     def sleep(self) -> None:
+        self.post("/pause_generation", {"mode": "abort"})  # A rollout may have left a request.
         self.post("/release_memory_occupation")
 
     def wake(self) -> None:
         self.post("/resume_memory_occupation")
+        self.resume()
