@@ -69,7 +69,10 @@ def two_nodes(hidden: Path | None = None, jobs: bool = False) -> Iterator[Cluste
 
         start = ["ray", "start", "--num-cpus=1", f"--object-store-memory={200 * 10**6}"]
         head = ["--head", "--port=6379", f"--temp-dir={home}", f"--include-dashboard={jobs}"]
-        hide = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden] if hidden else []
+        # Real nodes each unpack a job's files on their own disk.
+        hide: list[object] = []
+        for folder in filter(None, (hidden, Path(home, "session_latest", "runtime_resources"))):
+            hide += ["sh", "-c", 'mkdir -p "$0" && mount -t tmpfs none "$0" && exec "$@"', folder]
         for node, command in enumerate([[*start, *head], [*hide, *start, f"--address={ADDRESS}"]]):
             with Path(home, f"node-{node}.log").open("w+") as log:
                 words = cluster.on(node, [*command, f"--node-ip-address={HOSTS[node]}"])
