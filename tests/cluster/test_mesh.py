@@ -167,9 +167,12 @@ def momentum(parameters):
 
 
 @pytest.mark.parametrize(("mesh", "name"), AXES[1:], ids=label)
-def test_no_rank_holds_the_whole_model(ranks, folder, mesh, name):
+def test_no_rank_ever_holds_the_whole_model(ranks, folder, mesh, name):
+    def nothing_read_yet(model, mesh):
+        assert all(parameter.is_meta for parameter in model.parameters())
+
     meshes.load(alone := meshes.Alone(), folder(name))
-    meshes.load(ranks(mesh), folder(name), mesh=mesh)
+    meshes.load(ranks(mesh), folder(name), mesh=mesh, functions={"parallelize": nothing_read_yet})
     assert max(ranks(mesh).all("elements_held")) < 0.6 * alone.all("elements_held")[0]
 
 

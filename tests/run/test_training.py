@@ -35,11 +35,14 @@ def test_reward_rises_and_falls_with_its_sign_flipped(settings, options, tmp_pat
     def flipped(groups):
         return cg.advantages.per_episode(groups, lambda g: [0.5 - r for r in g.rewards])
 
-    settings |= {"steps": 30, "group_size": 16, **options}
+    def last_five(lines):
+        return sum(line["reward/mean"] for line in lines[-5:]) / 5
+
+    settings |= {"steps": 50, "group_size": 16, **options}
     up = support.training_lines(cg.train(**settings).out)
     down = cg.train(**settings | {"out": tmp_path / "down"}, advantage=flipped)
-    assert up[-1]["reward/mean"] > up[0]["reward/mean"] + 0.2
-    assert support.training_lines(down.out)[-1]["reward/mean"] < up[0]["reward/mean"] - 0.2
+    assert last_five(up) > up[0]["reward/mean"] + 0.2
+    assert last_five(support.training_lines(down.out)) < up[0]["reward/mean"] - 0.2
 
 
 def test_the_run_folder_keeps_its_contract(settings):

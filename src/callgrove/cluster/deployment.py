@@ -49,10 +49,8 @@ class Deployment:
         gpus = len(machines[0].gpus)
         self.config = config = config.updated({"device": "cuda" if gpus else "cpu"})
         self._machines, self._stack, self._code = machines, stack, Code.here()
-        self._seconds, self._seats = (
-            config.limits.worker_seconds,
-            place(config, gpus, training=training),
-        )
+        self._seconds = config.limits.worker_seconds
+        self._seats = place(config, gpus, training=training)
         shared = self._seats.samplers_share_gpus
         direct = training and goes_direct(config, shared)
         if training:
