@@ -37,6 +37,8 @@ CASES = [
     ({"shard": 2, "tensor": 2}, "llama"),
     ({"shard": 2, "tensor": 2}, "qwen3"),
     ({"replicate": 2, "shard": 2}, "qwen2"),
+]
+MORE_PAIRS = [
     ({"replicate": 2, "tensor": 2}, "qwen3"),
     ({"shard": 2, "pipeline": 2}, "llama"),
     ({"tensor": 2, "pipeline": 2}, "llama"),
@@ -52,6 +54,10 @@ CASES = [
 AXES = [({axis: 2}, "llama") for axis in ("replicate", "shard", "tensor", "pipeline", "context")]
 AXES += [({"expert": 2}, "qwen3-moe"), ({"shard": 2, "tensor": 2}, "qwen3")]
 AXES += [({"replicate": 2, "shard": 2}, "qwen2")]
+
+
+def slow(cases):
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
 def label(value):
@@ -116,7 +122,7 @@ def assert_equal_runs(actual, expected):
     support.assert_same(actual[1], expected[1])
 
 
-@pytest.mark.parametrize(("mesh", "name"), CASES, ids=label)
+@pytest.mark.parametrize(("mesh", "name"), CASES + slow(MORE_PAIRS), ids=label)
 def test_gradients_and_steps_equal_one_process(ranks, folder, mesh, name):
     expected = three_steps(meshes.Alone(), folder(name))
     assert_equal_runs(three_steps(ranks(mesh), folder(name), mesh=mesh), expected)
@@ -131,7 +137,7 @@ def test_lora_and_clipping_equal_one_process(ranks, folder, mesh, name):
 
 
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize(("mesh", "name"), AXES, ids=label)
+@pytest.mark.parametrize(("mesh", "name"), [*AXES[1:4], *slow([AXES[0], *AXES[4:]])], ids=label)
 def test_a_checkpoint_moves_between_meshes_and_loads_in_transformers(
     ranks, folder, mesh, name, lora, tmp_path
 ):

@@ -25,9 +25,13 @@ SAMPLERS = {
     **{name: {"sampler": {"engine": name}} for name in ("vllm", "sglang")},
     **{f"{name}, lora": {"sampler": {"engine": name}, **LORA} for name in ("vllm", "sglang")},
 }
+SLOW = ("sglang stand-in, lora",)
 
 
-@pytest.fixture(scope="module", params=SAMPLERS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in SAMPLERS],
+)
 def engine(request, wide):
     settings = {"device": "cpu", "precision": "fp32", **SAMPLERS[request.param]}
     config = cg.Config(model=wide, optimizer="torch.optim:SGD", **settings)

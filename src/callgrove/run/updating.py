@@ -72,9 +72,9 @@ class Updater:
         lr, results = learning_rate(self._config, step), []
         for epoch in range(epochs):
             for batch in _split(examples, minibatches, f"{self._config.seed}/{step}/{epoch}"):
-                metrics = shared | self._learner.accumulate(batch, loss, needs)
+                metrics = self._learner.accumulate(batch, loss, needs)
                 self._check_gap(metrics.get("logprob_gap/mean", 0.0))
-                results.append(metrics | self._learner.step(lr))
+                results.append(shared | metrics | self._learner.step(lr))
                 self._check_finite(results[-1], step)
         self.sampled_since, started = None, time.perf_counter()
         self._sampler.publish(self._learner.version)
