@@ -182,7 +182,7 @@ def test_no_rank_ever_holds_the_whole_model(ranks, folder, mesh, name):
     assert max(ranks(mesh).all("elements_held")) < 0.6 * alone.all("elements_held")[0]
 
 
-@pytest.mark.parametrize(("mesh", "name"), AXES[1:6], ids=label)
+@pytest.mark.parametrize(("mesh", "name"), [AXES[1], *slow(AXES[2:6])], ids=label)
 def test_bf16_keeps_fp32_weights_and_nearly_the_gradient(ranks, folder, mesh, name):
     found = []
     for group, settings in (

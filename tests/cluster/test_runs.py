@@ -108,6 +108,7 @@ def test_sampling_overlaps_learning_within_the_bound_and_stays_guarded(settings,
     assert lines[-1]["importance/capped"] > 0
 
 
+@pytest.mark.slow
 def test_a_lora_stage_on_a_pipeline_starts_from_an_earlier_adapter(settings, tmp_path):
     settings |= {"lora": {"rank": 2}, "eval": {"every": 0}, **SGD}
     first = cg.train(**settings | {"out": tmp_path / "first"}).out
@@ -116,6 +117,7 @@ def test_a_lora_stage_on_a_pipeline_starts_from_an_earlier_adapter(settings, tmp
     assert_same_run(settings, out, expected)
 
 
+@pytest.mark.slow
 def test_a_running_server_is_attached_to_checked_and_left_running(settings, wide, tmp_path):
     flags = ["--model-path", wide, "--host", "127.0.0.1", "--port", str(port := _free_port())]
     command = [sys.executable, "-m", "sglang.launch_server", *flags]

@@ -25,7 +25,7 @@ SAMPLERS = {
     **{name: {"sampler": {"engine": name}} for name in ("vllm", "sglang")},
     **{f"{name}, lora": {"sampler": {"engine": name}, **LORA} for name in ("vllm", "sglang")},
 }
-SLOW = ("sglang stand-in, lora",)
+SLOW = ("worker, by disk, lora", "sglang stand-in, lora")
 
 
 @pytest.fixture(
