@@ -42,6 +42,7 @@ def test_samplers_are_replaced_and_a_dead_rank_ends_the_run(settings):
     assert max(line["logprob_gap/max"] for line in lines) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_server_and_a_learner_restart_and_all_end_with_the_controller(settings):
     with Training(settings | FOREVER, "sampler.engine=sglang", "cluster.restarts=1") as run:
         run.wait_for_step(3)
@@ -62,6 +63,7 @@ def test_a_server_and_a_learner_restart_and_all_end_with_the_controller(settings
     assert steps == list(range(1, len(steps) + 1))
 
 
+@pytest.mark.slow
 def test_sigterm_saves_while_sampling_runs_ahead(settings):
     with Training(settings | FOREVER | {"checkpoint": {"every": 0}}, "staleness=2") as run:
         run.wait_for_step(3)
