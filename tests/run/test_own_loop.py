@@ -4,6 +4,7 @@ import pytest
 import support
 
 import callgrove as cg
+from callgrove.run.setup import prepare
 
 
 async def always_right(task, ctx):
@@ -68,3 +69,10 @@ def test_an_adapter_is_refused_once_its_base_has_changed(settings, tmp_path):
     cg.train(out=base, steps=4, resume=True)
     with pytest.raises(cg.InputError, match="has since changed"):
         cg.train(**settings | {"model": adapter, "out": tmp_path / "c"})
+
+
+@pytest.mark.parametrize("loop", ["own", "curriculum"])
+def test_restarts_are_refused_for_an_own_loop_of_any_name(settings, loop):
+    config = cg.Config(**settings, cluster={"restarts": 1})
+    with pytest.raises(cg.InputError, match="cannot rewind a loop of your own"):
+        prepare(config, resume=False, loop=loop)

@@ -40,7 +40,7 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
             "group_size=1 leaves no other sample to compare with, so nothing would be learned. "
             "Set group_size to 2 or more."
         )
-    check_settings(config, own_loop=loop == "own")
+    check_settings(config, own_loop=loop != "rl")
     splits = load_splits(config)
     config = with_reward_for(config, splits.reward)
     functions = load_functions(config)
