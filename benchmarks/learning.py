@@ -14,7 +14,7 @@ import math
 import random
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,20 @@ def read_lines(file: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in file.read_bytes().splitlines()]
 
 
+def finish(out: Path, settings: Mapping[str, Any]) -> None:
+    """Start the run or continue it, unless it is done."""
+    started = (out / "run.json").exists()
+    if not started or json.loads((out / "run.json").read_text())["status"] != "finished":
+        cg.train(settings, out=out, resume=started)
+
+
+def report(out: Path, measures: Sequence[Any] = (strict, lenient)) -> dict[str, Any]:
+    before, *_, after = map(read_lines, sorted(out.glob("episodes/eval-*.jsonl")))
+    seconds = sum(line.get("time/step", 0) for line in read_lines(out / "metrics.jsonl"))
+    figures = {"tasks": len(before), "training_minutes": round(seconds / 60, 1)}
+    return figures | {right.__name__: paired(before, after, right) for right in measures}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
@@ -79,16 +93,9 @@ def main() -> None:
     name = ["control" if args.control else "learning", str(args.seed), *args.settings]
     out = args.out or Path("runs", "-".join(name))
 
-    started = (out / "run.json").exists()
-    if not started or json.loads((out / "run.json").read_text())["status"] != "finished":
-        advantage = shuffled_grpo if args.control else "grpo"
-        settings = parse_overrides(args.settings)
-        cg.train(settings, out=out, seed=args.seed, advantage=advantage, resume=started)
-
-    before, *_, after = map(read_lines, sorted(out.glob("episodes/eval-*.jsonl")))
-    seconds = sum(line.get("time/step", 0) for line in read_lines(out / "metrics.jsonl"))
-    report = {"tasks": len(before), "training_minutes": round(seconds / 60, 1)}
-    print(json.dumps(report | {f.__name__: paired(before, after, f) for f in (strict, lenient)}))
+    control = {"advantage": shuffled_grpo} if args.control else {}
+    finish(out, {**parse_overrides(args.settings), "seed": args.seed, **control})
+    print(json.dumps(report(out)))
 
 
 if __name__ == "__main__":

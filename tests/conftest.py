@@ -60,3 +60,21 @@ def settings(tiny, tmp_path):
         "sampling": {"max_tokens": 6},
         "optim": {"lr": 0.01},
     }
+
+
+@pytest.fixture
+def given(tiny, tmp_path):
+    """The same for an algorithm that learns from given replies: pairs that prefer one answer."""
+    rows = [
+        {"prompt": f"hello {n}", "chosen": "the city weather", "rejected": "room days"}
+        for n in range(24)
+    ]
+    return {
+        "model": tiny,
+        "data": {"train": support.write_lines(tmp_path / "pairs.jsonl", rows), "held_out": 6},
+        "out": tmp_path / "run",
+        "tasks_per_step": 8,
+        "device": "cpu",
+        "precision": "fp32",
+        "optim": {"lr": 0.02},
+    }

@@ -179,6 +179,10 @@ def training_lines(out):
     return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in lines]
 
 
+def evaluation_lines(out):
+    return [line for line in read_lines(Path(out) / "metrics.jsonl") if "eval/tasks" in line]
+
+
 def tasks_in(source, **data):
     config = cg.Config(data={"train": source, **data})
     return list(read_tasks(config.data.train, config.data)[0])

@@ -5,8 +5,8 @@ from callgrove.algorithms import advantages, losses
 from callgrove.config import Config
 from callgrove.envs import shortlist
 from callgrove.errors import CallgroveError, InputError, WorkerFailed
-from callgrove.loops.rl import train
-from callgrove.protocols import Context, LossInputs
+from callgrove.loops.train import train
+from callgrove.protocols import Context, LossInputs, ValueInputs
 from callgrove.records import Episode, Example, Group, Reply, Reward, Task, ToolCall, Turn
 from callgrove.run.run import Run
 
@@ -25,6 +25,7 @@ __all__ = [
     "Task",
     "ToolCall",
     "Turn",
+    "ValueInputs",
     "WorkerFailed",
     "advantages",
     "envs",

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -25,12 +25,31 @@ Text = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) el
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 MODEL_FUNCTION_KEYS = ("load_model", "parallelize", "optimizer")
 FUNCTION_KEYS = ("rollout", "reward", "advantage", "loss", "parser", *MODEL_FUNCTION_KEYS)
-SCALE_KEYS = ("mesh", "sampler", "reference", "cluster", "staleness")
+SCALE_KEYS = ("mesh", "sampler", "reference", "cluster", "staleness", "critic.gpus")
 """They say where a run's work is done, and not what it is."""
+OFFLINE = ("sft", "dpo", "reward_model")
+"""The algorithms that learn from what the data gives, and not from rollouts."""
+Algorithm = Literal[
+    "grpo",
+    "dr_grpo",
+    "rloo",
+    "remax",
+    "opo",
+    "reinforce++",
+    "reinforce++_baseline",
+    "dapo",
+    "gspo",
+    "cispo",
+    "ppo",
+    "sft",
+    "dpo",
+    "reward_model",
+]
 PYTHON_ROWS = "<python>"
 """What a stored config says of tasks that were passed as objects."""
 
@@ -113,6 +132,8 @@ class Function(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _short_form(cls, value: Any) -> Any:
+        if isinstance(value, Path):
+            return {"use": str(value)}
         return (
             {"use": value} if value is None or isinstance(value, str) or callable(value) else value
         )
@@ -136,6 +157,10 @@ class Data(_Section):
     """Whether a recorded reply that uses none of its tools is a task too."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     skip_broken: bool = False
+    max_tokens: Count | None = None
+    """Without RL: the longest conversation. None is the model's context."""
+    truncate: bool = False
+    """Cut a longer one's last replies short, in place of counting it as broken."""
 
 
 class Chat(_Section):
@@ -151,6 +176,42 @@ class Sampling(_Section):
     """None is whatever leaves room for the reply in the model's context."""
     temperature: Positive = 1.0
     cache_tokens: Count = 16384
+    baseline: bool = False
+    """Add a greedy episode to each group."""
+
+
+class Filter(_Section):
+    no_signal: bool = False
+    """Drop the groups whose rewards are equal, and sample others in their place."""
+    rounds: Count = 10
+    """The most batches that one step samples."""
+    truncated: bool = False
+    """Leave out of the loss the episodes with a reply that was cut off."""
+
+
+class Shaping(_Section):
+    """Changes to the rewards, before advantages are taken."""
+
+    normalise: bool = False
+    overlong: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The last share of `sampling.max_tokens`, over which a penalty grows to its full size."""
+    overlong_penalty: Positive = 1.0
+    kl: NotNegative = 0.0
+    kl_estimator: Literal["k1", "k2", "k3"] = "k1"
+    kl_target: Positive | None = None
+    """With one, `kl` is only where the coefficient starts."""
+    kl_horizon: Count = 10000
+
+
+class Critic(_Section):
+    model: Text | None = None
+    """A run has a critic when this is set."""
+    lr: Positive | None = None
+    warmup: CountOrZero = 0
+    """Steps in which only the critic learns."""
+    clip: Positive = 0.5
+    gpus: CountOrZero = 0
+    """0 shares the learner's."""
 
 
 class Optim(_Section):
@@ -158,10 +219,10 @@ class Optim(_Section):
     """None is chosen from the model's size, and stored with the run."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup: CountOrZero = 0
-    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    max_grad_norm: NotNegative = 1.0
     """0 turns clipping off."""
     betas: tuple[Decay, Decay] = (0.9, 0.99)
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    weight_decay: NotNegative = 0.0
 
 
 class Lora(_Section):
@@ -185,7 +246,7 @@ class Eval(_Section):
     """None evaluates before and after training; 0 never does."""
     samples: Count = 1
     """Episodes of each task, for pass@k."""
-    temperature: Annotated[float, Field(ge=0)] | None = None
+    temperature: NotNegative | None = None
     """None is greedy for one sample, and `sampling.temperature` for more."""
 
     @model_validator(mode="after")
@@ -260,8 +321,10 @@ class Cluster(_Section):
     gpus_per_node: Count | None = None
     rollout_workers: CountOrZero = 0
     """0 runs rollouts and rewards in the controller."""
+    rollout_gpus: bool = False
+    """Give each of those workers a GPU, for a reward model."""
     restarts: CountOrZero = 0
-    wait_seconds: Annotated[float, Field(ge=0)] = 0.0
+    wait_seconds: NotNegative = 0.0
     """For nodes that are busy or still starting."""
 
     @property
@@ -273,7 +336,7 @@ class Config(_Section):
     """All the settings of a run. Sections can be given as dicts, and `data` as a path."""
 
     model: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    algorithm: Literal["grpo"] = "grpo"
+    algorithm: Algorithm = "grpo"
     rollout: Function = Function()
     reward: Function = Function()
     advantage: Function = Function()
@@ -285,6 +348,9 @@ class Config(_Section):
     steps: Count = 100
     tasks_per_step: Count = 8
     group_size: Count = 8
+    epochs: Count = 1
+    """Passes over each step's batch; without RL, over the data."""
+    minibatches: Count = 1
     staleness: CountOrZero = 0
     """How many steps ahead of the learner sampling may run."""
     seed: CountOrZero = 0
@@ -300,6 +366,9 @@ class Config(_Section):
     data: Data = Data()
     chat: Chat = Chat()
     sampling: Sampling = Sampling()
+    filter: Filter = Filter()
+    shaping: Shaping = Shaping()
+    critic: Critic = Critic()
     optim: Optim = Optim()
     lora: Lora = Lora()
     checkpoint: Checkpoint = Checkpoint()
@@ -316,6 +385,19 @@ class Config(_Section):
         except ValidationError as error:
             problems = dict.fromkeys(_explain(problem) for problem in error.errors())
             raise InputError("\n".join(problems)) from None
+
+    @property
+    def offline(self) -> bool:
+        return self.algorithm in OFFLINE
+
+    @property
+    def on_pairs(self) -> bool:
+        return self.offline and self.algorithm != "sft"
+
+    @property
+    def samples(self) -> bool:
+        """Whether the run needs a sampler. SFT does, to evaluate."""
+        return not self.offline or (self.algorithm == "sft" and self.eval.every != 0)
 
     def given(self) -> dict[str, Any]:
         """The settings that were given, as opposed to left at their defaults."""
@@ -335,8 +417,8 @@ def long_form(settings: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(result.get("reward"), list | tuple):
         result["reward"] = {"use": "sum", "of": list(result["reward"])}
     for key in FUNCTION_KEYS:
-        if isinstance(result.get(key), str) or callable(result.get(key)):
-            result[key] = {"use": result[key]}
+        if isinstance(value := result.get(key), str | Path) or callable(value):
+            result[key] = {"use": str(value) if isinstance(value, Path) else value}
     for key in [key for key in settings if "." in str(key)]:
         section, *rest = str(key).split(".")
         value = settings[key]
@@ -390,4 +472,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "model_type" and key not in FUNCTION_KEYS:
         inner = [known for known in keys() if known.startswith(f"{key}.")]
         return f"{key} is a section, not a value. Set one of: {', '.join(inner)}."
+    if key == "algorithm":
+        return (
+            f"There is no algorithm {value!r}. {suggest(str(value).lower(), get_args(Algorithm))}"
+        )
     return f"{key}={value!r} is not valid. {problem['msg'].removeprefix('Value error, ')}."

@@ -108,7 +108,29 @@ class Sampler(Generator, Protocol):
 
 
 @dataclass(frozen=True)
-class LossInputs:
+class Counts:
+    """The size of the whole optimiser step, of which a loss sees one part at a time."""
+
+    examples: int
+    tokens: int
+    favoured_tokens: int
+    """Those with an advantage above 0, such as the chosen sides of pairs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Inputs:
+    advantages: Tensor
+    mask: Tensor
+    """True on real tokens."""
+    turn: Tensor
+    """Which of the example's turns each token is in."""
+    margin: Tensor
+    """Of shape [B]."""
+    counts: Counts
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossInputs(_Inputs):
     """Whole examples as tensors of shape [B, T]: B examples, T sampled tokens, padded with 0."""
 
     logprobs: Tensor
@@ -116,12 +138,7 @@ class LossInputs:
     old_logprobs: Tensor
     """Under the weights before this batch's first update."""
     sampler_logprobs: Tensor
-    advantages: Tensor
     entropy: Tensor
-    mask: Tensor
-    """True on real tokens."""
-    turn: Tensor
-    """Which of the example's turns each token is in."""
     _reference_logprobs: Tensor | None = None
 
     @property
@@ -132,7 +149,17 @@ class LossInputs:
         return self._reference_logprobs
 
 
-Loss: TypeAlias = Callable[[LossInputs], "Tensor | tuple[Tensor, Mapping[str, Tensor]]"]
+@dataclass(frozen=True, kw_only=True)
+class ValueInputs(_Inputs):
+    """What the loss of a critic or a reward model is given. The latter has one value a side."""
+
+    values: Tensor
+    """Under the current weights, with a gradient."""
+    old_values: Tensor
+    targets: Tensor
+
+
+Loss: TypeAlias = Callable[[Any], "Tensor | tuple[Tensor, Mapping[str, Tensor]]"]
 """Gives a value per token [B, T] or per example [B], and optionally metrics of those shapes."""
 
 
@@ -151,7 +178,10 @@ class Learner(Protocol):
     """How many optimiser steps the weights have had."""
 
     def score(self, turns: Sequence[Turn], *, reference: bool = False) -> list[tuple[float, ...]]:
-        """The log-probability of each sampled id."""
+        """The log-probability of each sampled id; from a critic or a reward model, a value."""
+
+    def measure(self, examples: Sequence[Example], loss: Loss) -> dict[str, float]:
+        """The loss and its metrics, with no gradient."""
 
     def accumulate(self, examples: Sequence[Example], loss: Loss, needs: Needs) -> dict[str, float]:
         """Compute the gradient of the loss, normalised over all of `examples`; give metrics."""

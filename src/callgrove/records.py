@@ -76,8 +76,10 @@ class Turn:
     reward: float | None = None
     state: str | None = None
     old_logprobs: tuple[float, ...] | None = None
-    """The learner's before its update. `Run.score` fills in this and the reference's."""
+    """The learner's before its update. `Run.score` fills in this and the next two."""
     reference_logprobs: tuple[float, ...] | None = None
+    values: tuple[float, ...] | None = None
+    """The critic's, at the position that predicts each sampled id."""
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -107,6 +109,7 @@ def logprob_gaps(
     return [
         abs(ours - theirs)
         for turn, values in zip(turns, scores, strict=True)
+        if turn.versions  # A demonstration was never sampled.
         for ours, theirs, sampled_by in zip(values, turn.logprobs, turn.versions, strict=True)
         if sampled_by == version
     ]
@@ -120,6 +123,8 @@ class Reward:
     correct: bool | None = None
     parts: Mapping[str, float] = field(default_factory=dict)
     """Logged as `reward/NAME`; they do not change `value`."""
+    per_token: Sequence[float] = ()
+    """Further rewards, one for each id that the episode sampled. Scoring adds them to `value`."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +145,11 @@ class Episode:
         """The model's last reply."""
         return self.turns[-1].reply
 
+    @property
+    def tokens(self) -> int:
+        """How many ids it sampled."""
+        return sum(len(turn.sampled_ids) for turn in self.turns)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -149,6 +159,8 @@ class Group:
     episodes: tuple[Episode, ...]
     """The scored ones."""
     unscored: tuple[Episode, ...] = ()
+    baseline: Episode | None = None
+    """With `sampling.baseline`: one more, greedy episode, which is never trained on."""
 
     @property
     def rewards(self) -> list[float]:
@@ -162,6 +174,11 @@ class Example:
 
     turns: tuple[Turn, ...]
     advantages: tuple[float, ...]
+    """In a preference pair, 1 on the chosen side and -1 on the rejected one."""
+    targets: tuple[float, ...] | None = None
+    """What the critic should have given for each sampled id."""
+    margin: float = 0.0
+    """Of a pair: by how much the chosen side should score higher."""
 
     @property
     def tokens(self) -> int:
@@ -170,8 +187,7 @@ class Example:
     @classmethod
     def of(cls, episode: Episode, advantage: float) -> Example:
         """Give every id that the episode sampled the same advantage."""
-        tokens = sum(len(turn.sampled_ids) for turn in episode.turns)
-        return cls(episode.turns, (float(advantage),) * tokens)
+        return cls(episode.turns, (float(advantage),) * episode.tokens)
 
 
 @dataclass(frozen=True)
@@ -179,7 +195,8 @@ class Evaluation:
     """The result on held-out tasks. Accuracy is None when the reward gives no `correct`."""
 
     accuracy: float | None
-    reward: float
+    reward: float | None
+    """None when nothing was sampled."""
     tasks: int
     """How many were scored."""
     interval: tuple[float, float] | None
@@ -187,5 +204,7 @@ class Evaluation:
     unscored: int
     pass_at: Mapping[str, float] = field(default_factory=dict)
     """By k: the chance that one of k samples of a task is correct."""
+    measured: Mapping[str, float] = field(default_factory=dict)
+    """Without RL: the loss on the held-out examples, and its metrics."""
     categories: Mapping[str, Evaluation] = field(default_factory=dict)
     """The same, for each value of the tasks' `category` column."""

@@ -6,7 +6,7 @@ import support
 import torch
 
 import callgrove as cg
-from callgrove.algorithms.losses import needs_of
+from callgrove.algorithms.losses.needs import needs_of
 from callgrove.protocols import Needs
 
 

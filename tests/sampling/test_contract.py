@@ -62,7 +62,7 @@ def turn_of(request, completion):
 
 def scores(engine, request, completion):
     engine.sampler.sleep()
-    return torch.tensor(engine.learner.score([turn_of(request, completion)])[0])
+    return torch.tensor(engine.learners["policy"].score([turn_of(request, completion)])[0])
 
 
 def assert_close(engine, actual, expected):
@@ -72,15 +72,17 @@ def assert_close(engine, actual, expected):
 
 def change_weights(engine):
     example = cg.Example((support.turn(PROMPT, range(9, 19)),), (1.0,) * 10)
-    engine.learner.accumulate([example], lambda inputs: inputs.logprobs, Needs(reference=False))
-    engine.learner.step(1.0)
+    engine.learners["policy"].accumulate(
+        [example], lambda inputs: inputs.logprobs, Needs(reference=False)
+    )
+    engine.learners["policy"].step(1.0)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.6, 1.5])
 def test_logprobs_are_the_learners_at_that_temperature(engine, temperature):
     (completion,) = generate(engine, request := Request(PROMPT, 12, temperature, seed=1))
     assert (len(completion.ids), completion.finish_reason) == (12, "length")
-    assert completion.versions == (engine.learner.version,) * 12
+    assert completion.versions == (engine.learners["policy"].version,) * 12
     assert_close(engine, completion.logprobs, scores(engine, request, completion))
 
 
@@ -90,7 +92,7 @@ def test_the_models_own_sampling_defaults_have_no_effect(engine):
     drawn = [completion.ids[0] for completion in generate(engine, *requests)]
     engine.sampler.sleep()
     turns = [support.turn(PROMPT[:9], [token]) for token in range(VOCABULARY)]
-    logprobs = torch.tensor(engine.learner.score(turns))[:, 0]
+    logprobs = torch.tensor(engine.learners["policy"].score(turns))[:, 0]
     entropy = -(logprobs.exp() * logprobs).sum()
     spread = (logprobs.exp() * (logprobs + entropy) ** 2).sum().sqrt()
     assert abs(logprobs[drawn].mean() + entropy) < 4 * spread / len(drawn) ** 0.5
@@ -100,7 +102,7 @@ def test_greedy_and_top_k_of_one_take_the_likeliest(engine):
     greedy, narrow = generate(engine, Request(PROMPT, 1, 0, 1), Request(PROMPT, 1, 1, 2, top_k=1))
     engine.sampler.sleep()
     logprobs = torch.tensor(
-        engine.learner.score([support.turn(PROMPT, [n]) for n in range(VOCABULARY)])
+        engine.learners["policy"].score([support.turn(PROMPT, [n]) for n in range(VOCABULARY)])
     )
     for completion in (greedy, narrow):
         assert_close(engine, logprobs[completion.ids[0]], logprobs.max())
@@ -126,9 +128,9 @@ def test_new_weights_replace_the_old_and_their_cache(engine):
         (before,) = generate(engine, request)
         engine.sampler.sleep()
         change_weights(engine)
-        engine.sampler.publish(engine.learner.version)
+        engine.sampler.publish(engine.learners["policy"].version)
         (after,) = generate(engine, request)
-        assert set(after.versions) == {engine.learner.version}
+        assert set(after.versions) == {engine.learners["policy"].version}
         assert_close(engine, after.logprobs, scores(engine, request, after))
         assert (scores(engine, request, before) - torch.tensor(before.logprobs)).abs().mean() > 0.2
 
@@ -136,7 +138,7 @@ def test_new_weights_replace_the_old_and_their_cache(engine):
 def test_weights_that_arrive_mid_reply_are_used_and_named(engine):
     if "workers" not in engine.facts or "share" in engine.facts["workers"]:
         pytest.skip("it never samples while the learner works")
-    request, old = Request(PROMPT, 600, 1.0, seed=4), engine.learner.version
+    request, old = Request(PROMPT, 600, 1.0, seed=4), engine.learners["policy"].version
     change_weights(engine)
     reply = start(engine, [request])
     time.sleep(0.2)

@@ -54,4 +54,4 @@ def test_its_forward_pass_equals_the_flat_one(monkeypatch):
     monkeypatch.setattr(attention, "FLEX_DEVICES", ("cpu",))
     monkeypatch.delattr(attention, "scaled_dot_product_attention")
     actual = score_turns(support.model("qwen3-mixed", head_dim=16), turns(0))
-    torch.testing.assert_close(actual.logprobs_E, expected.logprobs_E, atol=1e-4, rtol=0)
+    torch.testing.assert_close(actual.outputs_E, expected.outputs_E, atol=1e-4, rtol=0)

@@ -35,10 +35,13 @@ class ChatTemplate:
             )
         key = repr((messages, tools))  # The episodes of a group ask the same, one after another.
         if self._last is None or self._last[0] != key:
-            short_ids = self._reader.syntax is syntaxes.mistral_calls
-            ids = self._ids(*fit(messages, tools, self._can, short_ids=short_ids))
+            ids = self._ids(*self._fitted(messages, tools))
             self._last = key, Prompt(ids, self.decode(ids), tools)
         return self._last[1]
+
+    def transcript(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[int, ...]:
+        """A finished conversation, which asks for no reply."""
+        return self._ids(*self._fitted(messages, tools), ask=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return decode(self.tokenizer, ids)
@@ -57,17 +60,25 @@ class ChatTemplate:
             return assistant_message(reply.content, (), reply.reasoning)
         return assistant_message(reply.text)
 
-    def _ids(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[int, ...]:
+    def _fitted(
+        self, messages: Sequence[Message], tools: Sequence[Tool]
+    ) -> tuple[list[Message], list[Tool]]:
+        short_ids = self._reader.syntax is syntaxes.mistral_calls
+        return fit(messages, tools, self._can, short_ids=short_ids)
+
+    def _ids(
+        self, messages: Sequence[Message], tools: Sequence[Tool], ask: bool = True
+    ) -> tuple[int, ...]:
         options = {"return_dict": False, "tokenizer_kwargs": {"verbose": False}}
         try:
             try:
                 # Text that spells a control token stays text.
                 return tuple(
-                    self._apply(messages, tools, True, sanitize_control_tokens=True, **options)
+                    self._apply(messages, tools, ask, sanitize_control_tokens=True, **options)
                 )
             except ValueError:  # Some tokenizers have no other way to spell one.
                 return tuple(
-                    self._apply(messages, tools, True, sanitize_control_tokens=False, **options)
+                    self._apply(messages, tools, ask, sanitize_control_tokens=False, **options)
                 )
         except Exception as error:  # A template is a program, and raises what it likes.
             raise InputError(f"The model's chat template refuses the messages: {error}") from None

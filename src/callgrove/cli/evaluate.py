@@ -1,6 +1,7 @@
 """`callgrove eval`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,10 +12,11 @@ from callgrove.config import SCALE_KEYS, Config
 from callgrove.data.sources import describe_source, entries
 from callgrove.errors import InputError
 from callgrove.records import Task
+from callgrove.run import evaluation
 from callgrove.run.checkpoints import find_run
 from callgrove.run.engine import Engine
-from callgrove.run.evaluation import evaluation_of, run_held_out
 from callgrove.run.folder import RunFolder
+from callgrove.run.given import GivenExamples, GivenReplies
 from callgrove.run.report import describe_evaluation, describe_model, printable, say
 from callgrove.run.resolving import resolve, with_reward_for
 from callgrove.run.settings import parse_overrides
@@ -33,42 +35,64 @@ def evaluate(
         given = parse_overrides(overrides or [])
         # RUN/model is the path that training prints, and means the run.
         found = find_run(model.rstrip("/").removesuffix("/model"))
-        config, tasks = _for_run(model, found[0], given) if found else _for_model(model, given)
-        functions = load_functions(config, ("rollout", "reward", "parser", "load_model"))
+        config = _config_of_run(model, found[0], given) if found else _config_of(model, given)
+        parser = load_functions(config, ["parser"])["parser"]
+        examples = GivenExamples(config, parser) if config.offline else None
+        if found:
+            tasks = _tasks_of_run(config, found[0], given, examples)
+        else:
+            splits = load_splits(config, examples)
+            config, tasks = with_reward_for(config, splits.reward), splits.held_out
+        roles = ["rollout", "reward", "parser", "load_model", *["loss"] * config.offline]
+        functions = load_functions(config, roles)
         source = config.data.eval or config.data.train or "the built-in task"
         say(f"Held-out tasks of {describe_source(source)}")
 
-        engine = Engine(config, functions, trainable=False)
-        try:
-            say(describe_model(config.model, engine.facts))
-            result = evaluation_of(run_held_out(engine.collector, functions["rollout"], tasks))
-        finally:
-            engine.close()
+        weights = {}
+        if found and config.algorithm == "dpo":  # Its reference is the model that it began with.
+            weights["policy"] = Path(config.model)
+            config = config.updated({"model": found[0].settings()["model"]})
+        with closing(Engine(config, functions, trainable=False, weights=weights)) as engine:
+            say(describe_model(str(weights.get("policy", config.model)), engine.facts))
+            if examples:
+                with closing(GivenReplies(examples, engine, functions["loss"])) as replies:
+                    result, _ = replies.evaluate(functions["rollout"], tasks)
+            else:
+                result, _ = evaluation.evaluate(engine.collector, functions["rollout"], tasks)
         print(printable(describe_evaluation(result)))
         document |= vars(result)
 
 
-def _for_model(model: str, given: Mapping[str, Any]) -> tuple[Config, Sequence[Task]]:
+def _config_of(model: str, given: Mapping[str, Any]) -> Config:
     config = resolve(Config(model=model).updated(given))
-    splits = load_splits(config)
-    return with_reward_for(config, splits.reward), splits.held_out
+    if config.algorithm == "dpo":
+        raise InputError("DPO's accuracy is against the model that it began with. Name its run.")
+    return config
 
 
-def _for_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> tuple[Config, Sequence[Task]]:
+def _config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Config:
     # A loop of the user's own may have passed a rollout that the config does not name.
     used = run.info()["functions"]["rollout"][-1]["name"]
-    # The hardware that it was trained on may not be here.
-    settings = {key: value for key, value in run.settings().items() if key not in SCALE_KEYS}
+    # Neither the hardware that it was trained on nor its critic need be here.
+    settings = {k: v for k, v in run.settings().items() if k not in (*SCALE_KEYS, "critic")}
     stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
-    config = resolve(stored.updated(given))
+    if stored.algorithm == "dpo" and given.keys() & {"reward", "rollout"}:  # To score its replies.
+        stored = stored.updated({"algorithm": "grpo"})
+    return resolve(stored.updated(given))
+
+
+def _tasks_of_run(
+    config: Config, run: RunFolder, given: Mapping[str, Any], examples: GivenExamples | None
+) -> Sequence[Task]:
     if given.get("data", {}).get("eval"):
         # The training file, if it is still there, serves to warn of overlap.
         if not all(Path(str(entry)).exists() for entry in entries(config.data.train)):
             config = config.updated({"data": {"train": None, "weights": None}})
-        return config, load_splits(config).held_out
+        return load_splits(config, examples).held_out
 
     count = given.get("data", {}).get("held_out") and config.data.held_out
-    splits = load_splits(config.updated({"data": {"held_out": stored.data.held_out}}))
+    stored = run.settings()["data"].get("held_out")
+    splits = load_splits(config.updated({"data": {"held_out": stored}}), examples)
     if splits.digest != run.info()["data_hash"]:
         raise InputError(
             f"These are not the tasks that {run.path} began with, so it is not known which it "
@@ -79,4 +103,4 @@ def _for_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> tuple[Conf
             f"{run.path} held out {len(splits.held_out)} tasks and trained on the rest. Name other "
             "tasks to evaluate on with data.eval=FILE."
         )
-    return config, splits.held_out[:count]
+    return splits.held_out[:count]

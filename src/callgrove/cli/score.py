@@ -17,6 +17,7 @@ from callgrove.records import Episode, Task
 from callgrove.rollouts.scoring import Scorer
 from callgrove.run.report import printable
 from callgrove.run.resolving import with_reward_for
+from callgrove.run.rewards import with_models_located
 from callgrove.run.settings import parse_overrides
 from callgrove.run.setup import load_functions
 
@@ -30,13 +31,14 @@ def score(
     ],
     overrides: Overrides = None,
     reward: Annotated[
-        str | None, typer.Option(help="A built-in name, FILE.py:FUNCTION or a URL.")
+        str | None, typer.Option(help="A built-in name, FILE.py:FUNCTION, a URL or a reward model.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score replies that you already have. No model is loaded."""
+    """Score replies that you already have. No policy is loaded."""
     with command(as_json) as document:
         config = Config(**parse_overrides([f"reward={reward}"] * bool(reward) + (overrides or [])))
+        config = config.updated({"reward": with_models_located(config.reward)})
         tasks, tally = read_tasks(data, config.data)
         functions = load_functions(with_reward_for(config, tally.reward), ("reward", "parser"))
         scorer = Scorer(functions["reward"], config.limits.reward_seconds)

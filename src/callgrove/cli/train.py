@@ -9,13 +9,13 @@ import typer
 from callgrove.cli.common import AsJson, command
 from callgrove.cluster.placement import needs_workers
 from callgrove.config import Config
-from callgrove.loops import rl
+from callgrove.loops import train as loops
 from callgrove.run.config_files import RECIPES
-from callgrove.run.preview import describe_prompts
+from callgrove.run.preview import preview
 from callgrove.run.report import describe_data, say
 from callgrove.run.resolving import as_config, storable
 from callgrove.run.settings import parse_overrides
-from callgrove.run.setup import prepare
+from callgrove.run.setup import BUILT_IN_LOOP, prepare
 
 
 def train(
@@ -46,14 +46,14 @@ def train(
         if dry_run:
             document |= _dry_run(config, resume)
         else:
-            result = rl.train(config, resume=resume)
+            result = loops.train(config, resume=resume)
             document |= vars(result) | {"out": str(result.out)}
 
 
 def _dry_run(config: Config, resume: bool) -> dict[str, Any]:
-    setup = prepare(config, resume=resume, loop=rl.LOOP)
+    setup = prepare(config, resume=resume, loop=BUILT_IN_LOOP)
     settings = storable(setup.config)
-    say(f"{tomli_w.dumps(settings)}\n{describe_prompts(setup)}")
+    say(f"{tomli_w.dumps(settings)}\n{preview(setup)}")
     say(f"{describe_data(setup.config, setup.splits)}. Nothing was trained or written.")
     if needs_workers(setup.config):
         say("The GPUs, nodes and servers that it asks for are checked when it starts.")

@@ -16,14 +16,16 @@ from callgrove.cluster.players import PlayerHost, RemotePlayers
 from callgrove.cluster.rank import Rank
 from callgrove.cluster.samplers import SamplerPool
 from callgrove.cluster.shipping import Code
-from callgrove.cluster.transfer import Transfer, choose_transfer, goes_direct
+from callgrove.cluster.transfer import choose_transfer, goes_direct
 from callgrove.cluster.workers import Worker, call_all, results
 from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
 from callgrove.models import loading
 from callgrove.models.loading import Blueprint
 from callgrove.models.mesh_fit import check_mesh
+from callgrove.protocols import Learner, Sampler
 from callgrove.rollouts.background import Background
+from callgrove.sampling.absent import NoSampler
 from callgrove.sampling.replica import BuiltinReplica
 from callgrove.sampling.servers.server import Role
 from callgrove.sampling.servers.sglang import SglangServer
@@ -44,7 +46,7 @@ class Deployment:
         stack: ExitStack,
         *,
         training: bool,
-        weights: Path | None,
+        weights: Mapping[str, Path],
     ) -> None:
         gpus = len(machines[0].gpus)
         self.config = config = config.updated({"device": "cuda" if gpus else "cpu"})
@@ -52,41 +54,45 @@ class Deployment:
         self._seconds = config.limits.worker_seconds
         self._seats = place(config, gpus, training=training)
         shared = self._seats.samplers_share_gpus
-        direct = training and goes_direct(config, shared)
+        direct = training and config.samples and goes_direct(config, shared)
         if training:
             check_mesh(loading.load_architecture(config.model), config.mesh)
+        if training and config.critic.model and not config.critic.gpus:
+            check_mesh(loading.load_architecture(config.critic.model), config.mesh)
         self._role = Role(self._make_scratch(), training, shared, direct)
 
         # All are started before any is waited for, so that their imports overlap.
         seats, self._engine = self._seats, _ENGINES[config.sampler.engine]
         learners = self._start_all("Learner rank", Rank, seats.learner)
         references = self._start_all("Reference rank", Rank, seats.reference)
+        critics = self._start_all("Critic rank", Rank, seats.critic)
         samplers = self._start_all("Sampler", self._engine, seats.samplers)
         players = self._start_all("Rollout worker", PlayerHost, seats.rollouts)
-        self._check_storage([*learners, *references, *samplers])
-        ranks, reference = self._join(learners), self._join(references)
-        self._groups = [group for group in (ranks, reference) if group]
+        self._check_storage([*learners, *references, *critics, *samplers])
+        ranks, reference, critic = map(self._join, (learners, references, critics))
+        self._groups = [group for group in (ranks, reference, critic) if group]
         self._blueprint = self._make_blueprint(functions, ranks)
         self.facts: dict[str, Any] = {"device": config.device, "precision": self.config.precision}
-        self.learner = RemoteLearner(ranks, reference) if ranks else None
-        transfer: Transfer | None = None
+        self.learners: dict[str, Learner] = {}
         if ranks:
-            self.facts = ranks.all("load", self._blueprint, weights and weights.absolute(), True)[0]
+            self.facts = ranks.all("load", self._blueprint, weights.get("policy"), True)[0]
+            self.learners["policy"] = RemoteLearner(ranks, reference)
+            if self.config.critic.model:
+                self.learners["critic"] = self._load_critic(ranks, critic, weights.get("critic"))
             ranks.all("release")
-            transfer = choose_transfer(config, ranks, self._role.scratch, shared)
         if reference:
-            mesh = Mesh(shard=config.reference.gpus).model_dump()
-            frozen = replace(self._blueprint, config=self._blueprint.config.updated({"mesh": mesh}))
-            reference.all("load", frozen, None, False)
-        self.sampler = SamplerPool(
-            self._load_samplers(dict(enumerate(samplers))),
-            self._restart_sampler,
-            transfer,
-            background,
-            seconds=self._seconds,
-            make_room=(lambda: ranks.all("release")) if ranks and shared else None,
-            overlapping=training and config.staleness > 0,
-        )
+            reference.all("load", _sharded(self._blueprint, config.reference.gpus), None, False)
+        self.sampler: Sampler = NoSampler()
+        if samplers:
+            self.sampler = SamplerPool(
+                self._load_samplers(dict(enumerate(samplers))),
+                self._restart_sampler,
+                choose_transfer(config, ranks, self._role.scratch, shared) if ranks else None,
+                background,
+                seconds=self._seconds,
+                make_room=(lambda: ranks.all("release")) if ranks and shared else None,
+                overlapping=training and config.staleness > 0,
+            )
         self.players = self._load_players(players, functions, background)
         self.facts["workers"] = self._describe(direct)
 
@@ -106,10 +112,26 @@ class Deployment:
         if ranks:
             fast = self.config.precision == "auto" and all(ranks.all("has_fast_bf16"))
             self.config = loading.completed(self.config, fast_bf16=fast)
-        merged = None
-        if loading.is_adapter(self.config.model):  # Neither shards nor a server can merge one.
-            loading.merge_adapter(self.config.model, merged := self._role.scratch / "initial")
-        return Blueprint.of(self.config, functions, merged)
+        return Blueprint.of(self.config, functions, self._merged(self.config.model, "initial"))
+
+    def _merged(self, model: str, name: str) -> Path | None:
+        """Neither shards nor a server can merge an adapter."""
+        if not loading.is_adapter(model):
+            return None
+        loading.merge_adapter(model, self._role.scratch / name)
+        return self._role.scratch / name
+
+    def _load_critic(
+        self, ranks: RankGroup, own: RankGroup | None, weights: Path | None
+    ) -> RemoteLearner:
+        critic = self.config.critic
+        blueprint = self._blueprint.for_critic(self._merged(str(critic.model), "critic"))
+        if own:
+            facts = own.all("load", _sharded(blueprint, critic.gpus), weights, True)[0]
+        else:
+            facts = ranks.all("load_beside", blueprint, weights)[0]
+        self.facts["critic_flat_reason"] = facts["flat_reason"]
+        return RemoteLearner(own) if own else RemoteLearner(ranks, which=1)
 
     def _join(self, workers: Sequence[Worker]) -> RankGroup | None:
         if not workers:
@@ -179,10 +201,17 @@ class Deployment:
         roles = {
             f"learner ranks ({', '.join(axes) or 'no mesh'})": seats.learner,
             "reference ranks": seats.reference,
+            "critic ranks": seats.critic,
             f"{config.sampler.engine} samplers": seats.samplers,
             "rollout workers": seats.rollouts,
         }
         text = ", ".join(f"{role}: {len(held)}" for role, held in roles.items() if held)
         text += f"; on {', '.join(m.host for m in self._machines)}" * config.cluster.on_ray
         text += "; the samplers share the learner's GPUs" * self._role.shared
-        return text + f"; weights go {'directly' if direct else 'by disk'}" * self._role.training
+        sends = self._role.training and config.samples
+        return text + f"; weights go {'directly' if direct else 'by disk'}" * sends
+
+
+def _sharded(blueprint: Blueprint, ranks: int) -> Blueprint:
+    mesh = Mesh(shard=ranks).model_dump()
+    return replace(blueprint, config=blueprint.config.updated({"mesh": mesh}))

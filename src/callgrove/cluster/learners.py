@@ -65,14 +65,21 @@ class RankGroup:
 
 
 class RemoteLearner:
-    def __init__(self, ranks: RankGroup, reference: RankGroup | None = None) -> None:
+    def __init__(
+        self, ranks: RankGroup, reference: RankGroup | None = None, which: int = 0
+    ) -> None:
+        """`which` of the ranks' models it is, in the order of their loading."""
         self.version = 0
-        self._ranks, self._reference = ranks, reference
+        self._ranks, self._which = ranks, which
+        self._reference = reference and RemoteLearner(reference)
 
     def score(self, turns: Sequence[Turn], *, reference: bool = False) -> list[tuple[float, ...]]:
         if reference and self._reference:
-            return list(self._reference.all("score", turns)[0])
+            return self._reference.score(turns)
         return list(self._call("score", turns, reference=reference))
+
+    def measure(self, examples: Sequence[Example], loss: Loss) -> dict[str, float]:
+        return dict(self._call("measure", examples, loss))
 
     def accumulate(self, examples: Sequence[Example], loss: Loss, needs: Needs) -> dict[str, float]:
         return dict(self._call("accumulate", examples, loss, needs))
@@ -90,5 +97,6 @@ class RemoteLearner:
         self._call("load_optimizer", folder.absolute())
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        result, self.version = self._ranks.all("learn", method, arguments, options, doing=method)[0]
+        answers = self._ranks.all("learn", self._which, method, arguments, options, doing=method)
+        result, self.version = answers[0]
         return result

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from callgrove.cluster.placement import gpus_needed
+from callgrove.cluster.placement import gpus_by_role
 from callgrove.cluster.process import Process
 from callgrove.cluster.workers import Channel
 from callgrove.config import Config
@@ -41,17 +41,19 @@ def this_machine(config: Config, *, training: bool) -> Machine:
 
 def gpus_per_node(config: Config, present: int, cores: int, *, training: bool) -> int:
     """How many the run needs on each node, or 0 to run on CPUs."""
-    cluster, needed = config.cluster, gpus_needed(config, training=training)
+    cluster, by_role = config.cluster, gpus_by_role(config, training=training)
+    needed, own = sum(by_role.values()), config.reference.gpus + config.critic.gpus
+    own += cluster.rollout_gpus
     # A mesh that outnumbers the cores was meant for GPUs, and would crawl here in silence.
     too_many = training and config.mesh.size > cores * cluster.nodes
-    asked = config.device == "cuda" or config.sampler.gpus or config.reference.gpus or too_many
+    asked = config.device == "cuda" or config.sampler.gpus or own or too_many
     if config.device == "cpu" or not (present or asked or cluster.gpus_per_node):
         return 0
     each = cluster.gpus_per_node or -(-needed // cluster.nodes)
+    listing = ", ".join(f"{role} {count}" for role, count in by_role.items() if count)
     roles = (
-        f"The run needs {needed} GPUs (the mesh {config.mesh.size * training}, reference.gpus "
-        f"{config.reference.gpus}, sampler.gpus {config.sampler.gpus}), and cluster.nodes="
-        f"{cluster.nodes} with {each} each is {each * cluster.nodes}."
+        f"The run needs {needed} GPUs ({listing}), and cluster.nodes={cluster.nodes} with {each} "
+        f"each is {each * cluster.nodes}."
     )
     if needed > each * cluster.nodes:
         raise InputError(f"{roles} Make the two agree.")

@@ -22,6 +22,8 @@ class Placement:
     learner: list[Seat]
     reference: list[Seat]
     """Empty when the reference shares the learner's ranks."""
+    critic: list[Seat]
+    """The same."""
     samplers: list[Seat]
     rollouts: list[Seat]
 
@@ -34,7 +36,8 @@ class Placement:
 def needs_workers(config: Config) -> bool:
     """False when one process does everything."""
     cluster, sampler = config.cluster, config.sampler
-    own = sampler.replicas or sampler.gpus or config.reference.gpus or cluster.rollout_workers
+    own = sampler.replicas or sampler.gpus or cluster.rollout_workers
+    own = own or config.reference.gpus or config.critic.gpus
     placed = cluster.on_ray or cluster.gpus_per_node or cluster.restarts
     return bool(
         config.mesh.in_use or sampler.engine != "builtin" or config.staleness or own or placed
@@ -60,6 +63,8 @@ def check_settings(config: Config, *, own_loop: bool = False) -> None:
             f"sampler.gpus={sampler.gpus} must be sampler.replicas times sampler.tensor="
             f"{sampler.tensor}. Change it, or leave sampler.replicas out."
         )
+    if config.cluster.rollout_gpus and not config.cluster.rollout_workers:
+        raise InputError("cluster.rollout_gpus is for cluster.rollout_workers. Set that too.")
     if config.cluster.restarts and own_loop:
         raise InputError(
             "cluster.restarts cannot rewind a loop of your own. Catch callgrove.WorkerFailed "
@@ -74,29 +79,40 @@ def check_settings(config: Config, *, own_loop: bool = False) -> None:
         )
 
 
-def gpus_needed(config: Config, *, training: bool) -> int:
-    sampler = config.sampler
-    if training:
-        return config.mesh.size + config.reference.gpus + sampler.gpus
-    return 0 if sampler.url else sampler.gpus or (sampler.replicas or 1) * sampler.tensor
+def gpus_by_role(config: Config, *, training: bool) -> dict[str, int]:
+    """In the order in which they are dealt."""
+    sampler, cluster = config.sampler, config.cluster
+    alone = 0 if sampler.url else sampler.gpus or (sampler.replicas or 1) * sampler.tensor
+    return {
+        "the mesh": config.mesh.size * training,
+        "reference.gpus": config.reference.gpus * training,
+        "critic.gpus": config.critic.gpus * training,
+        "sampler.gpus": sampler.gpus if training else alone,
+        "cluster.rollout_gpus": cluster.rollout_workers * cluster.rollout_gpus,
+    }
 
 
 def place(config: Config, gpus_per_machine: int, *, training: bool) -> Placement:
-    """GPUs are dealt in order: learner, reference, samplers. CPU workers go round the machines."""
+    """CPU workers go round the machines."""
     sampler, machines = config.sampler, config.cluster.nodes
-    ranks, reference = (config.mesh.size, config.reference.gpus) if training else (0, 0)
+    ranks, reference, critic, sampling, scoring = gpus_by_role(config, training=training).values()
+    taken = ranks + reference + critic
     rollouts = [Seat(n % machines) for n in range(config.cluster.rollout_workers)]
     replicas = len(sampler.url or ()) or sampler.replicas or sampler.gpus // sampler.tensor
     if not gpus_per_machine:
-        seats = [Seat(n % machines) for n in range(ranks + reference + (replicas or 1))]
+        seats = [Seat(n % machines) for n in range(taken + (replicas or 1) * config.samples)]
     else:
-        seats = [_seat(n, 1, gpus_per_machine) for n in range(ranks + reference)]
-        seats += _sampler_seats(config, ranks, reference, replicas, gpus_per_machine)
-    return Placement(seats[:ranks], seats[ranks:][:reference], seats[ranks + reference :], rollouts)
+        seats = [_seat(n, 1, gpus_per_machine) for n in range(taken)]
+        if config.samples:
+            seats += _sampler_seats(config, ranks, taken, replicas, gpus_per_machine)
+        own = [_seat(taken + sampling + n, 1, gpus_per_machine) for n in range(scoring)]
+        rollouts = own or rollouts
+    others = seats[ranks:taken]
+    return Placement(seats[:ranks], others[:reference], others[reference:], seats[taken:], rollouts)
 
 
 def _sampler_seats(
-    config: Config, ranks: int, reference: int, replicas: int, gpus_per_machine: int
+    config: Config, ranks: int, taken: int, replicas: int, gpus_per_machine: int
 ) -> list[Seat]:
     sampler = config.sampler
     if sampler.url:
@@ -114,7 +130,7 @@ def _sampler_seats(
             "share. Lower sampler.replicas or sampler.tensor, or give them their own with "
             "sampler.gpus."
         )
-    first = 0 if shared else ranks + reference
+    first = 0 if shared else taken
     starts = range(first, first + replicas * sampler.tensor, sampler.tensor)
     return [_seat(start, sampler.tensor, gpus_per_machine) for start in starts]
 

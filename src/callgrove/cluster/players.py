@@ -71,7 +71,7 @@ class PlayerHost:
 
     async def play(self, functions: bytes, task: Task, batch: str | None, place: int) -> Any:
         group = await self._playing(functions)(task, batch, place)
-        return group.episodes, group.unscored
+        return group.episodes, group.unscored, group.baseline
 
     async def generate(self, request: Request) -> Completion:
         number = next(self._numbers)

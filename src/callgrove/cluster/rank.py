@@ -10,14 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from callgrove.learning.learner import TorchLearner, score
+from callgrove.learning.learner import TorchLearner
 from callgrove.models import links
 from callgrove.models.devices import pick_dtype
 from callgrove.models.heap import trim_heap
-from callgrove.models.loading import Blueprint, load_model
+from callgrove.models.loading import Blueprint
 from callgrove.models.ranks import Ranks
 from callgrove.models.saving import save_for_sampling
-from callgrove.records import Turn
 
 _log = logging.getLogger(__name__)
 
@@ -49,25 +48,24 @@ class Rank:
         self._first = rank == 0
 
     def load(self, blueprint: Blueprint, checkpoint: Path | None, trainable: bool) -> Any:
-        config = blueprint.config
-        assert config.micro_batch_tokens is not None
-        ranks = Ranks(config.mesh, self._device) if config.mesh.in_use else None
-        load = partial(load_model, blueprint, ranks=ranks)
-        self._model = load(trainable=trainable, checkpoint=checkpoint)
-        self._budget = config.micro_batch_tokens
-        if trainable:
-            initial, own = partial(load, trainable=False), blueprint.functions.get("optimizer")
-            self._learner = TorchLearner(self._model, config.optim, self._budget, initial, own)
+        mesh = blueprint.config.mesh
+        ranks = Ranks(mesh, self._device) if mesh.in_use else None
+        load = partial(TorchLearner.load, ranks=ranks)
+        self._learners = [load(blueprint, trainable=trainable, checkpoint=checkpoint)]
+        self._model = self._learners[0].model
         return self._model.facts
 
-    def learn(self, method: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        """One of the learner's calls: its result, from the first rank alone, and the version."""
-        result = getattr(self._learner, method)(*arguments, **options)
-        return result if self._first else None, self._learner.version
+    def load_beside(self, blueprint: Blueprint, checkpoint: Path | None) -> Any:
+        """One more trained model, on the same mesh."""
+        load = partial(TorchLearner.load, ranks=self._model.ranks)
+        self._learners.append(load(blueprint, trainable=True, checkpoint=checkpoint))
+        return self._learners[-1].model.facts
 
-    def score(self, turns: Sequence[Turn]) -> Any:
-        scores = score(self._model, turns, self._budget)
-        return scores if self._first else None
+    def learn(self, which: int, method: str, arguments: Sequence[Any], options: Any) -> Any:
+        """One of a learner's calls: its result, from the first rank alone, and the version."""
+        learner = self._learners[which]
+        result = getattr(learner, method)(*arguments, **options)
+        return result if self._first else None, learner.version
 
     def release(self) -> None:
         """Give back what the allocators keep, for the samplers."""

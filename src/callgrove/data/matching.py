@@ -37,6 +37,19 @@ class AcceptedCall:
             return other.name == self.name and all(check_arguments(self, other, self.schema))
         return isinstance(other, AcceptedCall) and vars(self) == vars(other)
 
+    def first(self) -> ToolCall:
+        """The call with each argument's first accepted value."""
+        return ToolCall(self.name, _first_accepted(dict(self.arguments)))
+
+
+def _first_accepted(value: Any) -> Any:
+    """The values inside an accepted object are lists of accepted values too."""
+    if isinstance(value, dict):
+        options = {key: v if isinstance(v, list) else [v] for key, v in value.items()}
+        given = {key: [v for v in listed if v != OPTIONAL] for key, listed in options.items()}
+        return {key: _first_accepted(listed[0]) for key, listed in given.items() if listed}
+    return list(map(_first_accepted, value)) if isinstance(value, list) else value
+
 
 Expected = ToolCall | AcceptedCall
 

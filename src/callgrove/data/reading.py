@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from callgrove.chat.values import TOO_DEEP
@@ -13,7 +13,7 @@ from callgrove.data.columns import canonical
 from callgrove.data.files import Row
 from callgrove.data.layouts import KNOWN_COLUMNS
 from callgrove.data.sources import describe_source, entries, origins
-from callgrove.data.tasks import RowReader
+from callgrove.data.tasks import RowReader, tasks_in
 from callgrove.errors import InputError, UnreadableFile
 from callgrove.records import Task
 
@@ -59,11 +59,23 @@ class Tally:
         return "\n".join([problem.message for problem in self.problems[:most]] + more)
 
 
+@dataclass(frozen=True)
+class Purpose:
+    """What an algorithm asks of its rows."""
+
+    recordings: bool = False
+    """Keep each recorded conversation whole."""
+    check: Callable[[Task], object] = lambda task: None
+    """Raises InputError for a row that cannot be trained on."""
+
+
 class TaskReader:
     """Reads one source once. `tally` says what it has met so far."""
 
-    def __init__(self, source: Source, data: Data, split: str = "train") -> None:
-        self.tally = Tally()
+    def __init__(
+        self, source: Source, data: Data, split: str = "train", purpose: Purpose | None = None
+    ) -> None:
+        self.tally, self._purpose = Tally(), purpose or Purpose()
         self.catalogue = Catalogue(data.tools, data.encoding)
         self._source, self._data, self._split = source, data, split
         self._ids: dict[str, int] = {}
@@ -143,7 +155,11 @@ class TaskReader:
     def _row(self, reader: RowReader, row: Row, file: str) -> list[Task]:
         if row.problem:
             raise InputError(row.problem)
-        content, tasks = reader.read(row.value, self.tally.rows - 1)
+        content, whole = reader.read(row.value, self.tally.rows - 1)
+        asked = tasks_in(whole)  # Also for a whole recording, since this checks its calls.
+        tasks = [whole] if self._purpose.recordings else asked
+        for task in tasks or [whole]:
+            self._purpose.check(task)
         # Files number their rows alike, so an id that another file has taken gains this one's name.
         tasks = [
             task

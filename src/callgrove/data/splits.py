@@ -13,10 +13,10 @@ from functools import cached_property
 from callgrove.config import Data, Source
 from callgrove.data.expected import plain_answer
 from callgrove.data.order import Share
-from callgrove.data.reading import Tally, TaskReader
+from callgrove.data.reading import Purpose, Tally, TaskReader
 from callgrove.data.sources import check_one_split, entries
 from callgrove.data.store import TaskStore
-from callgrove.data.tasks import SPLIT_KEY, content_key
+from callgrove.data.tasks import SPLIT_KEY, content_key, tasks_in
 from callgrove.errors import InputError
 from callgrove.records import Task
 
@@ -57,6 +57,8 @@ class _Read:
     tally: Tally
     prompts: list[str]
     sides: list[str]
+    counts: list[int]
+    """How many tasks each gives to ask a model. That is 1, except for a whole recording."""
 
 
 def read_tasks(source: Source, data: Data | None = None) -> tuple[TaskStore, Tally]:
@@ -64,18 +66,20 @@ def read_tasks(source: Source, data: Data | None = None) -> tuple[TaskStore, Tal
     return TaskStore(reader.checked(), reader.catalogue), reader.tally
 
 
-def read_splits(data: Data, *, evaluates: bool) -> Splits:
+def read_splits(data: Data, *, evaluates: bool, purpose: Purpose | None = None) -> Splits:
     """At least one of `data.train` and `data.eval` must be set."""
-    train = _read(data.train, data, "train") if data.train else None
-    given = _read(data.eval, data, "test") if data.eval else None
+    train = _read(data.train, data, "train", purpose) if data.train else None
+    # A task that shows no reply to imitate can still be sampled and scored.
+    lenient = Purpose(recordings=True) if purpose and purpose.recordings else purpose
+    given = _read(data.eval, data, "test", lenient) if data.eval else None
     tallies = [side.tally for side in (train, given) if side]
     reward = tallies[0].reward
     skipped = sum(tally.broken for tally in tallies)
     if train is None:
         return Splits([], given.tasks if given else [], skipped, reward=reward)
 
-    count = min(len(train.tasks) // 10, 300) * evaluates if data.held_out is None else data.held_out
-    chosen = _sides_to_hold_out(train.sides, 0 if given else count)
+    wanted = 0 if given or (data.held_out is None and not evaluates) else data.held_out
+    chosen = _held_out_sides(train, wanted)
     kept = [index for index, side in enumerate(train.sides) if side not in chosen]
     out = [index for index, side in enumerate(train.sides) if side in chosen]
     held_out = given.tasks if given else train.tasks.select(out)
@@ -87,8 +91,20 @@ def read_splits(data: Data, *, evaluates: bool) -> Splits:
     return Splits(train.tasks.select(kept), held_out, skipped, overlap, shares, reward)
 
 
-def _sides_to_hold_out(sides: list[str], count: int) -> set[str]:
+def _held_out_sides(train: _Read, wanted: int | None) -> set[str]:
+    """Recordings go by their tasks, so that SFT never trains on what RL would hold out."""
+    sides = [s for s, count in zip(train.sides, train.counts, strict=True) for _ in range(count)]
+    asked = set(sides)
+    others = [side for side in train.sides if side not in asked]
+    if not sides or not others:
+        return _sides_to_hold_out(sides or others, wanted)
+    as_many = None if wanted is None else wanted * len(others) // len(sides)
+    return _sides_to_hold_out(sides, wanted) | _sides_to_hold_out(others, as_many)
+
+
+def _sides_to_hold_out(sides: list[str], count: int | None) -> set[str]:
     """By content, so that the split survives reordering and copies of a task stay on one side."""
+    count = min(len(sides) // 10, 300) if count is None else count
     if count >= len(sides):
         raise InputError(
             f"Holding out {count} of the {len(sides)} tasks of data.train leaves none to train on. "
@@ -109,21 +125,25 @@ def _sides_to_hold_out(sides: list[str], count: int) -> set[str]:
     return chosen
 
 
-def _read(source: Source, data: Data, split: str) -> _Read:
+def _read(source: Source, data: Data, split: str, purpose: Purpose | None) -> _Read:
     for entry in entries(source):
         check_one_split(entry)
-    reader = TaskReader(source, data, split)
+    reader = TaskReader(source, data, split, purpose)
     prompts: list[str] = []
     sides: list[str] = []
+    counts: list[int] = []
 
     def noted(tasks: Iterable[Task]) -> Iterator[Task]:
         for task in tasks:
-            prompts.append(content_key(task.messages))
-            key = task.extra.get(SPLIT_KEY)
+            counts.append(len(asked := tasks_in(task)))
+            first = asked[0] if asked else task
+            prompts.append(content_key(first.messages))
+            key = first.extra.get(SPLIT_KEY)
             sides.append(prompts[-1] if key is None else _hash(str(key)).hex()[:16])
             yield task
 
-    return _Read(TaskStore(noted(reader.checked()), reader.catalogue), reader.tally, prompts, sides)
+    store = TaskStore(noted(reader.checked()), reader.catalogue)
+    return _Read(store, reader.tally, prompts, sides, counts)
 
 
 def _shares(data: Data, ends: list[int]) -> list[Share]:

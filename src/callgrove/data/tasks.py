@@ -1,8 +1,8 @@
-"""One row to its tasks: one for a prompt, and one for each call of a recorded conversation."""
+"""One row to a task, or to a recorded conversation, which has a task for each of its calls."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from callgrove.config import Data
@@ -29,6 +29,40 @@ def content_key(messages: Sequence[Message]) -> str:
     return hashlib.sha256(words.encode(errors="replace")).hexdigest()[:16]
 
 
+@dataclass(frozen=True)
+class Recording(Task):
+    """A whole conversation, whose assistant messages are what to learn."""
+
+    replies: tuple[int, ...] = ()
+    """Their places among the messages."""
+    asked: tuple[int, ...] = ()
+    """Those that are also the answer to a task."""
+    as_calls: bool = True
+
+    def tasks(self) -> list[Task]:
+        messages, extra = self.messages, self.extra
+        if self.as_calls and self.asked:
+            extra = {SPLIT_KEY: content_key(messages[: self.asked[0]]), **extra}
+        return [
+            Task(
+                f"{self.id}/{count}" if count > 1 else self.id,
+                messages[:at],
+                self.tools,
+                read_answer(messages[at].get("tool_calls", []), self.tools)
+                if self.as_calls
+                else messages[at]["content"],
+                extra,
+                self.row,
+            )
+            for count, at in enumerate(self.asked, 1)
+        ]
+
+
+def tasks_in(task: Task) -> list[Task]:
+    """Those that a model can be asked."""
+    return task.tasks() if isinstance(task, Recording) else [task]
+
+
 class RowReader:
     """Reads the rows of one file."""
 
@@ -36,7 +70,7 @@ class RowReader:
         self._data, self._catalogue, self._answers = data, catalogue, answers
         self._layout: str | None = None
 
-    def read(self, value: Any, number: int) -> tuple[Content, list[Task]]:
+    def read(self, value: Any, number: int) -> tuple[Content, Task]:
         if isinstance(value, Task):
             row = {"id": value.id, "messages": value.messages, "tools": value.tools}
             value = {**value.extra, **row, "answer": value.answer}
@@ -62,9 +96,9 @@ class RowReader:
             row=value,
         )
         has_tools = content.tools is not None or bool(tools)
-        return content, self._recorded(task, has_tools) if content.recorded else [task]
+        return content, self._recorded(task, has_tools) if content.recorded else task
 
-    def _recorded(self, whole: Task, has_tools: bool) -> list[Task]:
+    def _recorded(self, whole: Task, has_tools: bool) -> Recording:
         if whole.answer is not None:
             raise InputError(
                 "with an `answer`, the messages must end with what the model is to answer, not "
@@ -78,25 +112,12 @@ class RowReader:
         if not replies:
             raise InputError("no assistant message follows one from the user")
         calling = [at for at in replies if "tool_calls" in messages[at]]
-        if not has_tools and not calling:
-            return [
-                replace(
-                    whole, messages=messages[: replies[-1]], answer=messages[replies[-1]]["content"]
-                )
-            ]
+        as_calls = has_tools or bool(calling)
         if self._data.abstentions and whole.tools:
             calling = [at for at in replies if at in calling or messages[at - 1]["role"] == "user"]
-        extra = {SPLIT_KEY: content_key(messages[: calling[0]]), **whole.extra} if calling else {}
-        return [
-            replace(
-                whole,
-                id=f"{whole.id}/{count}" if count > 1 else whole.id,
-                messages=messages[:at],
-                answer=read_answer(messages[at].get("tool_calls", []), whole.tools),
-                extra=extra,
-            )
-            for count, at in enumerate(calling, 1)
-        ]
+        asked = tuple(calling if as_calls else replies[-1:])
+        fields = vars(replace(whole, messages=messages))
+        return Recording(**fields, replies=tuple(replies), asked=asked, as_calls=as_calls)
 
 
 def as_id(value: object) -> str:

@@ -8,16 +8,18 @@ from torch import Tensor
 
 from callgrove.models.model import Model
 from callgrove.models.ranks import local, sum_across
+from callgrove.models.scalar_head import HEAD
 
 
 @torch.no_grad()
 def add_up(model: Model) -> None:
-    """What FSDP does not sum: the adapter, and embeddings that two stages hold."""
+    """What FSDP does not sum: the adapter, a scalar head, and embeddings that two stages hold."""
     ranks = model.ranks
     if ranks is None:
         return
-    if model.adapter is not None:
-        if gradients := list(_gradients(model).values()):
+    if model.adapter is not None or model.scalar:
+        named = _gradients(model).items()
+        if gradients := [g for name, g in named if model.adapter or name.startswith(f"{HEAD}.")]:
             sum_across(gradients, ranks.summing.get_group(), ranks.device)
     elif ranks.ends and model.network.config.tie_word_embeddings:
         gradient = model.network.get_input_embeddings().weight.grad

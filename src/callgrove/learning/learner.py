@@ -5,18 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import Any, Self
 
 from callgrove.config import Optim
 from callgrove.learning import gradients, optimizers
 from callgrove.learning.balancing import shares
+from callgrove.learning.micro_batch import MicroBatch
 from callgrove.learning.objective import Objective, Tally
-from callgrove.learning.packing import cut, pack, size
+from callgrove.learning.packing import pack, size
 from callgrove.learning.passes import Pass, run_passes
-from callgrove.learning.scoring import Scores, by_turn, input_ids, join
+from callgrove.learning.scoring import Scores, by_turn, input_ids
+from callgrove.models.loading import Blueprint, load_model
 from callgrove.models.model import Model
+from callgrove.models.ranks import Ranks
 from callgrove.models.saving import save_model
 from callgrove.protocols import Loss, Needs
 from callgrove.records import Example, Turn
@@ -30,36 +31,63 @@ class TorchLearner:
         micro_batch_tokens: int,
         load_initial: Callable[[], Model],
         own_optimizer: Callable[..., Any] | None = None,
+        *,
+        is_initial: bool = False,
     ) -> None:
-        self.version = 0
-        self._model = model
-        self._budget = micro_batch_tokens
+        """`is_initial` says that at version 0, `model` has the weights of `load_initial`."""
+        self.version, self.model = 0, model
+        self._budget, self._is_initial = micro_batch_tokens, is_initial
         self._max_grad_norm = optim.max_grad_norm or math.inf
         self._load_initial = cache(load_initial)
-        self._optimizer = optimizers.make_optimizer(model, optim, own_optimizer)
+        if model.trained:
+            self._optimizer = optimizers.make_optimizer(model, optim, own_optimizer)
         self._loss_is_finite = True
 
+    @classmethod
+    def load(
+        cls,
+        blueprint: Blueprint,
+        *,
+        trainable: bool,
+        checkpoint: Path | None = None,
+        ranks: Ranks | None = None,
+    ) -> Self:
+        config, load = blueprint.config, partial(load_model, blueprint, ranks=ranks)
+        assert config.micro_batch_tokens is not None
+        return cls(
+            load(trainable=trainable, checkpoint=checkpoint),
+            config.optim,
+            config.micro_batch_tokens,
+            partial(load, trainable=False),
+            blueprint.functions.get("optimizer"),
+            is_initial=trainable or checkpoint is None,
+        )
+
     def score(self, turns: Sequence[Turn], *, reference: bool = False) -> list[tuple[float, ...]]:
-        with self._reference() if reference else nullcontext(self._model) as model:
+        with self._reference() if reference else nullcontext(self.model) as model:
             return score(model, turns, self._budget)
 
+    def measure(self, examples: Sequence[Example], loss: Loss) -> dict[str, float]:
+        objective = self._objective(loss, examples, entropy_gradient=False)
+        batches = self._micro_batches(examples, objective)
+        passes = [one for batch in batches for one in batch.measuring_passes()]
+        run_passes(self.model, passes, training=False)
+        return self._total(objective.tally).metrics()
+
     def accumulate(self, examples: Sequence[Example], loss: Loss, needs: Needs) -> dict[str, float]:
-        model = self._model
+        model = self.model
         model.network.zero_grad()
-        objective = Objective(loss, examples, needs.entropy_gradient, self.version)
+        objective = self._objective(loss, examples, entropy_gradient=needs.entropy_gradient)
         active = [e for e in examples if needs.zero_advantages or any(e.advantages)]
-        batches = [
-            _MicroBatch([active[index] for index in batch], model, self._budget, objective)
-            for batch in _own_batches(model, [example.turns for example in active], self._budget)
-        ]
+        batches = self._micro_batches(active, objective)
         run = partial(run_passes, model, entropy_gradient=needs.entropy_gradient)
         run([one for batch in batches for one in batch.first_passes()], training=False)
         run([one for batch in batches for one in batch.training_passes()], training=True)
         gradients.add_up(model)
 
-        tally = objective.tally
-        tally = Tally.of(model.ranks.gather_shares(tally)) if model.ranks else tally
-        if examples and not active:  # The guard on the sampler runs even with nothing to learn.
+        tally = self._total(objective.tally)
+        # The guard on the sampler runs even with nothing to learn.
+        if examples and not active and not model.scalar:
             turns = examples[0].turns
             tally.compare(turns, self.score(turns), self.version)
             tally.computed = size(list(map(input_ids, turns)), on_tree=model.on_tree)
@@ -68,33 +96,54 @@ class TorchLearner:
         return {**tally.metrics(), "tokens/flat": flat}
 
     def step(self, lr: float) -> dict[str, float]:
-        norm = gradients.clip(self._model, self._max_grad_norm)
+        norm = gradients.clip(self.model, self._max_grad_norm)
         finite = self._loss_is_finite and math.isfinite(norm)
         # With no gradient Adam would still drift on its momentum, and only when nothing is skipped.
         if finite and norm > 0:
             optimizers.set_rate(self._optimizer, lr)
             self._optimizer.step()
             self.version += 1
-        self._model.network.zero_grad()
+        self.model.network.zero_grad()
         return {"grad_norm": norm, "lr": lr, "updates/not_finite": float(not finite)}
 
     def save_weights(self, folder: Path) -> None:
-        save_model(self._model, folder)
+        save_model(self.model, folder)
 
     def save_optimizer(self, folder: Path) -> None:
-        optimizers.save_state(self._optimizer, self._model, folder, self.version)
+        optimizers.save_state(self._optimizer, self.model, folder, self.version)
 
     def load_optimizer(self, folder: Path) -> None:
-        self.version = optimizers.load_state(self._optimizer, self._model, folder)
+        self.version = optimizers.load_state(self._optimizer, self.model, folder)
+
+    def _objective(
+        self, loss: Loss, examples: Sequence[Example], *, entropy_gradient: bool
+    ) -> Objective:
+        version, scalar = self.version, self.model.scalar
+        return Objective(
+            loss, examples, entropy_gradient=entropy_gradient, version=version, scalar=scalar
+        )
+
+    def _micro_batches(self, examples: Sequence[Example], objective: Objective) -> list[MicroBatch]:
+        batches = _own_batches(self.model, [example.turns for example in examples], self._budget)
+        budget, on_tree = _budget_for(self.model, self._budget), self.model.on_tree
+        return [
+            MicroBatch([examples[index] for index in batch], objective, budget, on_tree=on_tree)
+            for batch in batches
+        ]
+
+    def _total(self, tally: Tally) -> Tally:
+        return Tally.of(self.model.ranks.gather_shares(tally)) if self.model.ranks else tally
 
     def _reference(self) -> AbstractContextManager[Model]:
-        if self._model.adapter is not None:
-            return self._model.without_adapter()
+        if self._is_initial and self.version == 0:
+            return nullcontext(self.model)
+        if self.model.adapter is not None:
+            return self.model.without_adapter()
         return nullcontext(self._load_initial())
 
 
 def score(model: Model, turns: Sequence[Turn], budget: int) -> list[tuple[float, ...]]:
-    """The log-probability of each sampled id, on every rank."""
+    """The log-probability or the value of each sampled id, on every rank."""
     found: dict[int, tuple[float, ...]] = {}
 
     def keep(batch: list[int], scores: Scores) -> None:
@@ -122,39 +171,3 @@ def _budget_for(model: Model, budget: int) -> int:
         return budget
     # The flat path calls the model for each turn, and ranks must count their calls alike.
     return budget * model.ranks.shape.context if model.on_tree else 0
-
-
-class _MicroBatch:
-    """Whole examples. If too large for one pass, it is scored and then backpropagated in parts."""
-
-    def __init__(
-        self, examples: list[Example], model: Model, budget: int, objective: Objective
-    ) -> None:
-        self._examples, self._objective = examples, objective
-        turns = [turn for example in examples for turn in example.turns]
-        self._pieces = [turns]
-        if len(turns) > len(examples):
-            self._pieces = cut(turns, _budget_for(model, budget), on_tree=model.on_tree)
-        self._scored: list[Scores] = []
-        self._gradients: list[Tensor | None] = []
-
-    def first_passes(self) -> list[Pass]:
-        needed = self._pieces if len(self._pieces) > 1 else []
-        return [Pass(piece, self._scored.append) for piece in needed]
-
-    def training_passes(self) -> list[Pass]:
-        passes, start = [], 0
-        for piece in self._pieces:
-            passes.append(Pass(piece, partial(self._target, start)))
-            start += sum(len(turn.sampled_ids) for turn in piece)
-        return passes
-
-    def _target(self, start: int, scores: Scores) -> Tensor:
-        """A number whose gradient through this piece is the loss's."""
-        if start == 0:
-            whole = join(self._scored or [scores])
-            self._gradients = self._objective.gradient(self._examples, whole)
-        self._objective.tally.computed += scores.computed * (2 if self._scored else 1)
-        pairs = zip((scores.logprobs_E, scores.entropy_E), self._gradients, strict=True)
-        terms = [(v * g[start : start + len(v)]).sum() for v, g in pairs if g is not None]
-        return sum(terms[1:], terms[0])

@@ -1,16 +1,16 @@
-"""Show a loss its inputs, and normalise what it gives over the whole step."""
+"""Call a loss, and normalise what it gives over the whole step."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from callgrove.errors import InputError, describe
+from callgrove.learning.inputs import loss_inputs, value_inputs
 from callgrove.learning.scoring import Scores, by_turn
-from callgrove.protocols import Loss, LossInputs
+from callgrove.protocols import Counts, Loss, LossInputs
 from callgrove.records import Example, Turn, logprob_gaps
 
 
@@ -58,29 +58,44 @@ class Objective:
     """The loss of one optimiser step, summed over its micro-batches."""
 
     def __init__(
-        self, loss: Loss, examples: Sequence[Example], entropy_gradient: bool, version: int
+        self,
+        loss: Loss,
+        examples: Sequence[Example],
+        *,
+        entropy_gradient: bool,
+        version: int,
+        scalar: bool,
     ) -> None:
         self.tally = Tally()
-        self._loss, self._entropy_gradient, self._version = loss, entropy_gradient, version
-        # By the number of dimensions that a value has: per example, or per token.
-        self._counts = {1: len(examples), 2: sum(example.tokens for example in examples)}
+        self._loss, self._entropy_gradient = loss, entropy_gradient
+        self._version, self._scalar = version, scalar
+        favoured = sum(value > 0 for example in examples for value in example.advantages)
+        self._counts = Counts(len(examples), sum(e.tokens for e in examples), favoured)
 
     def gradient(self, examples: Sequence[Example], scores: Scores) -> list[Tensor | None]:
-        """Add these examples' share of the loss; give its gradient by logprobs and by entropy."""
-        turns = [turn for example in examples for turn in example.turns]
-        self.tally.compare(turns, by_turn(scores, turns), self._version)
+        """Add these examples' share of the loss; give its gradient by outputs and by entropy."""
         leaves = [
-            scores.logprobs_E.detach().requires_grad_(),
+            scores.outputs_E.detach().requires_grad_(),
             scores.entropy_E.detach().requires_grad_(self._entropy_gradient),
         ]
-        share = self._share(_inputs(examples, Scores(leaves[0], leaves[1], scores.computed)))
+        share = self.add(examples, Scores(leaves[0], leaves[1], scores.computed))
+        if not share.requires_grad:
+            raise InputError(
+                "The loss has no gradient, so nothing would be learned. "
+                f"Compute it from inputs.{'values' if self._scalar else 'logprobs'}."
+            )
         try:
             torch.autograd.backward(share)
         except RuntimeError as error:  # Such as an in-place operation.
             raise InputError(f"The loss cannot be differentiated: {error}") from None
         return [leaf.grad for leaf in leaves]
 
-    def _share(self, inputs: LossInputs) -> Tensor:
+    def add(self, examples: Sequence[Example], scores: Scores) -> Tensor:
+        """These examples' share of the loss, which is also tallied."""
+        inputs = (value_inputs if self._scalar else loss_inputs)(examples, scores, self._counts)
+        if not self._scalar:
+            turns = [turn for example in examples for turn in example.turns]
+            self.tally.compare(turns, by_turn(scores, turns), self._version)
         try:
             output = self._loss(inputs)
         except Exception as error:
@@ -89,14 +104,11 @@ class Objective:
         values: Any
         metrics: Any
         values, metrics = output if paired else (output, {})
-        share = _real("The loss", values, inputs.mask).sum() / self._counts[values.ndim]
-        if not share.requires_grad:
-            raise InputError(
-                "The loss has no gradient, so nothing would be learned. "
-                "Compute it from inputs.logprobs."
-            )
+        total = _real("The loss", values, inputs.mask).sum()
+        share = total / (self._counts.tokens if values.ndim == 2 else self._counts.examples)
         self.tally.loss += share.item()
-        for name, metric in {"entropy": inputs.entropy, **metrics}.items():
+        always = {"entropy": inputs.entropy} if isinstance(inputs, LossInputs) else {}
+        for name, metric in {**always, **metrics}.items():
             real = _real(f"The loss's metric {name!r}", metric, inputs.mask)
             self.tally.add(name, real.detach().float().sum().item(), len(real))
         return share
@@ -117,31 +129,4 @@ def _real(subject: str, values: object, mask_BT: Tensor) -> Tensor:
         f"{subject} must be a tensor with a value per token {list(mask_BT.shape)} or per example "
         f"{list(mask_BT.shape[:1])}, but it is {got}. Leave out the mean: the learner averages "
         "over the whole step, so that the gradient does not depend on micro-batches."
-    )
-
-
-def _inputs(examples: Sequence[Example], scores: Scores) -> LossInputs:
-    turns = [turn for example in examples for turn in example.turns]
-    lengths = [example.tokens for example in examples]
-
-    def padded(values_E: Tensor) -> Tensor:
-        return pad_sequence(list(values_E.split(lengths)), batch_first=True)
-
-    def joined(parts: Iterable[Sequence[float]]) -> Tensor:
-        return padded(scores.logprobs_E.new_tensor([value for part in parts for value in part]))
-
-    logprobs_BT = padded(scores.logprobs_E)
-    # Turns have no old scores when the weights have not changed since the batch began.
-    old = [turn.old_logprobs for turn in turns if turn.old_logprobs is not None]
-    reference = [turn.reference_logprobs for turn in turns if turn.reference_logprobs is not None]
-    numbers = ([n] * len(t.sampled_ids) for e in examples for n, t in enumerate(e.turns))
-    return LossInputs(
-        logprobs=logprobs_BT,
-        old_logprobs=joined(old) if len(old) == len(turns) else logprobs_BT.detach(),
-        sampler_logprobs=joined(turn.logprobs for turn in turns),
-        advantages=joined(example.advantages for example in examples),
-        entropy=padded(scores.entropy_E),
-        mask=padded(torch.ones_like(scores.logprobs_E, dtype=torch.bool)),
-        turn=joined(numbers).long(),
-        _reference_logprobs=joined(reference) if len(reference) == len(turns) else None,
     )

@@ -18,7 +18,7 @@ class Pass:
     """Is given the scores, on a pipeline's last stage. In training it gives what to minimise."""
 
 
-_IDLE = Pass([Turn(added_ids=(0,) * 16, sampled_ids=(0,))], lambda s: 0 * s.logprobs_E.sum())
+_IDLE = Pass([Turn(added_ids=(0,) * 16, sampled_ids=(0,))], lambda s: 0 * s.outputs_E.sum())
 """For a rank with less work, which must still join in the others' collectives."""
 
 

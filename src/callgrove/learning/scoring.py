@@ -1,4 +1,4 @@
-"""Log-probabilities of sampled ids. E: entries (one per sampled id), R: rows, V: vocabulary."""
+"""Scores of sampled ids. E: entries (one per sampled id), R: rows, V: vocabulary."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,8 @@ LOGITS_PER_CHUNK = 2**23
 class Scores:
     """Values for every sampled id of some turns, one turn after another."""
 
-    logprobs_E: Tensor
+    outputs_E: Tensor
+    """Log-probabilities, or a scalar head's values."""
     entropy_E: Tensor
     computed: int
     """How many tokens went through the model."""
@@ -38,14 +39,14 @@ def score_turns(model: Model, turns: Sequence[Turn], *, entropy_gradient: bool =
 
 def join(parts: Sequence[Scores]) -> Scores:
     return Scores(
-        torch.cat([part.logprobs_E for part in parts]),
+        torch.cat([part.outputs_E for part in parts]),
         torch.cat([part.entropy_E for part in parts]),
         sum(part.computed for part in parts),
     )
 
 
 def by_turn(scores: Scores, turns: Sequence[Turn]) -> list[tuple[float, ...]]:
-    parts = scores.logprobs_E.detach().cpu().split([len(turn.sampled_ids) for turn in turns])
+    parts = scores.outputs_E.detach().cpu().split([len(turn.sampled_ids) for turn in turns])
     return [tuple(part.tolist()) for part in parts]
 
 
@@ -53,6 +54,10 @@ def _score_flat(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> 
     parts = []
     for turn in turns:
         ids, targets_E = input_ids(turn), model.tensor(np.array(turn.sampled_ids, np.int64))
+        if model.scalar:
+            hidden_ND = model.with_root_weights(partial(model.flat_hidden, ids))
+            parts.append(Scores(*_values(model, hidden_ND[-len(targets_E) :]), len(ids)))
+            continue
         logits_EV, _ = model.flat_logits(ids, len(targets_E))
         rows_E = torch.arange(len(targets_E), device=model.device)
         picked = _pick(logits_EV / turn.temperature, rows_E, targets_E, entropy_gradient)
@@ -102,8 +107,8 @@ def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> 
         lambda: _score_entries(model, row.hidden(), *entries, entropy_gradient)
     )
     if row.peers:
-        logprobs_E, entropy_E = (_from_all(v.where(model.tensor(own_E), 0), row) for v in values)
-        values = logprobs_E, entropy_E
+        outputs_E, entropy_E = (_from_all(v.where(model.tensor(own_E), 0), row) for v in values)
+        values = outputs_E, entropy_E
     return Scores(*values, len(row.tree.tokens))
 
 
@@ -122,6 +127,8 @@ def _score_entries(
     targets_E: Ids,
     entropy_gradient: bool,
 ) -> tuple[Tensor, Tensor]:
+    if model.scalar:
+        return _values(model, hidden_ND[model.tensor(nodes_E)])
     # Entries with one node and temperature share logits.
     _, first_R, rows_E = np.unique(
         np.stack([nodes_E, temperatures_E]), axis=1, return_index=True, return_inverse=True
@@ -146,8 +153,13 @@ def _score_entries(
             compute(hidden) if keep else checkpoint(compute, hidden, use_reentrant=False)
         )
     restore_E = model.tensor(np.argsort(np.concatenate(order)))
-    logprobs_E, entropy_E = (torch.cat(values)[restore_E] for values in zip(*results, strict=True))
-    return logprobs_E, entropy_E
+    outputs_E, entropy_E = (torch.cat(values)[restore_E] for values in zip(*results, strict=True))
+    return outputs_E, entropy_E
+
+
+def _values(model: Model, hidden_ED: Tensor) -> tuple[Tensor, Tensor]:
+    values_E = model.values(hidden_ED)
+    return values_E, torch.zeros_like(values_E)
 
 
 def _pick(

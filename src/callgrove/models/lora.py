@@ -9,6 +9,7 @@ import torch
 from callgrove.config import Config
 from callgrove.errors import InputError, suggest
 from callgrove.models.ranks import Ranks
+from callgrove.models.scalar_head import HEAD
 from callgrove.models.shards import part_for, read_like
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -19,11 +20,14 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
     from peft import LoraConfig, get_peft_model
 
     _check_targets(network, config.lora.targets or [])
+    scalar = hasattr(network, HEAD)
     settings = LoraConfig(
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,
         target_modules=config.lora.targets or "all-linear",
-        task_type="CAUSAL_LM",
+        exclude_modules=[HEAD] if scalar else None,
+        # As SEQ_CLS, peft would train a copy of the head. That is only how it is saved.
+        task_type=None if scalar else "CAUSAL_LM",
     )
     with torch.random.fork_rng(devices=[]):
         try:
@@ -35,6 +39,8 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
             "LoRA cannot adapt fused experts on a mesh. Name the attention layers, as in "
             "lora.targets=[q_proj,k_proj,v_proj,o_proj]."
         )
+    if scalar:
+        network.get_submodule(HEAD).requires_grad_()
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
             _fill(name, parameter, config.seed, checkpoint)
@@ -63,7 +69,8 @@ def _fill(name: str, parameter: Any, seed: int, checkpoint: Path | None) -> None
 
 def _check_targets(network: Any, targets: list[str]) -> None:
     # The head often shares its weights with the embeddings, and merging would change both.
-    ends = (network.get_input_embeddings(), network.get_output_embeddings())
+    head = getattr(network, HEAD, None) or network.get_output_embeddings()
+    ends = (network.get_input_embeddings(), head)
     names = [name for name, m in network.named_modules() if m not in ends and hasattr(m, "weight")]
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):

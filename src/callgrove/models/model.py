@@ -39,6 +39,8 @@ class Model:
     """Why the model runs flat; None when it runs on the tree."""
     ranks: Ranks | None = None
     """Set when the network is this rank's part of one on a mesh."""
+    scalar: bool = False
+    """A critic or a reward model: it gives one value for a position, in place of logits."""
 
     @property
     def on_tree(self) -> bool:
@@ -112,6 +114,17 @@ class Model:
                 **{"use_cache": False, **options},
             )
         return output.logits[0, -last:].float(), output.get("cache")
+
+    def flat_hidden(self, tokens: Ids) -> Tensor:
+        """The last hidden state of each token of one sequence, by the model's own attention."""
+        with self._precision():
+            output = self.network.base_model(input_ids=self.tensor(tokens)[None], use_cache=False)
+        hidden_ND: Tensor = output.last_hidden_state[0]
+        return hidden_ND
+
+    def values(self, hidden_ND: Tensor) -> Tensor:
+        values_N1: Tensor = self.network.score(hidden_ND.float())
+        return values_N1[:, 0]
 
     @contextmanager
     def without_adapter(self) -> Iterator["Model"]:

@@ -8,7 +8,7 @@ import torch
 from callgrove.models.model import Model
 from callgrove.models.stages import held_layers
 from callgrove.tree.attention import TREE_ATTENTION, UnsupportedAttention, tree_layout
-from callgrove.tree.trie import build_tree
+from callgrove.tree.trie import Ids, build_tree
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 
@@ -46,14 +46,15 @@ def _probe(model: Model) -> str | None:
     vocabulary = model.network.get_input_embeddings().num_embeddings
     trunk, left, right = np.random.default_rng(0).integers(vocabulary, size=(3, 6))
     sequences = [np.concatenate([trunk, left]), np.concatenate([trunk, right]), right]
-    flat = torch.cat([model.flat_logits(ids, len(ids))[0] for ids in sequences])
+    flat = torch.cat([_own_outputs(model, ids) for ids in sequences])
+    head = (lambda hidden: hidden.float()) if model.scalar else model.head
 
     model.network.set_attn_implementation(TREE_ATTENTION)
     tree = build_tree(sequences)
     layout = tree_layout(tree, model.device)
     try:
         logits = model.with_root_weights(
-            lambda: model.head(model.tree_hidden(tree.tokens, tree.positions, layout))
+            lambda: head(model.tree_hidden(tree.tokens, tree.positions, layout))
         )
     except UnsupportedAttention as error:
         return str(error)
@@ -66,6 +67,12 @@ def _probe(model: Model) -> str | None:
     if not difference.norm() <= _TOLERANCE[model.dtype] * flat.norm():
         return "on a small tree its logits differ from its own"
     return None
+
+
+def _own_outputs(model: Model, ids: Ids) -> torch.Tensor:
+    if model.scalar:  # A new head gives zeros, which would hide any difference.
+        return model.with_root_weights(lambda: model.flat_hidden(ids)).float()
+    return model.flat_logits(ids, len(ids))[0]
 
 
 def _windows(config: Any) -> list[int | None]:

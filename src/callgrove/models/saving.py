@@ -12,6 +12,7 @@ from callgrove.models.fingerprint import BASE_FINGERPRINT, fingerprint
 from callgrove.models.lora import ADAPTER_FILE, stored_name
 from callgrove.models.model import Model
 from callgrove.models.ranks import Ranks
+from callgrove.models.scalar_head import HEAD
 from callgrove.models.shards import Tensors, whole, write_shards
 
 
@@ -19,8 +20,8 @@ def save_model(model: Model, folder: Path) -> None:
     """The whole model, or the adapter alone. Every rank must call this."""
     ranks = model.ranks
     if model.adapter is not None:
-        if ranks:
-            _save_adapter(model, ranks, folder)
+        if ranks or model.scalar:
+            _save_adapter(model, folder)
         else:
             model.adapter.save_pretrained(folder, save_embedding_layers=False)
         if _is_first(ranks) and (base := fingerprint(model.network.name_or_path)):
@@ -52,15 +53,17 @@ def as_published(model: Model, tensors: Tensors) -> Tensors:
     return converted
 
 
-def _save_adapter(model: Model, ranks: Ranks, folder: Path) -> None:
-    tensors = {name: whole(value, ranks.device).cpu() for name, value in model.trained.items()}
-    if ranks.shape.pipeline > 1:
+def _save_adapter(model: Model, folder: Path) -> None:
+    ranks, settings = model.ranks, copy.copy(model.adapter.active_peft_config)
+    tensors = {name: whole(value, model.device).cpu() for name, value in model.trained.items()}
+    if ranks and ranks.shape.pipeline > 1:
         stages = ranks.gather(tensors if ranks.in_stage == 0 else {})
         tensors = {name: value for stage in stages for name, value in stage.items()}
+        # Its own list names this stage's layers alone.
+        settings.target_modules = {n.partition(".lora_")[0] for n in tensors if ".lora_" in n}
+    if model.scalar:
+        settings.task_type, settings.modules_to_save = "SEQ_CLS", [HEAD]
     if _is_first(ranks):
-        settings = copy.copy(model.adapter.active_peft_config)
-        if ranks.shape.pipeline > 1:  # Its own list names the first stage's layers alone.
-            settings.target_modules = {name.partition(".lora_")[0] for name in tensors}
         settings.save_pretrained(folder)
         stored = {stored_name(name): value.contiguous() for name, value in tensors.items()}
         save_file(stored, folder / ADAPTER_FILE, {"format": "pt"})
@@ -76,7 +79,8 @@ def _save_shards(model: Model, folder: Path, dtype: torch.dtype) -> None:
         config.dtype = dtype
         config.architectures = [type(model.network).__name__.removeprefix("FSDP")]
         config.save_pretrained(folder)
-        model.network.generation_config.save_pretrained(folder)
+        if not model.scalar:
+            model.network.generation_config.save_pretrained(folder)
 
 
 def _is_first(ranks: Ranks | None) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from callgrove.models.scalar_head import HEAD
+
 
 class _Absent(nn.Module):
     """In the place of a layer that another stage holds."""
@@ -34,7 +36,8 @@ def keep_stage(network: Any, stage: int, stages: int) -> None:
     if stage and not (last and network.config.tie_word_embeddings):
         base.embed_tokens = _AbsentEmbeddings(base.embed_tokens)
     if not last:
-        base.norm, network.lm_head = _Absent(), _Absent()
+        base.norm = _Absent()
+        setattr(network, HEAD if hasattr(network, HEAD) else "lm_head", _Absent())
         network._tied_weights_keys, network.all_tied_weights_keys = {}, {}
 
 

@@ -54,10 +54,11 @@ class EpisodeContext:
         *,
         training: bool,
         seed: int,
-        sample: int,
+        sample: int | None,
         deadline: asyncio.Timeout,
         warn: Callable[[str], None],
     ) -> None:
+        """A `sample` of None is the group's greedy baseline."""
         self.training = training
         self.seed = seed
         self.fault: Exception | None = None
@@ -184,6 +185,7 @@ class EpisodeContext:
                 "rollout's top_p, top_k or temperature of 0 applies in evaluation only."
             )
             temperature, top_p, top_k = temperature or default, 1.0, 0
+        temperature = 0.0 if self._sample is None else temperature
         check_length(len(ids), max_tokens, config, self._policy.context_length)
         stop_ids = self._policy.template.stop_ids
         return Request(ids, max_tokens, temperature, seed, stop_ids, top_p, top_k, self.seed)

@@ -39,17 +39,20 @@ class Player:
         return partial(self._group, rollout)
 
     async def _group(self, rollout: Rollout, task: Task, batch: str | None, place: int) -> Group:
-        samples = range(group_size(self._config, batch))
+        samples: list[int | None] = [*range(group_size(self._config, batch))]
+        samples += [None] * bool(batch and self._config.sampling.baseline)
         jobs = (self._episode(rollout, task, batch, place, sample) for sample in samples)
         played, given = zip(*await all_of(jobs), strict=True)
         episodes = await self._scorer.score(task, played, given)
+        unscored = tuple(episode for episode in episodes if episode.reward is None)
+        baseline = episodes.pop() if None in samples else None
         scored = tuple(episode for episode in episodes if episode.reward is not None)
-        return Group(task, scored, tuple(episode for episode in episodes if episode.reward is None))
+        return Group(task, scored, unscored, baseline if baseline and baseline.reward else None)
 
     async def _episode(
-        self, rollout: Rollout, task: Task, batch: str | None, place: int, sample: int
+        self, rollout: Rollout, task: Task, batch: str | None, place: int, sample: int | None
     ) -> tuple[Episode, object]:
-        """The episode, not yet scored, and what its rollout returned."""
+        """The episode, not yet scored, and what its rollout returned. None is the baseline."""
         config = self._config
         # Evaluation is the same whatever the run's seed and step, so that results pair up.
         seed = derive_seed(config.seed, batch, place, task.id) if batch else derive_seed(task.id)
@@ -76,7 +79,8 @@ class Player:
             raise ctx.fault
         if error is None and not ctx.turns:
             error = "The rollout never called the model. It must `await ctx.chat(...)`."
-        return ctx.episode(f"{batch or 'eval'}/{place}/{sample}", error), given
+        name = f"{batch or 'eval'}/{place}/{'baseline' if sample is None else sample}"
+        return ctx.episode(name, error), given
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -26,10 +26,22 @@ class Sum:
     terms: Mapping[str, tuple[RewardFunction, float]]
 
 
+def functions_in(reward: RewardFunction | Sum) -> list[RewardFunction]:
+    return [term for term, _ in reward.terms.values()] if isinstance(reward, Sum) else [reward]
+
+
+@runtime_checkable
+class LoadsModel(Protocol):
+    def load_model(self) -> object: ...
+
+
 class Scorer:
     def __init__(self, reward: RewardFunction | Sum, seconds: float) -> None:
         self._reward, self._seconds = reward, seconds
         self._one_at_a_time = asyncio.Lock()
+        for function in functions_in(reward):
+            if isinstance(function, LoadsModel):  # Now, so that it does not count as scoring.
+                function.load_model()
 
     async def score(
         self, task: Task, episodes: Sequence[Episode], given: Sequence[object] = ()
@@ -111,23 +123,37 @@ def _scored(episode: Episode, outcome: _Outcome) -> Episode:
         return replace(episode, error="The reward gave None.")
     if isinstance(outcome, BaseException):
         return replace(episode, error=f"The reward failed: {describe(outcome)}")
-    steps = sum(turn.reward or 0.0 for turn in episode.turns)
-    return replace(episode, reward=replace(outcome, value=outcome.value + steps))
+    if outcome.per_token and len(outcome.per_token) != episode.tokens:
+        return _scored(episode, _wrong_length(len(outcome.per_token), episode.tokens))
+    further = sum(turn.reward or 0.0 for turn in episode.turns) + sum(outcome.per_token)
+    return replace(episode, reward=replace(outcome, value=outcome.value + further))
+
+
+def _wrong_length(given: int, tokens: int) -> InputError:
+    return InputError(
+        f"It gave {given} per_token rewards in place of {tokens}. Give one for each of the "
+        "sampled_ids of each turn."
+    )
 
 
 def _total(reward: Sum, outcomes: Sequence[_Outcome]) -> _Outcome:
     """One term that fails leaves the whole unscored. It is correct if all that judge agree."""
     value, correct = 0.0, None
     parts: dict[str, float] = {}
+    dense: list[float] = []
     for (name, (term, weight)), outcome in zip(reward.terms.items(), outcomes, strict=True):
         if outcome is None and isinstance(term, PeerReward) and term.may_not_apply:
             continue
         if not isinstance(outcome, Reward):
             return InputError(f"{name}: {describe(outcome) if outcome else 'It gave None.'}")
         value += weight * outcome.value
+        if own := outcome.per_token:
+            if dense and len(dense) != len(own):
+                return _wrong_length(len(own), len(dense))
+            dense = [a + weight * b for a, b in zip(dense or [0.0] * len(own), own, strict=True)]
         correct = correct if correct is False or outcome.correct is None else outcome.correct
         parts |= {name: outcome.value} | {f"{name}/{k}": v for k, v in outcome.parts.items()}
-    return Reward(value, correct, parts) if parts else None
+    return Reward(value, correct, parts, tuple(dense)) if parts else None
 
 
 def _checked(result: object) -> _Outcome:
@@ -141,7 +167,8 @@ def _checked(result: object) -> _Outcome:
         if correct not in (None, True, False):
             raise InputError(f"It gave correct={correct!r}. Give True, False or None.")
         parts = {str(name): _finite(part) for name, part in result.parts.items()}
-        return Reward(_finite(result.value), None if correct is None else bool(correct), parts)
+        correct = None if correct is None else bool(correct)
+        return Reward(_finite(result.value), correct, parts, tuple(map(_finite, result.per_token)))
     except Exception as error:
         return error
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ class Progress:
     tasks_taken: int = 0
     state: str = "{}"
     """`Run.state`, as JSON."""
+    kl: float | None = None
+    """The coefficient of an adaptive KL penalty."""
 
 
 class Checkpoints:
@@ -30,6 +33,10 @@ class Checkpoints:
 
     def path(self, step: int) -> Path:
         return self._root / f"step-{step:06d}"
+
+    def home(self, step: int, model: str) -> Path:
+        """Where one of the run's models has its `model/` and its optimiser."""
+        return _home(self.path(step), model)
 
     def steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self._root.glob("step-*"))
@@ -50,15 +57,16 @@ class Checkpoints:
                 )
         return Progress(**stored)
 
-    def save(self, progress: Progress, learner: Learner, tokenizer: Any) -> None:
+    def save(self, progress: Progress, learners: Mapping[str, Learner], tokenizer: Any) -> None:
         if progress.step in self._resumable():  # The weights are there; `state` may be newer.
             file = self.path(progress.step) / "progress.json"
             return write_text(file, to_json(read_json(file) | vars(progress)))
         self._root.mkdir(exist_ok=True)
         with atomically(self.path(progress.step)) as draft:
-            learner.save_weights(draft / "model")
-            tokenizer.save_pretrained(draft / "model")
-            learner.save_optimizer(draft)
+            for name, learner in learners.items():
+                learner.save_weights((home := _home(draft, name)) / "model")
+                tokenizer.save_pretrained(home / "model")
+                learner.save_optimizer(home)
             files = (file for file in draft.rglob("*") if file.is_file())
             sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
             (draft / "progress.json").write_text(to_json({**vars(progress), "sizes": sizes}))
@@ -118,6 +126,10 @@ def locate_model(name: str) -> str:
     saved = ", ".join(f"{folder.path}@{step}" for step in checkpoints.steps())
     fix = f"It has: {saved}." if saved else "It has no checkpoint: finish it with --resume."
     raise InputError(f"The run {folder.path} {cause}. {fix}")
+
+
+def _home(checkpoint: Path, model: str) -> Path:
+    return checkpoint if model == "policy" else checkpoint / model
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +26,8 @@ class Engine:
     """With the values that depend on the model and the hardware filled in."""
     facts: Mapping[str, Any]
     sampler: Sampler
-    learner: Learner
-    """Only for training."""
+    learners: dict[str, Learner]
+    """The `policy`, and any `critic`. Workers hold them only for training."""
 
     def __init__(
         self,
@@ -36,9 +35,10 @@ class Engine:
         functions: Mapping[str, Any],
         *,
         trainable: bool,
-        weights: Path | None = None,
+        weights: Mapping[str, Path] | None = None,
     ) -> None:
-        self._functions, self._trainable, self._weights = functions, trainable, weights
+        """`weights` are a checkpoint's, by the name of the model."""
+        self._functions, self._trainable, self._weights = functions, trainable, weights or {}
         self.check: Callable[[], None] = lambda: None
         """Raises if one of the learner's workers has died."""
         with ExitStack() as stack:
@@ -61,20 +61,30 @@ class Engine:
         import torch
 
         from callgrove.learning.learner import TorchLearner
-        from callgrove.models import loading
+        from callgrove.models.devices import pick_device, pick_dtype
+        from callgrove.models.loading import Blueprint, completed
+        from callgrove.sampling.absent import NoSampler
         from callgrove.sampling.sampler import BuiltinSampler
 
-        load = partial(loading.load_model, loading.Blueprint.of(config, self._functions))
-        model = load(trainable=self._trainable, checkpoint=self._weights)
-        self.config = config = loading.completed(config, fast_bf16=model.dtype == torch.bfloat16)
-        self.facts = model.facts
-        self.sampler = BuiltinSampler(model, config.sampling.cache_tokens, self._background)
-        if self._trainable:
-            assert config.micro_batch_tokens is not None
-            initial, own = partial(load, trainable=False), self._functions["optimizer"]
-            self.learner = TorchLearner(
-                model, config.optim, config.micro_batch_tokens, initial, own
+        fast = pick_dtype("auto", pick_device(config.device)) == torch.bfloat16
+        self.config = config = completed(config, fast_bf16=fast)
+        blueprint, weights = Blueprint.of(config, self._functions), self._weights
+        policy = TorchLearner.load(
+            blueprint, trainable=self._trainable, checkpoint=weights.get("policy")
+        )
+        self.learners, self.facts, self.sampler = (
+            {"policy": policy},
+            policy.model.facts,
+            NoSampler(),
+        )
+        if self._trainable and config.critic.model:
+            self.learners["critic"] = critic = TorchLearner.load(
+                blueprint.for_critic(), trainable=True, checkpoint=weights.get("critic")
             )
+            self.facts = {**self.facts, "critic_flat_reason": critic.model.flat_reason}
+        if config.samples:
+            cache_tokens = config.sampling.cache_tokens
+            self.sampler = BuiltinSampler(policy.model, cache_tokens, self._background)
 
     def _on_workers(
         self, config: Config, machines: Sequence[Machine], stack: ExitStack
@@ -93,13 +103,14 @@ class Engine:
         stack.callback(self._background.shutdown)  # First, or rollouts would revive the samplers.
         self.config = workers.config.updated({"device": config.device})
         self.facts, self.sampler, self.check = workers.facts, workers.sampler, workers.check
-        if workers.learner:
-            self.learner = workers.learner
+        self.learners = workers.learners
         return workers.players
 
 
 def _machines(config: Config, stack: ExitStack, training: bool) -> list[Machine]:
     check_settings(config)
+    if not training and not config.samples:
+        return []
     if config.cluster.on_ray:
         return ray_machines(config, stack, training=training)
     return [this_machine(config, training=training)] if needs_workers(config) else []

@@ -17,14 +17,13 @@ from callgrove.run.report import progress_bar
 _log = logging.getLogger(__name__)
 
 
-def run_held_out(
+def evaluate(
     collector: Collector,
     rollout: Rollout,
     tasks: Sequence[Task],
     check_stop: Callable[[], None] = lambda: None,
-) -> list[Group]:
-    if not tasks:
-        raise InputError("There are no held-out tasks. Set data.eval=FILE or data.held_out=N.")
+) -> tuple[Evaluation, list[Group]]:
+    check_some(tasks)
     with progress_bar(f"Evaluating {len(tasks)} tasks", len(tasks)) as advance:
 
         def poll(done: int) -> None:
@@ -39,7 +38,12 @@ def run_held_out(
         _log.warning("%.0f%% of the replies were cut off by sampling.max_tokens.", 100 * share)
     if share := metrics.get("tools/expected_not_shown", 0.0):
         _log.warning("The expected tool was not shown in %.0f%% of these tasks.", 100 * share)
-    return groups
+    return evaluation_of(groups), groups
+
+
+def check_some(tasks: Sequence[Task]) -> None:
+    if not tasks:
+        raise InputError("There are no held-out tasks. Set data.eval=FILE or data.held_out=N.")
 
 
 def evaluation_of(groups: Sequence[Group]) -> Evaluation:
@@ -64,7 +68,7 @@ def _summary(groups: Sequence[Group], judged: bool) -> Evaluation:
     sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     pass_at = {str(k): fmean(_pass_at(k, len(task), sum(task)) for task in marks) for k in sizes}
     accuracy = fmean(map(fmean, marks))
-    interval = _wilson(accuracy, len(scored))
+    interval = wilson(accuracy, len(scored))
     return Evaluation(accuracy, reward, len(scored), interval, unscored, pass_at)
 
 
@@ -74,7 +78,7 @@ def _pass_at(k: int, samples: int, right: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def _wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
+def wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
     centre = share + z * z / (2 * count)
     margin = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
     scale = 1 + z * z / count

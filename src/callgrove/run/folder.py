@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -108,18 +109,27 @@ class RunFolder:
             raise InputError(f"{self._metrics} has a damaged line ({error}). Delete it.") from None
 
     def log_evaluation(self, step: int, evaluation: Evaluation, groups: Sequence[Group]) -> None:
-        self.write_episodes("eval", step, groups)
-        self.log({"step": step, **{f"eval/{k}": v for k, v in vars(evaluation).items()}})
+        if groups:
+            self.write_episodes("eval", step, groups)
+        fields = {**evaluation.measured, **vars(evaluation)}
+        self.log({"step": step, **{f"eval/{k}": v for k, v in fields.items() if k != "measured"}})
 
     def evaluations(self) -> dict[int, Evaluation]:
         """Their totals, without the categories."""
-        keys = [key for key in Evaluation.__dataclass_fields__ if key != "categories"]
-        lines = (line for line in self.metrics() if "eval/tasks" in line)
-        return {line["step"]: Evaluation(*(line[f"eval/{k}"] for k in keys)) for line in lines}
+        found = {}
+        for line in (line for line in self.metrics() if "eval/tasks" in line):
+            logged = {k.removeprefix("eval/"): v for k, v in line.items() if k.startswith("eval/")}
+            fields = {k: logged.pop(k) for k in Evaluation.__dataclass_fields__ if k in logged}
+            found[line["step"]] = replace(Evaluation(**fields), categories={}, measured=logged)
+        return found
 
     def best_step(self) -> int | None:
-        """The trained step with the highest held-out accuracy, or else reward."""
-        scores = {s: (e.accuracy or 0, e.reward) for s, e in self.evaluations().items() if s}
+        """The trained step with the best held-out accuracy, or else reward, or else loss."""
+        scores = {
+            step: (e.accuracy or 0, e.reward or 0, -(e.measured.get("loss") or 0))
+            for step, e in self.evaluations().items()
+            if step
+        }
         return max(scores, key=scores.__getitem__, default=None)
 
     def write_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
@@ -133,7 +143,8 @@ class RunFolder:
             )
             + "\n"
             for group in groups
-            for episode in (*group.episodes, *group.unscored)
+            for episode in (*group.episodes, *group.unscored, group.baseline)
+            if episode
         )
         write_text(self._episode_file(kind, step), "".join(lines))
 

@@ -26,8 +26,20 @@ DEFAULT = "default"
 BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its default.
     "rollout": {"single_turn": envs.single_turn, "shortlist": envs.shortlisted},
     "reward": {name: getattr(rewards, name) for name in rewards.__all__ if name != "killable"},
-    "advantage": {"grpo": advantages.grpo},
-    "loss": {"clipped": losses.clipped},
+    "advantage": {
+        "grpo": advantages.grpo,
+        "dr_grpo": advantages.dr_grpo,
+        "rloo": advantages.rloo,
+        "remax": advantages.remax,
+        "opo": advantages.opo,
+        "reinforce++": advantages.reinforce_pp,
+        "reinforce++_baseline": advantages.reinforce_pp_baseline,
+        "gae": advantages.gae,
+    },
+    "loss": {
+        name: getattr(losses, name)
+        for name in ("clipped", "gspo", "cispo", "nll", "dpo", "ipo", "bradley_terry")
+    },
     "parser": {"auto": parsing.auto},
     **{role: {} for role in MODEL_FUNCTION_KEYS},
 }

@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -10,12 +10,13 @@ from callgrove.chat.template import ChatTemplate
 from callgrove.config import Config, Source
 from callgrove.data.expected import plain_answer
 from callgrove.data.reading import Tally, TaskReader
-from callgrove.data.tasks import content_key
+from callgrove.data.tasks import Recording, content_key
 from callgrove.errors import InputError
 from callgrove.records import Task
 from callgrove.rewards.function_calls import calls_in
 from callgrove.rollouts.context import check_length
 from callgrove.run.functions import load_function
+from callgrove.run.given import GivenExamples
 
 RENDERED, LONGEST = 2000, 50
 """Tokens are counted on a random sample of tasks, and on those with the most text."""
@@ -37,15 +38,20 @@ class Inspection:
 
 
 def inspect_data(source: Source, config: Config) -> Inspection:
-    reader = TaskReader(source, config.data)
+    examples = (
+        GivenExamples(config, load_function("parser", config.parser)) if config.offline else None
+    )
+    reader = TaskReader(source, config.data, purpose=examples.purpose if examples else None)
     found, seen, unanswered, toolless = Inspection(reader.tally), set(), 0, 0
     sample: list[_Numbered] = []
     longest: list[tuple[int, int, _Numbered]] = []
     draws = random.Random(0)
     for count, task in enumerate(reader.tolerant()):
-        entry = reader.tally.rows - 1, task
         seen.add(int(content_key(task.messages), 16))
-        unanswered += task.answer is None
+        if isinstance(task, Recording):  # Its last prompt stands for it.
+            task = replace(task, messages=task.messages[: task.replies[-1]])
+        entry = reader.tally.rows - 1, task
+        unanswered += task.answer is None and not config.offline
         toolless += bool(calls_in(task.answer)) and not task.tools
         if count < RENDERED:
             sample.append(entry)

@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
-from callgrove.algorithms.advantages import centred
+import numpy as np
+
+from callgrove.algorithms.shaping import has_signal
 from callgrove.chat.tools import tool_name
 from callgrove.data.matching import Expected
-from callgrove.records import Episode, Group
+from callgrove.records import Episode, Example, Group
 
 
 def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
@@ -22,7 +24,10 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     series |= {
         "reward/mean": (reward.value for reward in rewards),
         "reward/correct": (reward.correct for reward in rewards),
-        "groups/no_signal": (not (g.episodes and any(centred(g.rewards))) for g in groups),
+        "reward/baseline": (
+            g.baseline.reward.value for g in groups if g.baseline and g.baseline.reward
+        ),
+        "groups/no_signal": (not has_signal(g) for g in groups if _size(g) > 1),
         "replies/tokens": (len(turn.sampled_ids) for turn in turns),
         "replies/truncated": (turn.finish_reason == "length" for turn in turns),
         "replies/malformed": (turn.reply.parse_error is not None for turn in turns),
@@ -34,7 +39,7 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
         **{key: fmean(values) for key, values in present.items() if values},
         "episodes/scored": len(rewards),
         "episodes/unscored": len(everyone) - len(rewards),
-        "groups/single": sum(len(group.episodes) == 1 for group in groups),
+        "groups/single": sum(len(group.episodes) == 1 < _size(group) for group in groups),
     }
 
 
@@ -44,13 +49,26 @@ def combine(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
     for update in updates:
         for key, value in update.items():
             series[key].append(value)
-    counts = ("tokens/", "updates/", "time/")
+    counts = ("tokens/", "updates/", "time/", "critic/tokens/", "critic/updates/", "dropped/")
     return {
         key: sum(values)
         if key.startswith(counts)
         else (max if key.endswith("/max") else fmean)(values)
         for key, values in series.items()
     }
+
+
+def explained_variance(examples: Sequence[Example]) -> float:
+    """1 when the critic's values are its targets, and 0 when they are no better than a constant."""
+    targets = np.array([target for example in examples for target in example.targets or ()])
+    values = np.array([v for example in examples for t in example.turns for v in t.values or ()])
+    if len(targets) < 2 or targets.var() < 1e-12:
+        return math.nan
+    return float(1 - (targets - values).var() / targets.var())
+
+
+def _size(group: Group) -> int:
+    return len(group.episodes) + len(group.unscored)
 
 
 def _hid_a_tool(group: Group, episode: Episode) -> bool | None:

@@ -12,6 +12,7 @@ from callgrove.rollouts.player import Player
 from callgrove.run.setup import Setup
 
 _TASKS_TRIED = 200
+_APART = "\n\n-- and apart from it --\n\n"
 
 
 class _Listener:
@@ -29,17 +30,36 @@ class _Asked(Exception):
     pass
 
 
-def describe_prompts(setup: Setup) -> str:
+def preview(setup: Setup) -> str:
+    from callgrove.models import loading  # Imports torch.
+
+    check_mesh(loading.load_architecture(setup.config.model), setup.config.mesh)
+    return _describe_example(setup) if setup.config.offline else _describe_prompts(setup)
+
+
+def _describe_example(setup: Setup) -> str:
+    assert setup.examples is not None
+    decode = setup.examples.maker.template.decode
+    parts: list[str] = []
+    for turn in setup.examples.of(setup.splits.train[0]).turns:
+        mark = "score" if setup.config.algorithm == "reward_model" else decode(turn.sampled_ids)
+        parts.append(
+            f"{'' if turn.parent or not parts else _APART}{decode(turn.added_ids)}⟦{mark}⟧"
+        )
+    return f"The first example, with what is trained ⟦in brackets⟧:\n{''.join(parts)}\n"
+
+
+def _describe_prompts(setup: Setup) -> str:
     """Run the rollout on the first tasks as far as its first call, and say what it would send."""
     from callgrove.models import loading  # Imports torch.
 
     config = setup.config.updated({"group_size": 1, "limits": {"unscored": 1.0}})
     tasks, listener, errors = setup.splits.train[:_TASKS_TRIED], _Listener(), []
     template, context_length = loading.load_chat(config, setup.functions["parser"])
-    check_mesh(loading.load_architecture(config.model), config.mesh)
     with Background(config.limits.rollout_seconds) as background:
         policy = Policy(listener, template, context_length)
-        collector = Collector(Player(policy, setup.functions["reward"], config), config, background)
+        player = Player(policy, lambda task, episode: None, config)  # No episode gets that far.
+        collector = Collector(player, config, background)
         for task in tasks:
             with suppress(_Asked):
                 (group,) = collector.collect(setup.functions["rollout"], [task], batch="preview")

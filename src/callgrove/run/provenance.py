@@ -5,9 +5,9 @@ from typing import Any
 
 from callgrove.config import Config, Function
 from callgrove.errors import InputError
+from callgrove.rollouts.scoring import functions_in
 from callgrove.run.folder import RunFolder
 from callgrove.run.functions import FROM_PYTHON, AnyFunction, load_function, name_of, source_of
-from callgrove.run.rewards import functions_in
 
 _log = logging.getLogger(__name__)
 

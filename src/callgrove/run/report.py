@@ -34,8 +34,11 @@ def printable(text: str) -> str:
 def describe_data(config: Config, splits: Splits) -> str:
     skipped = f", {splits.skipped_rows} broken rows skipped" if splits.skipped_rows else ""
     source = describe_source(config.data.train) if config.data.train else "The built-in task"
-    counts = f"{len(splits.train)} training tasks, {len(splits.held_out)} held out{skipped}"
-    return f"{source}: {counts}; reward {name_of('reward', config.reward.use)}"
+    unit = "pairs" if config.on_pairs else "rows" if config.offline else "tasks"
+    counts = f"{len(splits.train)} training {unit}, {len(splits.held_out)} held out{skipped}"
+    roles = ("loss",) if config.offline else ("reward", "advantage", "loss")
+    functions = ", ".join(f"{role} {name_of(role, getattr(config, role).use)}" for role in roles)
+    return f"{source}: {counts}; {config.algorithm} with {functions}"
 
 
 def describe_model(model: str, facts: Mapping[str, str | None]) -> str:
@@ -45,11 +48,17 @@ def describe_model(model: str, facts: Mapping[str, str | None]) -> str:
         text += (
             f", on the flat path, which is slower ({reason})" if reason else ", on the token tree"
         )
+    if reason := facts.get("critic_flat_reason"):
+        text += f"; the critic is on the flat path ({reason})"
     return f"{text}\nWorkers: {facts['workers']}" if facts.get("workers") else text
 
 
 def describe_evaluation(result: Evaluation) -> str:
-    text = f"reward {result.reward:.3f} on {result.tasks} tasks"
+    figures = {"reward": result.reward} | {
+        key: result.measured.get(key) for key in ("loss", "margin")
+    }
+    text = ", ".join(f"{key} {value:.3f}" for key, value in figures.items() if value is not None)
+    text += f" on {result.tasks} tasks"
     if result.accuracy is not None and result.interval is not None:
         low, high = result.interval
         text = f"accuracy {result.accuracy:.1%} (95%: {low:.1%} to {high:.1%}), {text}"
@@ -85,6 +94,17 @@ class StepPrinter:
         minutes, seconds = divmod(round(self._mean("time/step") * max(0, total - step)), 60)
         parts = [f"step {step:>{len(str(total))}}/{total}"]
         shown = {"reward/mean": "reward {:.3f}", "reward/correct": "correct {:4.0%}"}
+        shown |= {
+            "kl": "KL {:.3f}",
+            "kl/reward": "KL {:.3f}",
+            "critic/explained_variance": "critic explains {:4.0%}",
+        }
+        if self._config.offline:
+            shown = {
+                "loss": "loss {:.4f}",
+                "accuracy": "accuracy {:4.0%}",
+                "margin": "margin {:.3f}",
+            }
         parts += [form.format(line[key]) for key, form in shown.items() if key in line]
         parts += [f"{line['time/step']:4.1f} s", f"{minutes}:{seconds:02d} left"]
         if line.get("episodes/unscored"):

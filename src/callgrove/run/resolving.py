@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from callgrove.config import FUNCTION_KEYS, Config, Function, merge
+from callgrove.algorithms.presets import PRESETS
+from callgrove.config import FUNCTION_KEYS, Config, Function, long_form, merge
 from callgrove.data.files import read_text
 from callgrove.data.sources import absolute
 from callgrove.envs import assistant
 from callgrove.errors import InputError
 from callgrove.run.checkpoints import locate_model
 from callgrove.run.config_files import is_recipe, read_settings
-from callgrove.run.functions import FROM_PYTHON, name_of
-from callgrove.run.rewards import SUM, terms_of
+from callgrove.run.functions import BUILT_IN, FROM_PYTHON, name_of
+from callgrove.run.rewards import SUM, terms_of, with_models_located
 
 ConfigSource = Config | Mapping[str, Any] | str | Path | None
 
@@ -26,9 +27,20 @@ def as_config(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
 
 
 def resolve(config: Config) -> Config:
-    """Add the built-in task's settings if it is the one in use, and make paths absolute."""
-    if not config.data.train and not config.data.eval:
-        config = Config(**assistant.SETTINGS).updated(config.given())
+    """Put the algorithm's and the built-in task's settings beneath these; make paths absolute."""
+    preset, given = long_form(PRESETS[config.algorithm]), config.given()
+    for role in ("advantage", "loss"):
+        # The preset's own function, though passed as an object, keeps the preset's parameters.
+        if (use := given.get(role, {}).get("use")) and name_of(role, use) in BUILT_IN[role]:
+            given[role]["use"] = name_of(role, use)
+    own_task = not config.data.train and not config.data.eval
+    beneath = merge(assistant.SETTINGS if own_task else {}, preset)
+    config = Config(**merge(beneath, given))
+    if config.algorithm == "ppo" and not config.critic.model:
+        config = config.updated({"critic.model": config.model})
+    loss = config.loss.model_extra or {}
+    if loss.get("aggregation") == "constant" and "divisor" not in loss:
+        config = config.updated({"loss.divisor": config.sampling.max_tokens})
     return with_absolute_paths(config)
 
 
@@ -48,6 +60,10 @@ def with_absolute_paths(config: Config) -> Config:
     changes: dict[str, Any] = {"data": {key: absolute(path) for key, path in paths.items() if path}}
     if "model" in config.model_fields_set:
         changes["model"] = locate_model(config.model)
+    if config.critic.model:
+        changes["critic"] = {"model": locate_model(config.critic.model)}
+    if "reward" in config.model_fields_set:
+        changes["reward"] = with_models_located(config.reward)
     if (template := config.chat.template) and "{{" not in template and "{%" not in template:
         changes["chat"] = {"template": (text := read_text(template))}
         if "{{" not in text:

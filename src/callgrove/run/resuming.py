@@ -20,6 +20,8 @@ _FREE_ON_RESUME = (
     *SCALE_KEYS,
     "parallelize.",
 )
+_CUTTING = ("data.max_tokens", "data.truncate")
+"""They change the examples and not the tasks, so the hash does not notice them."""
 
 
 def new_folder(out: str | None) -> RunFolder:
@@ -60,7 +62,8 @@ def continued(folder: RunFolder, given: Config) -> Config:
     for key in sorted(before.keys() | after.keys()):
         named_again = str(before.get(f"{key.split('.')[0]}.use")).startswith(FROM_PYTHON)
         named_again |= key == "rollout.use" and after[key] in used
-        free = key.startswith(_FREE_ON_RESUME) or (named_again and key.endswith(".use"))
+        free = key.startswith(_FREE_ON_RESUME) and key not in _CUTTING
+        free |= named_again and key.endswith(".use")
         if before.get(key) != after.get(key) and not free:
             raise InputError(
                 f"The run in {folder.path} has {key}={before.get(key)}, and cannot be resumed with "

@@ -1,9 +1,12 @@
-"""From the `reward` setting to what scores episodes: a function, a server or a weighted sum."""
+"""From the `reward` setting to what scores episodes: a function, a model, a server or a sum."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
 
 from callgrove import rewards
 from callgrove.config import Config, Function
@@ -15,10 +18,11 @@ from callgrove.rewards.latex import expected_expressions
 from callgrove.rewards.numbers import expected_number
 from callgrove.rewards.remote import remote
 from callgrove.rewards.text import accepted_texts
-from callgrove.rollouts.scoring import Sum
-from callgrove.run.functions import FROM_PYTHON, load_function, name_of
+from callgrove.rollouts.scoring import Sum, functions_in
+from callgrove.run.checkpoints import find_run, locate_model
+from callgrove.run.functions import BUILT_IN, FROM_PYTHON, load_function, name_of
 
-SUM = "sum"
+SUM, CLASSIFIER = "sum", "classifier"
 _NEEDS: dict[Any, Callable[[Task], object]] = {
     rewards.calls: expected_calls,
     rewards.exact: accepted_texts,
@@ -60,10 +64,6 @@ def terms_of(setting: Function) -> list[Function]:
     )
 
 
-def functions_in(reward: RewardFunction | Sum) -> list[RewardFunction]:
-    return [term for term, _ in reward.terms.values()] if isinstance(reward, Sum) else [reward]
-
-
 def check_answers(reward: RewardFunction | Sum, tasks: Iterable[Task]) -> None:
     """Raise now for a task that a built-in reward could never score."""
     plain = (f.func if isinstance(f, partial) else f for f in functions_in(reward))
@@ -74,11 +74,57 @@ def check_answers(reward: RewardFunction | Sum, tasks: Iterable[Task]) -> None:
 
 
 def _load_one(setting: Function, config: Config) -> RewardFunction:
+    if setting.use == CLASSIFIER:
+        return _load_classifier(setting.model_extra or {}, config)
     if not _is_address(setting.use):
         return load_function("reward", setting)
     if setting.model_extra:
         raise InputError(f"The reward {setting.use} is a server, and takes no parameters.")
     return remote(str(setting.use), config.limits.reward_seconds)
+
+
+class _ClassifierSettings(BaseModel, extra="forbid"):
+    model: str
+    label: str | None = None
+    reads: Literal["conversation", "reply"] = "conversation"
+    normalise: bool = False
+    device: Literal["auto", "cpu", "cuda", "mps"] | None = None
+
+
+def _load_classifier(parameters: Mapping[str, Any], config: Config) -> RewardFunction:
+    try:
+        settings = _ClassifierSettings(**parameters)
+    except ValidationError as error:
+        problem, known = error.errors()[0], ", ".join(_ClassifierSettings.model_fields)
+        raise InputError(
+            f"reward.{problem['loc'][0]}: {problem['msg']}. A classifier's settings are {known}."
+        ) from None
+    from callgrove.learning.classifier import Classifier  # Imports torch.
+
+    # Rollout workers see a GPU only if they were given one.
+    usual = "auto" if config.cluster.rollout_workers else config.device
+    given = vars(settings) | {"device": settings.device or usual}
+    return Classifier.checked(**given, precision=config.precision)
+
+
+def with_models_located(setting: Function) -> dict[str, Any]:
+    """A reward as a table in which a model's name stands for its classifier, by absolute path."""
+    use, parameters = setting.use, dict(setting.model_extra or {})
+    if use == SUM:
+        parameters["of"] = list(map(with_models_located, terms_of(setting)))
+    elif _is_model(use):
+        use, parameters["model"] = CLASSIFIER, use
+    if use == CLASSIFIER and "model" in parameters:
+        parameters["model"] = locate_model(str(parameters["model"]))
+    return {"use": use, **parameters} if use else parameters
+
+
+def _is_model(use: object) -> bool:
+    if not isinstance(use, str) or use in BUILT_IN["reward"] or use == CLASSIFIER:
+        return False
+    if use.startswith(FROM_PYTHON) or use.endswith(".py") or _is_address(use):
+        return False
+    return Path(use).is_dir() or bool(find_run(use)) or ("/" in use and ":" not in use)
 
 
 def _is_address(use: object) -> bool:

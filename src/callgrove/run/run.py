@@ -2,13 +2,14 @@
 
 import json
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from callgrove.algorithms import losses
 from callgrove.data.order import take
 from callgrove.errors import CallgroveError, InputError, Interrupted, describe
 from callgrove.protocols import Loss, Rollout
@@ -17,13 +18,17 @@ from callgrove.rollouts.collector import Batch
 from callgrove.run import report
 from callgrove.run.checkpoints import Checkpoints, Progress
 from callgrove.run.engine import Engine
-from callgrove.run.evaluation import evaluation_of, run_held_out
+from callgrove.run.evaluation import evaluate
+from callgrove.run.filters import filled, without_truncated
+from callgrove.run.given import REFERENCE_FILE, GivenReplies
 from callgrove.run.metrics import combine, describe_groups
 from callgrove.run.provenance import Functions
 from callgrove.run.resolving import ConfigSource, as_config, storable
 from callgrove.run.setup import Setup, prepare
+from callgrove.run.shaper import Shaper
 from callgrove.run.stopping import StopRequest
-from callgrove.run.updating import Updater
+from callgrove.run.stream import Stream
+from callgrove.run.updating import SCORES, Plan, Updater, check_update
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,8 @@ class Result:
 class _Step:
     """What the step in progress has gathered."""
 
-    version: int
+    updates: int
+    """Of all models, when it began."""
     tasks_taken: int
     started: float = field(default_factory=time.perf_counter)
     batches: int = 0
@@ -91,7 +97,7 @@ class Run:
         """Your loop's own JSON values. They are saved with each checkpoint."""
         self._evaluated = set(self._folder.evaluations())
         self._printer = report.StepPrinter(self.config)
-        self._current = _Step(self._learner.version, self._progress.tasks_taken)
+        self._current = _Step(self._updates, self._progress.tasks_taken)
         report.say(report.describe_model(self.config.model, self._engine.facts))
         report.say(report.describe_data(self.config, setup.splits))
         report.say(f"{'Resuming' if resume else 'Writing'} {self._folder.path}")
@@ -107,28 +113,27 @@ class Run:
         return Result(self._folder.path, self.step, accuracies.get(0), accuracies.get(self.step))
 
     def rollouts(self, rollout: Rollout | None = None) -> Iterator[list[Group]]:
-        """Each step's groups, on the next `tasks_per_step` tasks. It samples `staleness` ahead."""
+        """Each step's groups, on the next `tasks_per_step` tasks: filtered, shaped and valued."""
         self._check_open()
-        config = self.config
-        ahead: deque[tuple[Batch, int]] = deque()
         self._functions.use("rollout", rollout, self.step + 1)
-        try:
-            for step in self.steps():
-                bound, current = self._functions.use("rollout", rollout, step), self._current
-                self._evaluate_if_due()
-                while len(ahead) <= min(config.staleness, config.steps - step):
-                    first = current.tasks_taken + len(ahead) * config.tasks_per_step
-                    places = range(first, first + config.tasks_per_step)
-                    tasks = take(self.tasks, config.seed, places, self._shares)
-                    batch = self._engine.collector.start(bound, tasks, f"{step + len(ahead)}.1")
-                    ahead.append((batch, self._learner.version))
-                current.tasks_taken += config.tasks_per_step
-                current.batches += 1
-                batch, self._updater.sampled_since = ahead.popleft()
-                yield self._gather(batch)
-        finally:
-            for batch, _ in ahead:
-                batch.groups.cancel()
+        with closing(Stream(self._engine, self._tasks_at)) as stream:
+            for _ in self.steps():
+                batches = self._batches_from(stream, self._begin_sampling(rollout))
+                yield self._shaped(self._noted(filled(batches, self.config)))
+
+    def batches(self) -> Iterator[list[Example]]:
+        """Each step's examples, for `sft`, `dpo` and `reward_model`."""
+        self._check_open()
+        if self._given is None:
+            raise InputError("run.batches() is for sft, dpo and reward_model. Set `algorithm`.")
+        size = self.config.tasks_per_step
+        starts = range(self.step * size, self.config.steps * size, size)
+        self._given.score_ahead(map(self._tasks_at, starts), len(starts), self._check_stop)
+        for _ in self.steps():
+            self._evaluate_if_due()
+            tasks = self._tasks_at(self._current.tasks_taken)
+            self._current.tasks_taken += size
+            yield self._given.examples(tasks)
 
     def steps(self) -> Iterator[int]:
         """The number of each remaining step. Between two, the run logs, evaluates and saves."""
@@ -143,30 +148,19 @@ class Run:
     def collect(self, rollout: Rollout | None, tasks: Sequence[Task]) -> list[Group]:
         """Sample and score `group_size` episodes of each task. Evaluation uses this rollout too."""
         self._check_open()
-        rollout = self._functions.use("rollout", rollout, self.step + 1)
-        self._evaluate_if_due()
-        self._current.batches += 1
+        rollout = self._begin_sampling(rollout)
         name = f"{self.step + 1}.{self._current.batches}"
-        return self._gather(self._engine.collector.start(rollout, tasks, name))
+        return self._shaped(self._gather(self._engine.collector.start(rollout, tasks, name)))
 
     def score(
-        self, groups: Sequence[Group], needs: Collection[Literal["old", "reference"]]
+        self, groups: Sequence[Group], needs: Collection[Literal["old", "reference", "values"]]
     ) -> list[Group]:
-        """The groups with each turn's `old_logprobs` or `reference_logprobs` filled in."""
-        if isinstance(needs, str) or not set(needs) <= {"old", "reference"}:
-            raise InputError(f'run.score takes a list of "old" and "reference", not {needs!r}.')
-        turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
-        scored = iter(
-            self._updater.score(turns, old="old" in needs, reference="reference" in needs)
-        )
-
-        def filled(group: Group) -> Group:
-            episodes = [
-                replace(e, turns=tuple(next(scored) for _ in e.turns)) for e in group.episodes
-            ]
-            return replace(group, episodes=tuple(episodes))
-
-        return [filled(group) for group in groups]
+        """The groups with each turn's `old_logprobs`, `reference_logprobs` or `values`."""
+        if isinstance(needs, str) or not set(needs) <= SCORES.keys():
+            raise InputError(
+                f'run.score takes a list of "old", "reference" and "values", not {needs!r}.'
+            )
+        return self._shaper.scored(groups, needs)
 
     def advantages(self, groups: Sequence[Group]) -> Sequence[Example]:
         """Examples from the configured `advantage`."""
@@ -181,13 +175,34 @@ class Run:
         examples: Sequence[Example],
         loss: Loss | None = None,
         *,
-        epochs: int = 1,
-        minibatches: int = 1,
+        model: Literal["policy", "critic"] | None = None,
+        epochs: int | None = None,
+        minibatches: int | None = None,
     ) -> dict[str, float]:
-        """Step the weights and give the metrics. Outside `steps` and `rollouts` it ends a step."""
+        """Step one model, or all; give the metrics. Outside a loop of steps it ends a step.
+
+        `loss` is the policy's, unless `model` is the critic.
+        """
         self._check_open()
-        started, loss = time.perf_counter(), self._functions.use("loss", loss, self.step + 1)
-        results = self._updater.update(examples, loss, self.step + 1, epochs, minibatches)
+        started, config, step = time.perf_counter(), self.config, self.step + 1
+        if model not in (None, "policy", "critic"):
+            raise InputError(f'run.update steps the model "policy" or "critic", not {model!r}.')
+        usual_epochs = 1 if config.offline else config.epochs
+        plan = Plan(
+            step,
+            usual_epochs if epochs is None else epochs,
+            config.minibatches if minibatches is None else minibatches,
+        )
+        check_update(examples, plan)
+        examples, dropped = without_truncated(examples, config)
+        results = [dropped]
+        if model == "critic" or (model is None and config.critic.model):
+            own = loss if model == "critic" else None
+            value_loss = own or partial(losses.value, clip=config.critic.clip)
+            results += self._updater.update_critic(examples, value_loss, plan)
+        if model == "policy" or (model is None and step > config.critic.warmup):
+            loss = self._functions.use("loss", loss, step)
+            results += self._updater.update_policy(examples, loss, plan)
         self._current.work += [*results, {"time/update": time.perf_counter() - started}]
         self._current.updated = True
         if not self._looping:
@@ -200,7 +215,7 @@ class Run:
         """Score the current weights, by default with the last rollout on the held-out tasks."""
         given = rollout and self._functions.bound("rollout", rollout)
         tasks = self._held_out if tasks is None else tasks
-        return evaluation_of(self._run_held_out(given or self._functions.last_rollout(), tasks))
+        return self._evaluate(given or self._functions.last_rollout(), tasks)[0]
 
     def log(self, metrics: dict[str, float]) -> None:
         """Add numbers to this step's line of `metrics.jsonl`; outside a loop, write a line."""
@@ -238,16 +253,53 @@ class Run:
                     self._abandon(error)
 
     def _load(self, setup: Setup, stack: ExitStack) -> None:
-        checkpoint = self._checkpoints.path(self.step) if self.step else None
-        weights = checkpoint / "model" if checkpoint else None
-        self._engine = Engine(setup.config, setup.functions, trainable=True, weights=weights)
-        stack.callback(self._engine.close)
-        self.config = self._engine.config
-        self._learner, sampler = self._engine.learner, self._engine.sampler
-        if checkpoint:
-            self._learner.load_optimizer(checkpoint)
-        sampler.publish(self._learner.version)
-        self._updater = Updater(self._learner, sampler, self.config)
+        models = ["policy", *["critic"] * bool(setup.config.critic.model)] if self.step else []
+        homes = {name: self._checkpoints.home(self.step, name).absolute() for name in models}
+        weights = {name: home / "model" for name, home in homes.items()}
+        engine = Engine(setup.config, setup.functions, trainable=True, weights=weights)
+        stack.callback(engine.close)
+        self._engine, self.config = engine, engine.config
+        for name, home in homes.items():
+            engine.learners[name].load_optimizer(home)
+        engine.sampler.publish(engine.learners["policy"].version)
+        self._updater = Updater(engine.learners, engine.sampler, self.config)
+        self._shaper = Shaper(self._updater, self.config, self._progress.kl)
+        self._given: GivenReplies | None = None
+        if setup.examples:
+            cache, loss = self._folder.path / REFERENCE_FILE, setup.functions["loss"]
+            self._given = GivenReplies(setup.examples, engine, loss, cache)
+            stack.callback(self._given.close)
+
+    def _tasks_at(self, first: int) -> list[Task]:
+        places = range(first, first + self.config.tasks_per_step)
+        return take(self.tasks, self.config.seed, places, self._shares)
+
+    def _begin_sampling(self, rollout: Rollout | None) -> Rollout:
+        if self.config.offline:
+            raise InputError(f"{self.config.algorithm} has no rollouts. Loop over run.batches().")
+        bound: Rollout = self._functions.use("rollout", rollout, self.step + 1)
+        self._evaluate_if_due()
+        self._current.batches += 1
+        return bound
+
+    def _batches_from(self, stream: Stream, rollout: Rollout) -> Iterator[list[Group]]:
+        """As many as this step asks for."""
+        current, versions = self._current, []
+        ahead = min(self.config.staleness, self.config.steps - self.step - 1)
+        while True:
+            batch, version = stream.next(rollout, current.tasks_taken, ahead)
+            current.tasks_taken += self.config.tasks_per_step
+            versions.append(version)
+            self._updater.sampled_since = versions[0]
+            yield self._gather(batch)
+
+    def _shaped(self, groups: Sequence[Group]) -> list[Group]:
+        return self._noted(self._shaper.shaped(groups))
+
+    def _noted(self, outcome: tuple[list[Group], dict[str, float]]) -> list[Group]:
+        groups, metrics = outcome
+        self._current.work.append(metrics)
+        return groups
 
     def _gather(self, batch: Batch) -> list[Group]:
         started = time.perf_counter()
@@ -261,10 +313,11 @@ class Run:
         line = describe_groups(current.groups) if current.groups else {}
         line |= combine(current.work) | {"time/step": time.perf_counter() - current.started}
         line = {"step": step, **line, **current.logged}
-        progress = Progress(step, current.tasks_taken, _as_json(self.state))
-        self._folder.write_episodes("step", step, current.groups)
+        progress = Progress(step, current.tasks_taken, _as_json(self.state), self._shaper.adapted)
+        if not self.config.offline:
+            self._folder.write_episodes("step", step, current.groups)
         self._folder.log(line)
-        self._progress, self._current = progress, _Step(self._learner.version, current.tasks_taken)
+        self._progress, self._current = progress, _Step(self._updates, current.tasks_taken)
         self._engine.sampler.release()  # A resumed run starts with an empty cache, so all do.
         self._printer.show(line)
         if self._on_step:
@@ -281,24 +334,30 @@ class Run:
         due = final or step == 0 or (every and step % every == 0)
         if not due or every == 0 or not self._held_out or step in self._evaluated:
             return
-        groups = self._run_held_out(self._functions.last_rollout(), self._held_out)
-        self._folder.log_evaluation(step, evaluation := evaluation_of(groups), groups)
+        evaluation, groups = self._evaluate(self._functions.last_rollout(), self._held_out)
+        self._folder.log_evaluation(step, evaluation, groups)
         self._evaluated.add(step)
         report.say(f"Held out at step {step}: {report.describe_evaluation(evaluation)}")
         if step == self._folder.best_step():
             self._save()
 
-    def _run_held_out(self, rollout: Rollout, tasks: Sequence[Task]) -> list[Group]:
+    def _evaluate(self, rollout: Rollout, tasks: Sequence[Task]) -> tuple[Evaluation, list[Group]]:
         self._check_open()
         started = time.perf_counter()
-        groups = run_held_out(self._engine.collector, rollout, tasks, self._check_stop)
+        if self._given:
+            self._engine.sampler.publish(self._engine.learners["policy"].version)
+            result = self._given.evaluate(rollout, tasks, self._check_stop)
+        else:
+            result = evaluate(self._engine.collector, rollout, tasks, self._check_stop)
         # What evaluation leaves in the cache would change the rounding of the next batch.
         self._engine.sampler.release()
         self._current.started += time.perf_counter() - started
-        return groups
+        return result
 
     def _save(self) -> None:
-        self._checkpoints.save(self._progress, self._learner, self._engine.template.tokenizer)
+        self._checkpoints.save(
+            self._progress, self._engine.learners, self._engine.template.tokenizer
+        )
         self._checkpoints.prune(self.config.checkpoint)
 
     def _finish(self) -> None:
@@ -308,6 +367,8 @@ class Run:
         self.save()
         self._checkpoints.export(self.step, self.config.model, self._engine.template.tokenizer)
         self._evaluate_if_due(final=True)
+        if self._given and (final := self._folder.evaluations().get(self.step)):
+            self._given.write_score_scale(final, self._folder.path / "model")
         self._folder.note(status="finished", steps=self.step)
         report.show_result(self._folder, self.step)
 
@@ -320,8 +381,12 @@ class Run:
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         self._folder.note(status=status, steps=self.step, error=describe(error))
 
+    @property
+    def _updates(self) -> int:
+        return sum(learner.version for learner in self._engine.learners.values())
+
     def _between_steps(self) -> bool:
-        return self._learner.version == self._current.version
+        return self._updates == self._current.updates
 
     def _check_stop(self) -> None:
         self._engine.check()

@@ -1,5 +1,6 @@
 """Everything that can be settled and checked before a model is loaded."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -10,11 +11,15 @@ from callgrove.config import FUNCTION_KEYS, Config, Optim
 from callgrove.data.splits import Splits, read_splits
 from callgrove.envs import assistant, single_turn
 from callgrove.errors import InputError
+from callgrove.run.combinations import check_combination, check_critic, warn_of_overridden_preset
 from callgrove.run.folder import RunFolder
 from callgrove.run.functions import DEFAULT, load_function, name_of
+from callgrove.run.given import GivenExamples
 from callgrove.run.resolving import resolve, with_reward_for
 from callgrove.run.resuming import continued, folder_to_resume, new_folder
 from callgrove.run.rewards import check_answers, load_reward
+
+BUILT_IN_LOOP = "built-in"
 
 
 @dataclass(frozen=True)
@@ -23,38 +28,53 @@ class Setup:
     functions: dict[str, Any]
     splits: Splits
     folder: RunFolder
+    examples: GivenExamples | None
+    """For an algorithm that learns from given replies."""
 
 
 def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
     folder = folder_to_resume(config.out, loop) if resume else new_folder(config.out)
     if config.data.eval and not config.data.train and not resume:
         raise InputError("data.eval is set, but there is nothing to train on. Set data.train too.")
+    given, own_loop = config, loop != BUILT_IN_LOOP
     config = continued(folder, config) if resume else resolve(config)
     config = config.updated({"out": str(folder.path)})
-    if (
-        config.group_size < 2
-        and loop == "rl"
-        and name_of("advantage", config.advantage.use) == "grpo"
-    ):
-        raise InputError(
-            "group_size=1 leaves no other sample to compare with, so nothing would be learned. "
-            "Set group_size to 2 or more."
-        )
-    check_settings(config, own_loop=loop != "rl")
-    splits = load_splits(config)
+    check_combination(config, own_loop=own_loop)
+    check_settings(config, own_loop=own_loop)
+    if not resume:
+        warn_of_overridden_preset(config)
+    examples = GivenExamples(config, _load_role(config, "parser")) if config.offline else None
+    splits = load_splits(config, examples)
     config = with_reward_for(config, splits.reward)
     functions = load_functions(config)
-    own_rollout = loop != "rl" or functions["rollout"] is not single_turn  # It may give the reward.
-    if not own_rollout:
-        check_answers(functions["reward"], chain(splits.train, splits.held_out))
-    if config.data.train and not config.data.eval and config.data.held_out is None:
+    if config.critic.model:
+        check_critic(config)
+    if config.offline:
+        config = config if resume else _with_steps(config, given, len(splits.train))
+    elif config.data.train and not config.data.eval and config.data.held_out is None:
         config = config.updated({"data": {"held_out": len(splits.held_out)}})
+    # Any other rollout may give the reward itself.
+    if not (config.offline or own_loop) and functions["rollout"] is single_turn:
+        check_answers(functions["reward"], chain(splits.train, splits.held_out))
     if resume and splits.digest != folder.info()["data_hash"]:
         raise InputError(
             f"The tasks are not those that the run in {folder.path} began with. Put the data back "
             "as it was, or start a new run from its weights with model=RUN@STEP."
         )
-    return Setup(config, functions, splits, folder)
+    return Setup(config, functions, splits, folder, examples)
+
+
+def _with_steps(config: Config, given: Config, rows: int) -> Config:
+    """As many as `epochs` passes over the data take, unless their number is given."""
+    steps = math.ceil(config.epochs * rows / config.tasks_per_step)
+    if "steps" not in given.model_fields_set:
+        return config.updated({"steps": steps})
+    if config.epochs > 1 and config.steps != steps:
+        raise InputError(
+            f"epochs={config.epochs} over {rows} rows is {steps} steps, but steps={config.steps}. "
+            "Give one of the two."
+        )
+    return config
 
 
 def load_functions(config: Config, roles: Sequence[str] = FUNCTION_KEYS) -> dict[str, Any]:
@@ -80,13 +100,15 @@ def _load_role(config: Config, role: str) -> Any:
     return load_reward(config) if role == "reward" else load_function(role, setting)
 
 
-def load_splits(config: Config) -> Splits:
-    data = config.data
+def load_splits(config: Config, examples: GivenExamples | None = None) -> Splits:
+    data, purpose = config.data, examples.purpose if examples else None
     if data.train:
-        return read_splits(data, evaluates=config.eval.every != 0)
+        return read_splits(data, evaluates=config.eval.every != 0, purpose=purpose)
+    if config.on_pairs and not data.eval:
+        raise InputError(f"{config.algorithm} needs preference pairs. Set data.train=FILE.")
     if data.tools and not data.eval:
         raise InputError("data.tools is set, but no file of tasks. Set data.train too.")
     train, held_out = (assistant.tasks(held_out=side) for side in (False, True))
     if data.eval:
-        return replace(read_splits(data, evaluates=True), train=train)
+        return replace(read_splits(data, evaluates=True, purpose=purpose), train=train)
     return Splits(train, held_out[: data.held_out])

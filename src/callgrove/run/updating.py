@@ -4,81 +4,124 @@ import logging
 import math
 import random
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
 from statistics import fmean
+from typing import Any, TypeVar
 
-from callgrove.algorithms.losses import needs_of
+from callgrove.algorithms.losses.needs import needs_of
 from callgrove.config import Config
 from callgrove.errors import CallgroveError, InputError
 from callgrove.protocols import Learner, Loss, Sampler
-from callgrove.records import Example, Turn, logprob_gaps
+from callgrove.records import Episode, Example, Turn, logprob_gaps
+from callgrove.run.metrics import explained_variance
 
+H = TypeVar("H", Example, Episode)
+SCORES = {
+    "old": ("old_logprobs", "policy"),
+    "reference": ("reference_logprobs", "policy"),
+    "values": ("values", "critic"),
+}
+"""For each, the field of a turn that holds it and the model that gives it."""
 _GAP_LIMITS = {"fp32": 0.01, "bf16": 0.1}
 _NOT_FINITE_IN_A_ROW = 5
 _log = logging.getLogger(__name__)
 
 
-def learning_rate(config: Config, step: int) -> float:
-    """The rate for a step, counted from 1. No step gets zero."""
+def schedule(config: Config, step: int) -> float:
+    """The share of the learning rate for a step, counted from 1. No step gets zero."""
     optim = config.optim
-    assert optim.lr is not None
     if step <= optim.warmup:
-        return optim.lr * step / (optim.warmup + 1)
+        return step / (optim.warmup + 1)
     done = max(0, min(step, config.steps) - optim.warmup - 1) / max(1, config.steps - optim.warmup)
     shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return optim.lr * shares[optim.schedule]
+    return shares[optim.schedule]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one batch becomes optimiser steps."""
+
+    step: int
+    epochs: int
+    minibatches: int
 
 
 class Updater:
-    def __init__(self, learner: Learner, sampler: Sampler, config: Config) -> None:
-        self._learner, self._sampler, self._config = learner, sampler, config
+    def __init__(self, learners: Mapping[str, Learner], sampler: Sampler, config: Config) -> None:
+        self._learners, self._sampler, self._config = learners, sampler, config
+        self._learner = learners["policy"]
         self._gap_limit = config.limits.logprob_gap or _GAP_LIMITS[config.precision]
-        self._not_finite, self._last_witnessed = 0, 0.0
+        self._not_finite, self._last_witnessed = Counter[str](), 0.0
         self.sampled_since: int | None = None
         """The oldest version in a batch that was sampled ahead, until it has been trained on."""
 
-    def score(self, turns: Sequence[Turn], *, old: bool, reference: bool) -> list[Turn]:
-        """The turns, with those scores that are asked for and that they lack."""
+    def score(self, turns: Sequence[Turn], needs: Collection[str]) -> list[Turn]:
+        """The turns, with those of `SCORES` that are asked for and that they lack."""
         self._sampler.sleep()
         turns = list(turns)
-        if old and any(turn.old_logprobs is None for turn in turns):
-            scores = self._learner.score(turns)
-            turns = [
-                replace(turn, old_logprobs=turn.old_logprobs or values)
-                for turn, values in zip(turns, scores, strict=True)
-            ]
-        if reference and any(turn.reference_logprobs is None for turn in turns):
-            scores = self._learner.score(turns, reference=True)
-            turns = [replace(t, reference_logprobs=s) for t, s in zip(turns, scores, strict=True)]
+        for need, (field, model) in SCORES.items():
+            if need in needs and any(getattr(turn, field) is None for turn in turns):
+                scores = self._model(model).score(turns, reference=need == "reference")
+                filled: Any = (
+                    {field: getattr(t, field) or s} for t, s in zip(turns, scores, strict=True)
+                )
+                turns = [replace(turn, **new) for turn, new in zip(turns, filled, strict=True)]
         return turns
 
-    def update(
-        self, examples: Sequence[Example], loss: Loss, step: int, epochs: int, minibatches: int
+    def update_policy(
+        self, examples: Sequence[Example], loss: Loss, plan: Plan
     ) -> list[dict[str, float]]:
         """The metrics of each optimiser step."""
-        _check(examples, epochs, minibatches)
         shared = self._witnessed_gap()
-        needs = needs_of(loss)
         turns = [turn for example in examples for turn in example.turns]
         if lags := [self._learner.version - v for turn in turns for v in turn.versions]:
             shared |= {"staleness/mean": fmean(lags), "staleness/max": max(lags)}
         # Once the weights have moved on, only the sampler knows what they gave before.
         turns = [self._with_old_if_stale(turn) for turn in turns]
-        old = epochs * minibatches > 1 or any(turn.old_logprobs for turn in turns)
-        scored = iter(self.score(turns, old=old, reference=needs.reference))
-        examples = [replace(e, turns=tuple(next(scored) for _ in e.turns)) for e in examples]
-
-        lr, results = learning_rate(self._config, step), []
-        for epoch in range(epochs):
-            for batch in _split(examples, minibatches, f"{self._config.seed}/{step}/{epoch}"):
-                metrics = self._learner.accumulate(batch, loss, needs)
-                self._check_gap(metrics.get("logprob_gap/mean", 0.0))
-                results.append(shared | metrics | self._learner.step(lr))
-                self._check_finite(results[-1], step)
+        old = plan.epochs * plan.minibatches > 1 or any(turn.old_logprobs for turn in turns)
+        needs = ["old"] * old + ["reference"] * uses_reference(self._config, loss)
+        examples = with_turns(examples, self.score(turns, needs))
+        results = self._steps("policy", examples, loss, plan, self._config.optim.lr)
         self.sampled_since, started = None, time.perf_counter()
-        self._sampler.publish(self._learner.version)
-        return [*results, {"time/weights": time.perf_counter() - started}]
+        if not self._config.offline:  # Such a run samples only to evaluate.
+            self._sampler.publish(self._learner.version)
+        return [*(shared | r for r in results), {"time/weights": time.perf_counter() - started}]
+
+    def update_critic(
+        self, examples: Sequence[Example], loss: Loss, plan: Plan
+    ) -> list[dict[str, float]]:
+        turns = [turn for example in examples for turn in example.turns]
+        examples = with_turns(examples, self.score(turns, ["values"]))
+        if any(len(example.targets or ()) != example.tokens for example in examples):
+            raise InputError(
+                "The run has a critic, so each Example needs `targets`, one for each sampled id, "
+                "as callgrove.advantages.gae gives them. Add them, or remove the critic."
+            )
+        results = self._steps("critic", examples, loss, plan, self._config.critic.lr)
+        results.append({"explained_variance": explained_variance(examples)})
+        return [{f"critic/{key}": value for key, value in result.items()} for result in results]
+
+    def _model(self, name: str) -> Learner:
+        if name not in self._learners:
+            raise InputError("This run has no critic. Use algorithm=ppo, or set critic.model.")
+        return self._learners[name]
+
+    def _steps(
+        self, model: str, examples: Sequence[Example], loss: Loss, plan: Plan, lr: float | None
+    ) -> list[dict[str, float]]:
+        assert lr is not None
+        learner, needs, results = self._model(model), needs_of(loss), []
+        for epoch in range(plan.epochs):
+            seed = f"{self._config.seed}/{plan.step}/{epoch}"
+            for batch in _split(examples, plan.minibatches, seed):
+                metrics = learner.accumulate(batch, loss, needs)
+                self._check_gap(metrics.get("logprob_gap/mean", 0.0))
+                results.append(metrics | learner.step(lr * schedule(self._config, plan.step)))
+                self._check_finite(model, results[-1], plan.step)
+        return results
 
     def _witnessed_gap(self) -> dict[str, float]:
         """A batch that was sampled ahead may have no token of the current weights to compare."""
@@ -96,7 +139,7 @@ class Updater:
         # A batch that was sampled ahead is clipped around the current weights, as any fresh one
         # is. The loss corrects for the difference from the sampler's.
         oldest = self._learner.version if self.sampled_since is None else self.sampled_since
-        stale = turn.old_logprobs is None and max(turn.versions, default=-1) < oldest
+        stale = turn.old_logprobs is None and max(turn.versions, default=oldest) < oldest
         return replace(turn, old_logprobs=turn.logprobs) if stale else turn
 
     def _check_gap(self, gap: float) -> None:
@@ -109,27 +152,50 @@ class Updater:
                 "precision=fp32, then tree=false). To accept the gap, raise limits.logprob_gap."
             )
 
-    def _check_finite(self, metrics: dict[str, float], step: int) -> None:
-        self._not_finite = self._not_finite + 1 if metrics["updates/not_finite"] else 0
-        if self._not_finite >= _NOT_FINITE_IN_A_ROW:
+    def _check_finite(self, model: str, metrics: dict[str, float], step: int) -> None:
+        count = self._not_finite[model] + 1 if metrics["updates/not_finite"] else 0
+        self._not_finite[model] = count
+        whose, rate = ("critic's ", "critic.lr") if model == "critic" else ("", "optim.lr")
+        if count >= _NOT_FINITE_IN_A_ROW:
             raise CallgroveError(
-                f"The loss or its gradient was not finite {self._not_finite} times in a row. Look "
-                "for a division by zero or a log of zero in the loss, or lower optim.lr."
+                f"The {whose}loss or its gradient was not finite {count} times in a row. Look "
+                f"for a division by zero or a log of zero in the loss, or lower {rate}."
             )
-        if self._not_finite:
-            _log.warning("Step %d: the loss or gradient is not finite, so it is skipped.", step)
+        if count:
+            _log.warning(
+                "Step %d: the %sloss or gradient is not finite, so it is skipped.", step, whose
+            )
+
+
+def uses_reference(config: Config, loss: Loss) -> bool:
+    return needs_of(loss).reference and config.algorithm != "reward_model"
+
+
+def with_turns(holders: Sequence[H], turns: Iterable[Turn]) -> list[H]:
+    """Examples or episodes, with these turns in the place of their own."""
+    remaining = iter(turns)
+    return [replace(one, turns=tuple(islice(remaining, len(one.turns)))) for one in holders]
 
 
 def _split(examples: Sequence[Example], parts: int, seed: str) -> list[Sequence[Example]]:
+    """Into equal parts. Those with one prompt stay side by side, so that it is computed once."""
     if parts == 1 or not examples:
         return [examples]
-    shuffled = random.Random(seed).sample(examples, len(examples))
-    return [shuffled[start::parts] for start in range(min(parts, len(examples)))]
+    by_prompt = defaultdict(list)
+    for example in examples:
+        by_prompt[example.turns[0].prompt_ids].append(example)
+    groups = random.Random(seed).sample(list(by_prompt.values()), len(by_prompt))
+    ordered, parts = [example for group in groups for example in group], min(parts, len(examples))
+    ends = [len(ordered) * part // parts for part in range(parts + 1)]
+    return [ordered[start:stop] for start, stop in pairwise(ends)]
 
 
-def _check(examples: Sequence[Example], epochs: int, minibatches: int) -> None:
-    if epochs < 1 or minibatches < 1:
-        raise InputError(f"run.update needs 1 or more, but got {epochs=} and {minibatches=}.")
+def check_update(examples: Sequence[Example], plan: Plan) -> None:
+    if plan.epochs < 1 or plan.minibatches < 1:
+        raise InputError(
+            f"run.update needs 1 or more, but got epochs={plan.epochs} and "
+            f"minibatches={plan.minibatches}."
+        )
     if not isinstance(examples, Sequence) or not all(isinstance(e, Example) for e in examples):
         raise InputError(
             "An update takes a list of Examples, which is what an advantage function must give. "
@@ -141,7 +207,7 @@ def _check(examples: Sequence[Example], epochs: int, minibatches: int) -> None:
                 f"An Example has {len(example.advantages)} advantages for {example.tokens} sampled "
                 "tokens. Give it at least one turn, and one advantage for each token."
             )
-        if not all(map(math.isfinite, example.advantages)):
+        if not all(map(math.isfinite, (*example.advantages, *(example.targets or ())))):
             raise InputError(
                 "An advantage is not finite. Guard the division for groups whose rewards are equal."
             )

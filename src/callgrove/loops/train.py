@@ -1,4 +1,4 @@
-"""Reinforcement learning: sample, give credit, update."""
+"""The built-in loops. No algorithm has a branch here: each is a preset of settings."""
 
 import logging
 from collections.abc import Callable
@@ -7,9 +7,19 @@ from typing import Any
 from callgrove.errors import WorkerFailed
 from callgrove.run.resolving import ConfigSource
 from callgrove.run.run import Result, Run
+from callgrove.run.setup import BUILT_IN_LOOP
 
-LOOP = "rl"
 _log = logging.getLogger(__name__)
+
+
+def from_rollouts(run: Run) -> None:
+    for groups in run.rollouts():
+        run.update(run.advantages(groups))
+
+
+def from_given_replies(run: Run) -> None:
+    for examples in run.batches():
+        run.update(examples)
 
 
 def train(
@@ -22,11 +32,10 @@ def train(
     """Train a model. `config` is a `Config`, a dict or a file, and `settings` override it."""
     restarts = 0
     while True:
-        run = Run(config, resume=resume, on_step=on_step, loop=LOOP, **settings)
+        run = Run(config, resume=resume, on_step=on_step, loop=BUILT_IN_LOOP, **settings)
         try:
             with run:
-                for groups in run.rollouts():
-                    run.update(run.advantages(groups))
+                (from_given_replies if run.config.offline else from_rollouts)(run)
             return run.result
         except WorkerFailed as error:
             if (restarts := restarts + 1) > run.config.cluster.restarts:

@@ -1,0 +1,16 @@
+"""The critic's loss."""
+
+from __future__ import annotations
+
+from callgrove.algorithms.losses.needs import declare
+from callgrove.algorithms.losses.options import Output
+from callgrove.config import Positive
+from callgrove.protocols import Needs, ValueInputs
+
+
+@declare(Needs(reference=False, entropy_gradient=False))
+def value(inputs: ValueInputs, *, clip: Positive = 0.5) -> Output:
+    """Half the squared error, with no gain from moving over `clip` away from the old value."""
+    near_BT = inputs.values.clamp(inputs.old_values - clip, inputs.old_values + clip)
+    plain_BT, held_BT = ((v - inputs.targets).square() for v in (inputs.values, near_BT))
+    return plain_BT.maximum(held_BT) / 2, {"clip_share": held_BT > plain_BT, "value": inputs.values}

@@ -1,0 +1,28 @@
+"""What each word for `algorithm` stands for: settings, which lie beneath the user's own."""
+
+from typing import Any
+
+# With one optimiser step for a batch, every ratio is 1 and no clip ever acts.
+_SEVERAL_STEPS = {"minibatches": 2}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dr_grpo": {"advantage": "dr_grpo", "loss": {"use": "clipped", "aggregation": "constant"}},
+    "rloo": {"advantage": "rloo"},
+    "remax": {"advantage": "remax", "sampling": {"baseline": True}},
+    "opo": {"advantage": "opo"},
+    "reinforce++": {"advantage": "reinforce++"},
+    "reinforce++_baseline": {"advantage": "reinforce++_baseline"},
+    "dapo": {
+        "loss": {"use": "clipped", "clip_high": 0.28},
+        "filter": {"no_signal": True},
+        "shaping": {"overlong": 0.2},
+        **_SEVERAL_STEPS,
+    },
+    "gspo": {"loss": "gspo", **_SEVERAL_STEPS},
+    "cispo": {"loss": "cispo", **_SEVERAL_STEPS},
+    "ppo": {"advantage": "gae", **_SEVERAL_STEPS},
+    "sft": {"loss": "nll"},
+    "dpo": {"loss": "dpo"},
+    "reward_model": {"loss": "bradley_terry"},
+}

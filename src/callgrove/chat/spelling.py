@@ -1,0 +1,83 @@
+"""The ids that a model would have to sample to give a known reply."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from callgrove.chat.abilities import QUESTION
+from callgrove.chat.messages import as_call
+from callgrove.chat.parsing import THINKING, split_thinking
+from callgrove.chat.replies import Ids, Prompt
+from callgrove.chat.template import ChatTemplate
+from callgrove.errors import InputError
+from callgrove.records import Message, Tool
+
+
+def spell(
+    template: ChatTemplate, history: Sequence[Message], reply: Message, tools: Sequence[Tool]
+) -> tuple[Ids, Ids]:
+    """The prompt as it is sent when sampling, and the reply up to its stop token."""
+    prompt = template.render(history, tools)
+    ids = _continuation(template, prompt, template.transcript([*history, reply], tools))
+    if ids is None:  # Some templates write what came before otherwise once it has a reply.
+        asked, whole = (
+            template.render([QUESTION], tools),
+            template.transcript([QUESTION, reply], tools),
+        )
+        ids = _continuation(template, asked, whole) or _after_header(template, asked, whole, reply)
+    ids = _to_stop(template, ids)
+    calls = list(map(as_call, reply.get("tool_calls", ())))
+    read = template.read(prompt, ids, stopped=True).tool_calls if calls and tools else calls
+    if [(c.name, set(c.arguments)) for c in read] != [(c.name, set(c.arguments)) for c in calls]:
+        raise InputError(
+            "in this model's format, a reply's calls would not be read back from "
+            f"{template.decode(ids)[:200]!r}"
+        )
+    return prompt.ids, ids
+
+
+def _continuation(template: ChatTemplate, prompt: Prompt, whole: Ids) -> Ids | None:
+    shared = _shared(prompt.ids, whole)
+    if shared == len(prompt.ids):
+        return whole[shared:]
+    if not template.decode(whole).startswith(prompt.text):
+        return None
+    # One token holds both the prompt's end and the reply's start.
+    while len(text := template.decode(whole[:shared])) < len(prompt.text):
+        shared += 1
+    return _encode(template, text[len(prompt.text) :]) + whole[shared:]
+
+
+def _after_header(template: ChatTemplate, prompt: Prompt, whole: Ids, reply: Message) -> Ids:
+    """For a prompt that ends in marks of thinking which a finished conversation leaves out."""
+    start, controls = _shared(prompt.ids, whole), template.tokenizer.added_tokens_decoder
+    while start and whole[start - 1] not in controls:
+        if "\n" in template.decode(whole[start - 1 : start]):
+            break
+        start -= 1
+    close = next((THINKING[mark] for mark in THINKING if prompt.text.rstrip().endswith(mark)), "")
+    if not close or close in template.decode(whole[start:]):
+        return whole[start:]
+    thought = reply.get("reasoning_content") or split_thinking(reply["content"])[0]
+    return _encode(template, f"{thought}\n{close}\n\n") + whole[start:]
+
+
+def _to_stop(template: ChatTemplate, ids: Ids) -> Ids:
+    end = next((at for at, token in enumerate(ids, 1) if token in template.stop_ids), None)
+    if end is None:
+        if template.tokenizer.eos_token_id is None:
+            raise InputError("the model has no token that ends a reply")
+        return (*ids, template.tokenizer.eos_token_id)
+    if template.tokenizer.decode(ids[end:], skip_special_tokens=True).strip():
+        raise InputError(
+            "in this model's format, a reply would stop before its end, as one with several "
+            "calls does where a message can hold only one"
+        )
+    return ids[:end]
+
+
+def _shared(ours: Ids, theirs: Ids) -> int:
+    return sum(1 for _ in takewhile(lambda two: two[0] == two[1], zip(ours, theirs, strict=False)))
+
+
+def _encode(template: ChatTemplate, text: str) -> Ids:
+    return tuple(template.tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -1,0 +1,133 @@
+"""Rows as examples, for the algorithms that learn from given replies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from callgrove.chat.messages import as_text, assistant_message
+from callgrove.chat.spelling import spell
+from callgrove.chat.template import ChatTemplate
+from callgrove.data.expected import with_calls_read
+from callgrove.data.matching import AcceptedCall, Expected
+from callgrove.data.tasks import Recording
+from callgrove.errors import InputError
+from callgrove.records import Example, Message, Task, Turn
+
+
+def scored_whole(ids: Sequence[int], pad_id: int | None) -> Turn:
+    """A turn whose one value is at the last id that is not padding, as in transformers."""
+    end = len(ids)
+    while end > 1 and ids[end - 1] == pad_id:
+        end -= 1
+    return Turn(added_ids=tuple(ids[:end]), sampled_ids=(0,))
+
+
+@dataclass(frozen=True)
+class ExampleMaker:
+    template: ChatTemplate
+    max_tokens: int | None = None
+    truncate: bool = False
+    pad_id: int | None = None
+
+    def demonstration(self, task: Task) -> Example:
+        """With a loss on the assistant's messages alone."""
+        if isinstance(task, Recording):
+            turns = self._turns(task, task.messages, task.replies)
+        else:
+            turns = self._side(task, task.extra.get("chosen") or [_answer_as_reply(task)])
+        return Example(tuple(turns), _signs(turns, 1.0))
+
+    def pair(self, task: Task) -> Example:
+        """Each side's replies, token by token."""
+        chosen, rejected = (self._side(task, side) for side in _sides(task))
+        return self._paired(task, chosen, rejected)
+
+    def scored_pair(self, task: Task) -> Example:
+        """Each side's whole conversation, for one score."""
+        sides = []
+        for side in _sides(task):
+            ids = self.template.transcript([*task.messages, *side], task.tools)
+            self._check_length(len(ids))
+            sides.append([scored_whole(ids[: self.max_tokens], self.pad_id)])
+        return self._paired(task, *sides)
+
+    def _paired(self, task: Task, chosen: list[Turn], rejected: list[Turn]) -> Example:
+        if chosen == rejected:
+            cut = f" once cut to data.max_tokens={self.max_tokens}" * self.truncate
+            raise InputError(f"`chosen` and `rejected` are the same tokens{cut}")
+        signs = _signs(chosen, 1.0) + _signs(rejected, -1.0)
+        return Example((*chosen, *rejected), signs, margin=_margin(task))
+
+    def _side(self, task: Task, side: Sequence[Message]) -> list[Turn]:
+        messages = [*task.messages, *side]
+        places = range(len(task.messages), len(messages))
+        return self._turns(
+            task, messages, [at for at in places if messages[at]["role"] == "assistant"]
+        )
+
+    def _turns(self, task: Task, messages: Sequence[Message], replies: Sequence[int]) -> list[Turn]:
+        turns: list[Turn] = []
+        for at in replies:
+            if not messages[at]["content"].strip() and "tool_calls" not in messages[at]:
+                raise InputError("an assistant message is empty")
+            prompt, ids = spell(self.template, messages[:at], messages[at], task.tools)
+            self._check_length(len(prompt) + len(ids))
+            if kept := ids[: self.max_tokens and max(0, self.max_tokens - len(prompt))]:
+                turns.append(_following(turns, Turn(added_ids=prompt, sampled_ids=kept)))
+        if not turns:
+            cut = f" within data.max_tokens={self.max_tokens}" * bool(replies)
+            raise InputError(f"it has no token of a reply{cut}")
+        return turns
+
+    def _check_length(self, tokens: int) -> None:
+        if self.max_tokens and tokens > self.max_tokens and not self.truncate:
+            raise InputError(
+                f"it has {tokens} tokens, over the limit of {self.max_tokens} (data.max_tokens; "
+                "data.truncate=true would cut its end off)"
+            )
+
+
+def _following(earlier: Sequence[Turn], turn: Turn) -> Turn:
+    """Stored as what it adds to the turn before, if it continues that one."""
+    before = earlier[-1].prompt_ids + earlier[-1].sampled_ids if earlier else ()
+    if not before or turn.added_ids[: len(before)] != before:
+        return replace(turn, index=len(earlier))
+    added = turn.added_ids[len(before) :]
+    return replace(turn, added_ids=added, parent=earlier[-1], index=len(earlier))
+
+
+def _signs(turns: Sequence[Turn], sign: float) -> tuple[float, ...]:
+    return (sign,) * sum(len(turn.sampled_ids) for turn in turns)
+
+
+def _sides(task: Task) -> list[list[Message]]:
+    if "chosen" not in task.extra:
+        raise InputError(
+            "it is not a preference pair. It needs `chosen` and `rejected`, or "
+            "data.columns.chosen=NAME data.columns.rejected=NAME"
+        )
+    sides = (task.extra[key] for key in ("chosen", "rejected"))
+    return [[with_calls_read(message, task.tools) for message in side] for side in sides]
+
+
+def _margin(task: Task) -> float:
+    given = next((v for key, v in task.extra.items() if str(key).strip().lower() == "margin"), None)
+    try:
+        if math.isfinite(margin := float(given or 0)):
+            return margin
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"its `margin` is {given!r}, which is not a number")
+
+
+def _answer_as_reply(task: Task) -> Message:
+    answer = task.answer
+    if isinstance(answer, list) and answer and all(isinstance(call, Expected) for call in answer):
+        calls = [call.first() if isinstance(call, AcceptedCall) else call for call in answer]
+        return assistant_message("", calls)
+    if isinstance(solution := task.extra.get("solution"), str) and solution.strip():
+        return assistant_message(solution)
+    if answer is None or answer == []:
+        raise InputError("it has no reply to learn from: no assistant message, call or answer")
+    accepted = isinstance(answer, list) and all(isinstance(text, str) for text in answer)
+    return assistant_message(as_text(answer[0] if accepted else answer, data=True))

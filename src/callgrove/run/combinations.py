@@ -1,0 +1,137 @@
+"""Refuse settings that mean nothing together, and would otherwise be ignored in silence."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from callgrove.algorithms.presets import PRESETS
+from callgrove.config import Config, long_form
+from callgrove.errors import InputError
+from callgrove.run.functions import BUILT_IN, name_of
+from callgrove.run.resolving import storable
+from callgrove.run.settings import flatten
+
+_FOR_RL = (
+    *("group_size", "minibatches", "staleness", "sampling.baseline"),
+    *("advantage.", "filter.", "shaping.", "critic."),
+)
+_FOR_SAMPLING = ("rollout.", "reward.", "sampling.", "sampler.", "cluster.rollout", "eval.samples")
+_FOR_GIVEN_REPLIES = ("data.max_tokens", "data.truncate")
+_DEPENDS_ON = {
+    **{f"critic.{key}": "critic.model" for key in ("lr", "warmup", "clip", "gpus")},
+    "filter.rounds": "filter.no_signal",
+    "shaping.overlong_penalty": "shaping.overlong",
+    "shaping.kl_estimator": "shaping.kl",
+    "shaping.kl_target": "shaping.kl",
+    "shaping.kl_horizon": "shaping.kl_target",
+}
+_LOSSES = {"sft": ("nll",), "dpo": ("dpo", "ipo"), "reward_model": ("bradley_terry",)}
+_RL_LOSSES = ("clipped", "gspo", "cispo", "nll")
+_WITHIN_GROUPS = ("grpo", "dr_grpo", "rloo", "opo", "reinforce++_baseline")
+_SCALE_FREE = ("grpo", "reinforce++", "reinforce++_baseline")
+_log = logging.getLogger(__name__)
+
+
+def check_combination(config: Config, *, own_loop: bool) -> None:
+    problems = [*_unused(config), *_of_the_loss(config)]
+    if not config.offline:
+        problems += _of_the_batch(config)
+    if not config.offline and not own_loop:  # An own loop may use any advantage.
+        problems += _of_the_advantage(config)
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def check_critic(config: Config) -> None:
+    from callgrove.models.loading import load_tokenizer  # Imports torch.
+
+    critic = str(config.critic.model)
+    ours, theirs = (load_tokenizer(name).get_vocab() for name in (config.model, critic))
+    if not ours.items() <= theirs.items():
+        raise InputError(
+            f"The critic reads the policy's ids, and {critic} has another vocabulary. Set "
+            "critic.model to a model with the policy's tokenizer."
+        )
+
+
+def warn_of_overridden_preset(config: Config) -> None:
+    """As when one run's stored config is used again with another `algorithm`."""
+    if "algorithm" not in config.model_fields_set or config.offline:
+        return
+    preset = {"advantage": "grpo", "loss": "clipped"} | PRESETS[config.algorithm]
+    settings = _flat(config)
+    for key, value in flatten(long_form(preset)).items():
+        role, used = key.removesuffix(".use"), settings.get(key, value)
+        another = used in BUILT_IN[role] if role in BUILT_IN else not used
+        if used != value and another:
+            _log.warning(
+                "algorithm=%s stands for %s=%s, which your settings replace with %s.",
+                *(config.algorithm, role, value, used),
+            )
+
+
+def _flat(config: Config) -> dict[str, Any]:
+    return flatten(storable(config))
+
+
+def _unused(config: Config) -> Iterator[str]:
+    settings, defaults = _flat(config), _flat(Config())
+    changed = {key: value for key, value in settings.items() if value != defaults.get(key)}
+    unused: tuple[str, ...] = _FOR_RL if config.offline else _FOR_GIVEN_REPLIES
+    unused += _FOR_SAMPLING if config.on_pairs and config.data.train else ()
+    for key, value in changed.items():
+        name = key.removesuffix(".use")
+        if key.startswith(unused):
+            yield f"{name}={value} means nothing to algorithm={config.algorithm}. Remove it."
+        elif (needed := _DEPENDS_ON.get(key)) and not settings.get(needed):
+            yield f"{key}={value} does nothing without {needed}. Set that too, or remove it."
+
+
+def _of_the_loss(config: Config) -> Iterator[str]:
+    loss, given = name_of("loss", config.loss.use), config.loss.model_extra or {}
+    fitting = _LOSSES.get(config.algorithm, _RL_LOSSES)
+    if loss not in BUILT_IN["loss"]:
+        return
+    if loss not in fitting:
+        yield f"loss={loss} does not fit algorithm={config.algorithm}. Use {' or '.join(fitting)}."
+    if given.get("kl_estimator") == "k1":
+        yield "As a loss, k1 has no gradient on average. Use k2 or k3, or put it in shaping.kl."
+    elif "kl_estimator" in given and not given.get("kl"):
+        yield "loss.kl_estimator does nothing without loss.kl. Set that too, or remove it."
+    if "divisor" in given and given.get("aggregation") != "constant":
+        yield "loss.divisor is for loss.aggregation=constant. Set that too, or remove it."
+    if given.get("importance") == "off" and config.staleness:
+        yield "staleness samples from older weights, which loss.importance=off would ignore."
+
+
+def _of_the_batch(config: Config) -> Iterator[str]:
+    episodes = config.tasks_per_step * config.group_size
+    if config.minibatches > episodes:
+        yield f"minibatches={config.minibatches} is more than a step's {episodes} episodes."
+    if config.filter.no_signal and config.group_size < 2:
+        yield "filter.no_signal would drop every group of one. Set group_size to 2 or more."
+    if config.critic.warmup >= config.steps:
+        yield f"critic.warmup={config.critic.warmup} leaves the policy no step. Raise steps."
+    if config.shaping.kl_target and episodes >= 5 * config.shaping.kl_horizon:
+        yield "One step could take the KL coefficient below 0. Raise shaping.kl_horizon."
+
+
+def _of_the_advantage(config: Config) -> Iterator[str]:
+    advantage, shaping = name_of("advantage", config.advantage.use), config.shaping
+    if advantage not in BUILT_IN["advantage"]:
+        return
+    if advantage in _WITHIN_GROUPS and config.group_size < 2:
+        yield (
+            "group_size=1 leaves no other sample to compare with, so nothing would be learned. "
+            "Set group_size to 2 or more, or use remax, reinforce++ or ppo."
+        )
+    for user, algorithm, key, present in (
+        ("remax", "remax", "sampling.baseline", config.sampling.baseline),
+        ("gae", "ppo", "critic.model", config.critic.model),
+    ):
+        if advantage == user and not present:
+            yield f"advantage={user} needs {key}. Use algorithm={algorithm}, which sets it."
+        if advantage != user and present:
+            yield f"advantage={advantage} makes no use of {key}, which algorithm={algorithm} sets."
+    if shaping.normalise and advantage in _SCALE_FREE and not (shaping.kl or shaping.overlong):
+        yield f"advantage={advantage} already undoes what shaping.normalise does. Remove that."
