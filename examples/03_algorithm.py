@@ -1,6 +1,7 @@
 """An algorithm is two plain functions: who gets credit, and what is minimised."""
 
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 from torch import Tensor
@@ -8,25 +9,24 @@ from torch import Tensor
 import callgrove as cg
 
 
-def leave_one_out(groups: Sequence[cg.Group]) -> list[cg.Example]:
-    """Each reward against the mean of the others in its group."""
-
-    def advantages(group: cg.Group) -> list[float]:
-        size = len(group.rewards)
-        return [gap * size / max(size - 1, 1) for gap in cg.advantages.centred(group.rewards)]
-
-    return cg.advantages.per_episode(groups, advantages)
+def against_the_median(groups: Sequence[cg.Group]) -> list[cg.Example]:
+    """Each reward minus its group's median, which one outlier cannot move."""
+    return cg.advantages.per_episode(
+        groups, lambda group: [reward - median(group.rewards) for reward in group.rewards]
+    )
 
 
-# Without this declaration the loss still works, but a reference model is loaded and run for it.
-@cg.losses.declare(cg.losses.Needs(reference=False))
-def reinforce(inputs: cg.LossInputs, bonus: float = 0.0) -> Tensor:
-    """One value per token. The learner masks padding and averages over the whole step."""
-    return -inputs.advantages * inputs.logprobs - bonus * inputs.entropy
+@cg.losses.policy_loss  # Adds loss.kl, loss.entropy, importance weights and the aggregations.
+@cg.losses.declare(cg.losses.Needs(reference=False))  # Or else a reference is loaded and run.
+def soft_clipped(inputs: cg.LossInputs, sharpness: float = 1.0) -> Tensor:
+    """A smooth gate in place of the clip. One value per token: the learner takes the mean."""
+    ratio = (inputs.logprobs - inputs.old_logprobs).exp()
+    return -(sharpness * (ratio - 1)).sigmoid() * 4 / sharpness * inputs.advantages
 
 
 def main(**settings: Any) -> None:
-    cg.train(advantage=leave_one_out, loss={"use": reinforce, "bonus": 0.001}, **settings)
+    loss = {"use": soft_clipped, "sharpness": 2.0, "entropy": 0.001}
+    cg.train(advantage=against_the_median, loss=loss, minibatches=2, **settings)
 
 
 if __name__ == "__main__":

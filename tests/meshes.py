@@ -63,6 +63,7 @@ def stop(group):
 
 
 def load(group, model, checkpoint=None, functions=(), **settings):
+    """With `algorithm="reward_model"` it has a scalar head, as a critic has."""
     base = {
         "device": "cpu",
         "precision": "fp32",

@@ -126,17 +126,14 @@ class Function(BaseModel):
 
     model_config = ConfigDict(extra="allow", frozen=True)
 
-    use: str | Callable[..., Any] | None = None
+    use: Text | Callable[..., Any] | None = None
     """A built-in name, `file.py:name` or `module:name`. None is the default for its role."""
 
     @model_validator(mode="before")
     @classmethod
     def _short_form(cls, value: Any) -> Any:
-        if isinstance(value, Path):
-            return {"use": str(value)}
-        return (
-            {"use": value} if value is None or isinstance(value, str) or callable(value) else value
-        )
+        is_short = value is None or isinstance(value, str | Path) or callable(value)
+        return {"use": value} if is_short else value
 
 
 class Data(_Section):
@@ -185,6 +182,8 @@ class Filter(_Section):
     """Drop the groups whose rewards are equal, and sample others in their place."""
     rounds: Count = 10
     """The most batches that one step samples."""
+    keep: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of groups to train on: those whose rewards differ most."""
     truncated: bool = False
     """Leave out of the loss the episodes with a reply that was cut off."""
 

@@ -176,7 +176,7 @@ class Example:
     advantages: tuple[float, ...]
     """In a preference pair, 1 on the chosen side and -1 on the rejected one."""
     targets: tuple[float, ...] | None = None
-    """What the critic should have given for each sampled id."""
+    """What the critic should have given for each sampled id, or for each turn's first."""
     margin: float = 0.0
     """Of a pair: by how much the chosen side should score higher."""
 

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 import callgrove as cg
 from callgrove.chat.messages import assistant_message
 from callgrove.chat.template import ChatTemplate
+from callgrove.data.examples import ExampleMaker
 from callgrove.data.splits import read_tasks
+from callgrove.data.tasks import Recording
 from callgrove.models.loading import load_chat
 from callgrove.protocols import Completion
 from callgrove.rollouts.context import EpisodeContext, Policy
@@ -274,3 +276,25 @@ def test_a_tokenizers_response_template_reads_a_syntax_that_we_do_not_know():
         prompt, tuple(tokenizer.encode(text.removesuffix("</tool_call>"))), stopped=False
     )
     assert cut.tool_calls == []
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_demonstration_is_what_the_model_would_have_to_sample(load, name):
+    _, template = load(name)
+    call = cg.ToolCall("weather", {"city": "Oslo", "days": 2})
+    result = {"role": "tool", "content": "rain"}
+    messages = [{"role": "system", "content": "Be brief."}, *support.ask("Oslo?")]
+    messages += [assistant_message("", [call]), result, assistant_message("Wet.")]
+    messages += [*support.ask("Sure?"), assistant_message("\nYes.")]
+    row = Recording("0", messages, TOOLS, replies=(2, 4, 6))
+    turns = ExampleMaker(template).demonstration(row).turns
+    replies = []
+    for at, turn in zip(row.replies, turns, strict=True):
+        prompt = template.render(messages[:at], TOOLS)
+        assert turn.prompt_ids == prompt.ids
+        assert [token in template.stop_ids for token in turn.sampled_ids].index(True) == len(
+            turn.sampled_ids
+        ) - 1
+        replies.append(template.read(prompt, turn.sampled_ids, stopped=True))
+    found = [(reply.tool_calls, reply.content, reply.parse_error) for reply in replies]
+    assert found == [([call], "", None), ([], "Wet.", None), ([], "Yes.", None)]

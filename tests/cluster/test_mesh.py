@@ -1,6 +1,8 @@
 """A mesh computes what one process does. With SGD, since Adam would hide a wrong scale."""
 
-from functools import cache
+import random
+from dataclasses import replace
+from functools import cache, partial
 
 import meshes
 import pytest
@@ -166,6 +168,87 @@ def test_a_checkpoint_moves_between_meshes_and_loads_in_transformers(
         outcomes.append(network.state_dict() | scores)
     support.assert_same(outcomes[1], outcomes[0])
     assert not torch.allclose(scores["now"], scores["initial"], atol=1e-2)
+
+
+def with_scores(examples, seed):
+    """As if from earlier weights and a reference, so that every clip and weight acts."""
+    rng = random.Random(seed)
+
+    def noise(count, mean):
+        return tuple(rng.gauss(mean, 1) for _ in range(count))
+
+    def scored(turn):
+        fields = {"logprobs": -4, "old_logprobs": -4, "reference_logprobs": -4, "values": 0}
+        own = {key: noise(len(turn.sampled_ids), mean) for key, mean in fields.items()}
+        return replace(turn, **own)
+
+    return [
+        replace(e, turns=tuple(map(scored, e.turns)), targets=noise(e.tokens, 1)) for e in examples
+    ]
+
+
+def pairs_of(examples):
+    made = []
+    for chosen, rejected in zip(examples[::2], examples[1::2], strict=True):
+        signs = (1.0,) * chosen.tokens + (-1.0,) * rejected.tokens
+        made.append(cg.Example(chosen.turns + rejected.turns, signs, margin=0.3))
+    return made
+
+
+SCALAR = {"algorithm": "reward_model"}
+OBJECTIVES = {
+    "ppo": (partial(cg.losses.clipped, kl=0.1, entropy=0.1), list, {}),
+    "critic": (cg.losses.value, list, SCALAR),
+    "gspo": (partial(cg.losses.gspo, clip_low=0.3, clip_high=0.3), list, {}),
+    "dpo": (partial(cg.losses.dpo, label_smoothing=0.1, nll=0.2), pairs_of, {}),
+    "reward_model": (partial(cg.losses.bradley_terry, centre=0.01), pairs_of, SCALAR),
+}
+
+
+def objective_steps(group, model, objective, **settings):
+    """Like `three_steps`. A scalar head starts at zero, so the rest learns from the second on."""
+    loss, arranged, own = OBJECTIVES[objective]
+    learner, _ = meshes.load(group, model, **own | settings)
+    before, steps = meshes.tensors(group), []
+    for seed in range(3):
+        examples = arranged(with_scores(meshes.examples(seed), seed))
+        measured = learner.measure(examples, loss)
+        metrics = learner.accumulate(examples, loss, Needs())
+        assert measured["loss"] == pytest.approx(metrics["loss"], rel=1e-4)
+        steps.append((meshes.tensors(group, gradients=True), metrics | learner.step(0.02)))
+    change = {name: after - before[name] for name, after in meshes.tensors(group).items()}
+    assert all(tensor.any() for tensor in change.values())
+    return steps, change, learner
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_two_ranks_and_the_smallest_micro_batch_equal_one_pass(ranks, folder, objective):
+    run = partial(objective_steps, model=folder("llama"), objective=objective)
+    for group, settings in (
+        (ranks({"shard": 2}), {"mesh": {"shard": 2}}),
+        (meshes.Alone(), {"micro_batch_tokens": 1}),
+        (meshes.Alone(), {"tree": False}),
+    ):
+        expected = run(meshes.Alone(), micro_batch_tokens=10_000)
+        assert 0 < expected[0][-1][1].get("clip_share", 0.5) < 1
+        assert_equal_runs(run(group, **settings), expected)
+
+
+@pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("mesh", "name"), [*AXES[2:4], *slow([*AXES[:2], *AXES[4:], CASES[16]])], ids=label
+)
+def test_a_critic_on_any_axis_equals_one_process_and_saves(
+    ranks, folder, mesh, name, lora, tmp_path
+):
+    run = partial(objective_steps, model=folder(name), objective="critic", **lora)
+    assert_equal_runs(actual := run(ranks(mesh), mesh=mesh), run(meshes.Alone()))
+    turns = [turn for example in meshes.examples(9) for turn in example.turns]
+    expected = sum(actual[2].score(turns), ())
+    actual[2].save_weights(tmp_path)
+    for home, settings in ((meshes.Alone(), {}), (ranks(mesh), {"mesh": mesh})):
+        again, _ = meshes.load(home, folder(name), tmp_path, **SCALAR, **lora, **settings)
+        assert sum(again.score(turns), ()) == pytest.approx(expected, abs=1e-4)
 
 
 def momentum(parameters):

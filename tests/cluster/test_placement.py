@@ -102,3 +102,16 @@ def test_ranks_are_balanced_by_tree_tokens_with_groups_kept_whole():
 def test_every_example_goes_to_exactly_one_rank():
     units = [example.turns for example in meshes.examples(0)]
     assert sorted(n for share in shares(units, 5, on_tree=True) for n in share) == list(range(8))
+
+
+def test_a_critic_and_reward_workers_get_their_own_gpus_and_dpo_has_no_sampler():
+    roles = {"critic.gpus": 2, "reference.gpus": 1, "sampler.gpus": 1, "mesh.shard": 2}
+    config = cg.Config(**roles, cluster={"rollout_workers": 2, "rollout_gpus": True, "nodes": 2})
+    seats = place(config, 4, training=True)
+    dealt = [*seats.learner, *seats.reference, *seats.critic, *seats.samplers, *seats.rollouts]
+    assert dealt == [Seat(n // 4, (n % 4,)) for n in range(8)]
+    assert len(seats.critic) == 2
+    for gpus in (0, 2):
+        assert not place(
+            cg.Config(algorithm="dpo", mesh={"shard": 2}), gpus, training=True
+        ).samplers

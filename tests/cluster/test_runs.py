@@ -41,7 +41,8 @@ def own_loop(settings, **more):
         return sum(token % 2 == knobs["parity"] for token in episode.turns[-1].sampled_ids)
 
     def loss(inputs):
-        return knobs["kl"] * cg.losses.k3(inputs) - inputs.advantages * inputs.logprobs
+        gap = inputs.logprobs - inputs.reference_logprobs
+        return knobs["kl"] * gap.square() - inputs.advantages * inputs.logprobs
 
     with cg.Run(settings | SGD | {"reward": reward} | more) as run:
         for groups in run.rollouts(rollout):
@@ -54,6 +55,37 @@ def test_an_own_loop_on_a_mesh_with_rollout_workers_equals_one_process(settings,
     expected = own_loop(settings, out=tmp_path / "one")
     scale = {"mesh.shard": 2, "reference.gpus": 1, "cluster.rollout_workers": 1}
     assert_same_run(settings, own_loop(settings, **scale), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["sft", "dpo", "reward_model"])
+def test_given_replies_on_a_mesh_equal_one_process(given, tmp_path, algorithm):
+    given |= {**SGD, "optim": {"lr": 0.05}, "algorithm": algorithm, "steps": 3}
+    alone, mesh = cg.train(given, out=tmp_path / "one").out, cg.train(given, mesh={"shard": 2}).out
+    for read, key in ((support.training_lines, "loss"), (support.evaluation_lines, "eval/loss")):
+        ours, theirs = ([line[key] for line in read(out)] for out in (mesh, alone))
+        assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scale",
+    [{"mesh.shard": 2, "cluster.rollout_workers": 1}, {"critic.gpus": 2, "lora.rank": 2}],
+    ids=["beside the policy", "on its own ranks"],
+)
+def test_ppo_with_a_reward_model_resumes_on_workers(settings, given, tmp_path, scale):
+    lora = {"lora.rank": scale.get("lora.rank", 0)}
+    judge = cg.train(given, algorithm="reward_model", out=tmp_path / "judge", **lora).out
+    settings |= {**SGD, **lora, "algorithm": "ppo", "critic": {"model": judge, "lr": 0.001}}
+    settings |= {"reward": judge, "shaping": {"kl": 0.1}, "steps": 4, "optim": {"lr": 0.05}}
+    expected = cg.train(settings, out=tmp_path / "one").out
+    cg.train(settings, steps=1)
+    cg.train(settings, resume=True, steps=3, **scale)
+    back = {key: 1 if key == "mesh.shard" else 0 for key in scale.keys() - lora.keys()}
+    actual = cg.train(settings, resume=True, **back).out
+    for ours, theirs in zip(*map(support.training_lines, (actual, expected)), strict=True):
+        for key in ("reward/mean", "grad_norm", "critic/loss", "critic/grad_norm"):
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-3), key
 
 
 def test_a_run_saved_on_one_rank_resumes_on_two_and_then_on_one(settings, tmp_path):

@@ -1,4 +1,4 @@
-"""Change rewards before advantages are taken. Each function gives new groups."""
+"""Choose groups and change rewards, before advantages are taken. Each function gives new groups."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -11,6 +11,13 @@ from callgrove.records import Episode, Group, Reward
 
 def has_signal(group: Group) -> bool:
     return bool(group.episodes) and any(centred(group.rewards))
+
+
+def most_varied(groups: Sequence[Group], share: float) -> list[Group]:
+    """The share of groups whose rewards differ most, and at least one (arXiv:2504.20073)."""
+    spreads = [statistics.stdev(g.rewards) if has_signal(g) else 0.0 for g in groups]
+    ranked = sorted(range(len(groups)), key=lambda place: -spreads[place])
+    return [groups[place] for place in sorted(ranked[: max(1, int(share * len(groups) + 1e-9))])]
 
 
 def normalised(groups: Sequence[Group]) -> list[Group]:

@@ -27,7 +27,7 @@ _DEPENDS_ON = {
 }
 _LOSSES = {"sft": ("nll",), "dpo": ("dpo", "ipo"), "reward_model": ("bradley_terry",)}
 _RL_LOSSES = ("clipped", "gspo", "cispo", "nll")
-_WITHIN_GROUPS = ("grpo", "dr_grpo", "rloo", "opo", "reinforce++_baseline")
+_WITHIN_GROUPS = ("grpo", "dr_grpo", "rloo", "opo", "reinforce++_baseline", "gigpo")
 _SCALE_FREE = ("grpo", "reinforce++", "reinforce++_baseline")
 _log = logging.getLogger(__name__)
 
@@ -108,8 +108,8 @@ def _of_the_batch(config: Config) -> Iterator[str]:
     episodes = config.tasks_per_step * config.group_size
     if config.minibatches > episodes:
         yield f"minibatches={config.minibatches} is more than a step's {episodes} episodes."
-    if config.filter.no_signal and config.group_size < 2:
-        yield "filter.no_signal would drop every group of one. Set group_size to 2 or more."
+    if (config.filter.no_signal or config.filter.keep < 1) and config.group_size < 2:
+        yield "The filter goes by how a group's rewards differ. Set group_size to 2 or more."
     if config.critic.warmup >= config.steps:
         yield f"critic.warmup={config.critic.warmup} leaves the policy no step. Raise steps."
     if config.shaping.kl_target and episodes >= 5 * config.shaping.kl_horizon:
@@ -125,13 +125,13 @@ def _of_the_advantage(config: Config) -> Iterator[str]:
             "group_size=1 leaves no other sample to compare with, so nothing would be learned. "
             "Set group_size to 2 or more, or use remax, reinforce++ or ppo."
         )
-    for user, algorithm, key, present in (
-        ("remax", "remax", "sampling.baseline", config.sampling.baseline),
-        ("gae", "ppo", "critic.model", config.critic.model),
+    for users, algorithm, key, present in (
+        (("remax",), "remax", "sampling.baseline", config.sampling.baseline),
+        (("gae", "step_gae"), "ppo", "critic.model", config.critic.model),
     ):
-        if advantage == user and not present:
-            yield f"advantage={user} needs {key}. Use algorithm={algorithm}, which sets it."
-        if advantage != user and present:
+        if advantage in users and not present:
+            yield f"advantage={advantage} needs {key}. Use algorithm={algorithm}, which sets it."
+        if advantage not in users and present:
             yield f"advantage={advantage} makes no use of {key}, which algorithm={algorithm} sets."
     if shaping.normalise and advantage in _SCALE_FREE and not (shaping.kl or shaping.overlong):
         yield f"advantage={advantage} already undoes what shaping.normalise does. Remove that."

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 
-from callgrove.algorithms.shaping import has_signal
+from callgrove.algorithms.shaping import has_signal, most_varied
 from callgrove.config import Config
 from callgrove.records import Example, Group
 
@@ -11,9 +11,19 @@ _log = logging.getLogger(__name__)
 
 
 def filled(batches: Iterator[list[Group]], config: Config) -> tuple[list[Group], dict[str, float]]:
-    """One step's groups. With `filter.no_signal`, DAPO's dynamic sampling (arXiv:2503.14476)."""
-    if not config.filter.no_signal:
-        return next(batches), {}
+    """One step's groups."""
+    groups, rounds = _refilled(batches, config) if config.filter.no_signal else (next(batches), 1)
+    if not config.filter.no_signal and config.filter.keep == 1:
+        return groups, {}
+    kept = most_varied(groups, config.filter.keep)
+    return kept, {
+        "groups/rounds": rounds,
+        "dropped/groups": rounds * config.tasks_per_step - len(kept),
+    }
+
+
+def _refilled(batches: Iterator[list[Group]], config: Config) -> tuple[list[Group], int]:
+    """DAPO's dynamic sampling (arXiv:2503.14476), and how many batches it took."""
     wanted, rounds = config.tasks_per_step, 0
     kept: list[Group] = []
     while len(kept) < wanted and rounds < config.filter.rounds:
@@ -25,10 +35,7 @@ def filled(batches: Iterator[list[Group]], config: Config) -> tuple[list[Group],
             "the step has no more. The tasks are too easy or too hard for this model.",
             *(rounds, len(kept), wanted),
         )
-    return kept[:wanted], {
-        "groups/rounds": rounds,
-        "dropped/groups": rounds * wanted - len(kept[:wanted]),
-    }
+    return kept[:wanted], rounds
 
 
 def without_truncated(

@@ -35,6 +35,8 @@ BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its
         "reinforce++": advantages.reinforce_pp,
         "reinforce++_baseline": advantages.reinforce_pp_baseline,
         "gae": advantages.gae,
+        "step_gae": advantages.step_gae,
+        "gigpo": advantages.gigpo,
     },
     "loss": {
         name: getattr(losses, name)

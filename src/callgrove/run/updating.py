@@ -95,11 +95,7 @@ class Updater:
     ) -> list[dict[str, float]]:
         turns = [turn for example in examples for turn in example.turns]
         examples = with_turns(examples, self.score(turns, ["values"]))
-        if any(len(example.targets or ()) != example.tokens for example in examples):
-            raise InputError(
-                "The run has a critic, so each Example needs `targets`, one for each sampled id, "
-                "as callgrove.advantages.gae gives them. Add them, or remove the critic."
-            )
+        examples = list(map(_with_targets_by_token, examples))
         results = self._steps("critic", examples, loss, plan, self._config.critic.lr)
         results.append({"explained_variance": explained_variance(examples)})
         return [{f"critic/{key}": value for key, value in result.items()} for result in results]
@@ -175,6 +171,22 @@ def with_turns(holders: Sequence[H], turns: Iterable[Turn]) -> list[H]:
     """Examples or episodes, with these turns in the place of their own."""
     remaining = iter(turns)
     return [replace(one, turns=tuple(islice(remaining, len(one.turns)))) for one in holders]
+
+
+def _with_targets_by_token(example: Example) -> Example:
+    """With a target for each turn, the critic learns at each turn's first id alone."""
+    if (count := len(example.targets or ())) == example.tokens:
+        return example
+    if count != len(example.turns):
+        raise InputError(
+            "The run has a critic, so each Example needs `targets`: one for each sampled id, as "
+            "callgrove.advantages.gae gives, or one for each turn. Add them, or remove the critic."
+        )
+    turns = tuple(
+        replace(turn, sampled_ids=turn.sampled_ids[:1], values=turn.values and turn.values[:1])
+        for turn in example.turns
+    )
+    return replace(example, turns=turns, advantages=(1.0,) * count)
 
 
 def _split(examples: Sequence[Example], parts: int, seed: str) -> list[Sequence[Example]]:

@@ -1,0 +1,36 @@
+"""Who gets credit. An advantage function turns a step's groups into examples."""
+
+from callgrove.algorithms.advantages.by_episode import (
+    dr_grpo,
+    grpo,
+    opo,
+    reinforce_pp_baseline,
+    rloo,
+)
+from callgrove.algorithms.advantages.by_token import gae, reinforce_pp, remax
+from callgrove.algorithms.advantages.by_turn import gigpo, step_gae
+from callgrove.algorithms.advantages.parts import (
+    centred,
+    per_episode,
+    returns,
+    token_rewards,
+    whitened,
+)
+
+__all__ = [
+    "centred",
+    "dr_grpo",
+    "gae",
+    "gigpo",
+    "grpo",
+    "opo",
+    "per_episode",
+    "reinforce_pp",
+    "reinforce_pp_baseline",
+    "remax",
+    "returns",
+    "rloo",
+    "step_gae",
+    "token_rewards",
+    "whitened",
+]
