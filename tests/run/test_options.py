@@ -8,9 +8,9 @@ import support
 import transformers
 
 import callgrove as cg
+from callgrove.run.examples import split
 from callgrove.run.settings import parse_overrides
 from callgrove.run.setup import BUILT_IN_LOOP, prepare
-from callgrove.run.updating import _split
 
 
 def prepared(settings, *overrides):
@@ -71,7 +71,7 @@ def test_a_stored_config_starts_the_same_run(settings, tmp_path):
 
 def test_minibatches_are_equal_and_keep_a_prompt_together():
     examples = [cg.Example((support.turn([n % 4], [n]),), (1.0,)) for n in range(12)]
-    parts = _split(examples, 2, "seed")
+    parts = split(examples, 2, "seed")
     assert sorted(e.turns[0].sampled_ids[0] for part in parts for e in part) == list(range(12))
     assert [len({e.turns[0].prompt_ids for e in part}) for part in parts] == [2, 2]
 

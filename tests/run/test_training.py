@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import callgrove as cg
 from callgrove.models import loading
-from callgrove.run.updating import learning_rate
+from callgrove.run.updating import schedule as share_of_rate
 from callgrove.sampling.sampler import BuiltinSampler
 
 LORA = {"lora": {"rank": 4}}
@@ -164,5 +164,5 @@ def test_training_works_inside_a_running_event_loop(settings):
 )
 def test_schedules(schedule, rates):
     config = cg.Config(steps=7, optim={"lr": 1, "warmup": 3, "schedule": schedule})
-    actual = [learning_rate(config, step) for step in range(1, 8)]
+    actual = [config.optim.lr * share_of_rate(config, step) for step in range(1, 8)]
     assert actual == pytest.approx([0.25, 0.5, 0.75, *rates], abs=1e-3)

@@ -20,7 +20,7 @@ from callgrove.cluster.transfer import choose_transfer, goes_direct
 from callgrove.cluster.workers import Worker, call_all, results
 from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
-from callgrove.models import loading
+from callgrove.models import loading, pretrained
 from callgrove.models.loading import Blueprint
 from callgrove.models.mesh_fit import check_mesh
 from callgrove.protocols import Learner, Sampler
@@ -56,9 +56,9 @@ class Deployment:
         shared = self._seats.samplers_share_gpus
         direct = training and config.samples and goes_direct(config, shared)
         if training:
-            check_mesh(loading.load_architecture(config.model), config.mesh)
+            check_mesh(pretrained.load_architecture(config.model), config.mesh)
         if training and config.critic.model and not config.critic.gpus:
-            check_mesh(loading.load_architecture(config.critic.model), config.mesh)
+            check_mesh(pretrained.load_architecture(config.critic.model), config.mesh)
         self._role = Role(self._make_scratch(), training, shared, direct)
 
         # All are started before any is waited for, so that their imports overlap.
@@ -116,9 +116,9 @@ class Deployment:
 
     def _merged(self, model: str, name: str) -> Path | None:
         """Neither shards nor a server can merge an adapter."""
-        if not loading.is_adapter(model):
+        if not pretrained.is_adapter(model):
             return None
-        loading.merge_adapter(model, self._role.scratch / name)
+        pretrained.merge_adapter(model, self._role.scratch / name)
         return self._role.scratch / name
 
     def _load_critic(

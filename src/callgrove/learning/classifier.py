@@ -14,7 +14,7 @@ from callgrove.config import Config
 from callgrove.data.examples import scored_whole
 from callgrove.errors import InputError, suggest
 from callgrove.learning.learner import score
-from callgrove.models import loading
+from callgrove.models import loading, pretrained
 from callgrove.models.devices import pick_device, pick_dtype
 from callgrove.models.scalar_head import has_scalar_head
 from callgrove.models.score_scale import read_scale
@@ -39,7 +39,7 @@ class Classifier:
 
     @classmethod
     def checked(cls, model: str, **settings: Any) -> "Classifier":
-        if not loading.is_classifier(model):
+        if not pretrained.is_classifier(model):
             raise InputError(
                 f"The reward {model} is not a sequence classifier, so its scores would be random. "
                 f"Train one from it with algorithm=reward_model model={model}."
@@ -48,7 +48,7 @@ class Classifier:
         classifier = cls(model, stamp=stamp, **settings)
         classifier._label_index()
         if classifier.normalise:
-            read_scale(model, loading.load_architecture(model))
+            read_scale(model, pretrained.load_architecture(model))
         return classifier
 
     def __call__(self, task: Task, episodes: Sequence[Episode]) -> list[float | InputError]:
@@ -59,9 +59,9 @@ class Classifier:
 
     def _label_index(self) -> int | None:
         """None for a model with one output."""
-        architecture = loading.load_architecture(self.model)
+        architecture = pretrained.load_architecture(self.model)
         labels = {name: index for index, name in architecture.id2label.items()}
-        if loading.is_adapter(self.model) or len(labels) == 1:
+        if pretrained.is_adapter(self.model) or len(labels) == 1:
             if self.label is not None:
                 raise InputError(f"The reward {self.model} has one output. Remove its `label`.")
             return None
@@ -76,8 +76,8 @@ class Classifier:
 class _Loaded:
     def __init__(self, settings: Classifier) -> None:
         name, self._reads = settings.model, settings.reads
-        architecture, self._index = loading.load_architecture(name), settings._label_index()
-        self._tokenizer = loading.load_tokenizer(name)
+        architecture, self._index = pretrained.load_architecture(name), settings._label_index()
+        self._tokenizer = pretrained.load_tokenizer(name)
         chats = self._tokenizer.chat_template and settings.reads == "conversation"
         self._template = ChatTemplate(self._tokenizer) if chats else None
         self._mean, self._spread = 0.0, 1.0
@@ -93,7 +93,7 @@ class _Loaded:
             self._run = partial(_on_the_tree, model, text.pad_token_id)
         else:
             device = pick_device(settings.device)
-            network = loading.load_classifier(name, pick_dtype(settings.precision, device))
+            network = pretrained.load_classifier(name, pick_dtype(settings.precision, device))
             self._run = partial(_one_by_one, network.to(device), self._index)
 
     def score(self, episodes: Sequence[Episode]) -> list[float | InputError]:

@@ -86,7 +86,7 @@ class Checkpoints:
 
     def export(self, step: int, initial: str, tokenizer: Any) -> None:
         """Make `model/` from a checkpoint, sharing its large files where the disk allows."""
-        from callgrove.models.loading import is_adapter, merge_adapter
+        from callgrove.models.pretrained import is_adapter, merge_adapter
 
         source = self.path(step) / "model"
         with atomically(self._folder.path / "model") as draft:

@@ -43,7 +43,7 @@ def check_combination(config: Config, *, own_loop: bool) -> None:
 
 
 def check_critic(config: Config) -> None:
-    from callgrove.models.loading import load_tokenizer  # Imports torch.
+    from callgrove.models.pretrained import load_tokenizer  # Imports torch.
 
     critic = str(config.critic.model)
     ours, theirs = (load_tokenizer(name).get_vocab() for name in (config.model, critic))

@@ -21,11 +21,12 @@ from callgrove.records import Evaluation, Example, Group, Task
 from callgrove.rewards.function_calls import calls_in
 from callgrove.run.engine import Engine
 from callgrove.run.evaluation import check_some, evaluate, wilson
+from callgrove.run.examples import with_turns
 from callgrove.run.functions import name_of
 from callgrove.run.reference_cache import ReferenceCache
 from callgrove.run.report import progress_bar
 from callgrove.run.storage import to_json, write_text
-from callgrove.run.updating import uses_reference, with_turns
+from callgrove.run.updating import uses_reference
 
 REFERENCE_FILE = "reference.sqlite"
 _MEASURED_AT_ONCE = 32
@@ -35,10 +36,10 @@ class GivenExamples:
     """How the algorithm makes an example of a row. It needs no weights."""
 
     def __init__(self, config: Config, parser: Parser) -> None:
-        from callgrove.models import loading  # Imports torch.
+        from callgrove.models import loading, pretrained  # Imports torch.
 
         template, context = loading.load_chat(config, parser)
-        pad_id = loading.load_architecture(config.model).get_text_config().pad_token_id
+        pad_id = pretrained.load_architecture(config.model).get_text_config().pad_token_id
         limit = min(filter(None, (config.data.max_tokens, context)), default=None)
         self.maker = maker = ExampleMaker(template, limit, config.data.truncate, pad_id)
         kinds = {"sft": maker.demonstration, "dpo": maker.pair, "reward_model": maker.scored_pair}

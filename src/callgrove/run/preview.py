@@ -31,9 +31,9 @@ class _Asked(Exception):
 
 
 def preview(setup: Setup) -> str:
-    from callgrove.models import loading  # Imports torch.
+    from callgrove.models import pretrained  # Imports torch.
 
-    check_mesh(loading.load_architecture(setup.config.model), setup.config.mesh)
+    check_mesh(pretrained.load_architecture(setup.config.model), setup.config.mesh)
     return _describe_example(setup) if setup.config.offline else _describe_prompts(setup)
 
 

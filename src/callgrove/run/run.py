@@ -5,11 +5,9 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from callgrove.algorithms import losses
 from callgrove.data.order import take
 from callgrove.errors import CallgroveError, InputError, Interrupted, describe
 from callgrove.protocols import Loss, Rollout
@@ -19,7 +17,7 @@ from callgrove.run import report
 from callgrove.run.checkpoints import Checkpoints, Progress
 from callgrove.run.engine import Engine
 from callgrove.run.evaluation import evaluate
-from callgrove.run.filters import filled, without_truncated
+from callgrove.run.filters import filled
 from callgrove.run.given import REFERENCE_FILE, GivenReplies
 from callgrove.run.metrics import combine, describe_groups
 from callgrove.run.provenance import Functions
@@ -28,7 +26,7 @@ from callgrove.run.setup import Setup, prepare
 from callgrove.run.shaper import Shaper
 from callgrove.run.stopping import StopRequest
 from callgrove.run.stream import Stream
-from callgrove.run.updating import SCORES, Plan, Updater, check_update
+from callgrove.run.updating import SCORES, Plan, Updater
 
 
 @dataclass(frozen=True)
@@ -184,25 +182,11 @@ class Run:
         `loss` is the policy's, unless `model` is the critic.
         """
         self._check_open()
-        started, config, step = time.perf_counter(), self.config, self.step + 1
-        if model not in (None, "policy", "critic"):
-            raise InputError(f'run.update steps the model "policy" or "critic", not {model!r}.')
-        usual_epochs = 1 if config.offline else config.epochs
-        plan = Plan(
-            step,
-            usual_epochs if epochs is None else epochs,
-            config.minibatches if minibatches is None else minibatches,
-        )
-        check_update(examples, plan)
-        examples, dropped = without_truncated(examples, config)
-        results = [dropped]
-        if model == "critic" or (model is None and config.critic.model):
-            own = loss if model == "critic" else None
-            value_loss = own or partial(losses.value, clip=config.critic.clip)
-            results += self._updater.update_critic(examples, value_loss, plan)
-        if model == "policy" or (model is None and step > config.critic.warmup):
-            loss = self._functions.use("loss", loss, step)
-            results += self._updater.update_policy(examples, loss, plan)
+        started, step = time.perf_counter(), self.step + 1
+        loss, critic_loss = (None, loss) if model == "critic" else (loss, None)
+        loss = self._functions.use("loss", loss, step)
+        plan = Plan.of(self.config, step, model, epochs, minibatches)
+        results = self._updater.update(examples, loss, critic_loss, plan)
         self._current.work += [*results, {"time/update": time.perf_counter() - started}]
         self._current.updated = True
         if not self._looping:

@@ -9,7 +9,8 @@ from statistics import fmean
 from callgrove.algorithms import kl, shaping
 from callgrove.config import Config
 from callgrove.records import Group
-from callgrove.run.updating import Updater, with_turns
+from callgrove.run.examples import with_turns
+from callgrove.run.updating import Updater
 
 
 class Shaper:

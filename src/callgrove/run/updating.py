@@ -2,23 +2,24 @@
 
 import logging
 import math
-import random
 import time
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from functools import partial
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, Self
 
+from callgrove.algorithms import losses
 from callgrove.algorithms.losses.needs import needs_of
 from callgrove.config import Config
 from callgrove.errors import CallgroveError, InputError
 from callgrove.protocols import Learner, Loss, Sampler
-from callgrove.records import Episode, Example, Turn, logprob_gaps
+from callgrove.records import Example, Turn, logprob_gaps
+from callgrove.run.examples import check, split, with_targets_by_token, with_turns
+from callgrove.run.filters import without_truncated
 from callgrove.run.metrics import explained_variance
 
-H = TypeVar("H", Example, Episode)
 SCORES = {
     "old": ("old_logprobs", "policy"),
     "reference": ("reference_logprobs", "policy"),
@@ -45,8 +46,28 @@ class Plan:
     """How one batch becomes optimiser steps."""
 
     step: int
+    models: tuple[str, ...]
     epochs: int
     minibatches: int
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        step: int,
+        model: str | None,
+        epochs: int | None,
+        minibatches: int | None,
+    ) -> Self:
+        """What is None is as the config has it."""
+        if model not in (None, "policy", "critic"):
+            raise InputError(f'run.update steps the model "policy" or "critic", not {model!r}.')
+        epochs = (1 if config.offline else config.epochs) if epochs is None else epochs
+        minibatches = config.minibatches if minibatches is None else minibatches
+        if epochs < 1 or minibatches < 1:
+            raise InputError(f"run.update needs 1 or more, but got {epochs=} and {minibatches=}.")
+        due = ("critic",) * bool(config.critic.model) + ("policy",) * (step > config.critic.warmup)
+        return cls(step, (model,) if model else due, epochs, minibatches)
 
 
 class Updater:
@@ -71,10 +92,23 @@ class Updater:
                 turns = [replace(turn, **new) for turn, new in zip(turns, filled, strict=True)]
         return turns
 
-    def update_policy(
-        self, examples: Sequence[Example], loss: Loss, plan: Plan
+    def update(
+        self, examples: Sequence[Example], loss: Loss, critic_loss: Loss | None, plan: Plan
     ) -> list[dict[str, float]]:
         """The metrics of each optimiser step."""
+        check(examples)
+        examples, dropped = without_truncated(examples, self._config)
+        results = [dropped]
+        if "critic" in plan.models:
+            usual = partial(losses.value, clip=self._config.critic.clip)
+            results += self._update_critic(examples, critic_loss or usual, plan)
+        if "policy" in plan.models:
+            results += self._update_policy(examples, loss, plan)
+        return results
+
+    def _update_policy(
+        self, examples: Sequence[Example], loss: Loss, plan: Plan
+    ) -> list[dict[str, float]]:
         shared = self._witnessed_gap()
         turns = [turn for example in examples for turn in example.turns]
         if lags := [self._learner.version - v for turn in turns for v in turn.versions]:
@@ -90,12 +124,12 @@ class Updater:
             self._sampler.publish(self._learner.version)
         return [*(shared | r for r in results), {"time/weights": time.perf_counter() - started}]
 
-    def update_critic(
+    def _update_critic(
         self, examples: Sequence[Example], loss: Loss, plan: Plan
     ) -> list[dict[str, float]]:
         turns = [turn for example in examples for turn in example.turns]
         examples = with_turns(examples, self.score(turns, ["values"]))
-        examples = list(map(_with_targets_by_token, examples))
+        examples = list(map(with_targets_by_token, examples))
         results = self._steps("critic", examples, loss, plan, self._config.critic.lr)
         results.append({"explained_variance": explained_variance(examples)})
         return [{f"critic/{key}": value for key, value in result.items()} for result in results]
@@ -112,7 +146,7 @@ class Updater:
         learner, needs, results = self._model(model), needs_of(loss), []
         for epoch in range(plan.epochs):
             seed = f"{self._config.seed}/{plan.step}/{epoch}"
-            for batch in _split(examples, plan.minibatches, seed):
+            for batch in split(examples, plan.minibatches, seed):
                 metrics = learner.accumulate(batch, loss, needs)
                 self._check_gap(metrics.get("logprob_gap/mean", 0.0))
                 results.append(metrics | learner.step(lr * schedule(self._config, plan.step)))
@@ -165,63 +199,3 @@ class Updater:
 
 def uses_reference(config: Config, loss: Loss) -> bool:
     return needs_of(loss).reference and config.algorithm != "reward_model"
-
-
-def with_turns(holders: Sequence[H], turns: Iterable[Turn]) -> list[H]:
-    """Examples or episodes, with these turns in the place of their own."""
-    remaining = iter(turns)
-    return [replace(one, turns=tuple(islice(remaining, len(one.turns)))) for one in holders]
-
-
-def _with_targets_by_token(example: Example) -> Example:
-    """With a target for each turn, the critic learns at each turn's first id alone."""
-    if (count := len(example.targets or ())) == example.tokens:
-        return example
-    if count != len(example.turns):
-        raise InputError(
-            "The run has a critic, so each Example needs `targets`: one for each sampled id, as "
-            "callgrove.advantages.gae gives, or one for each turn. Add them, or remove the critic."
-        )
-    turns = tuple(
-        replace(turn, sampled_ids=turn.sampled_ids[:1], values=turn.values and turn.values[:1])
-        for turn in example.turns
-    )
-    return replace(example, turns=turns, advantages=(1.0,) * count)
-
-
-def _split(examples: Sequence[Example], parts: int, seed: str) -> list[Sequence[Example]]:
-    """Into equal parts. Those with one prompt stay side by side, so that it is computed once."""
-    if parts == 1 or not examples:
-        return [examples]
-    by_prompt = defaultdict(list)
-    for example in examples:
-        by_prompt[example.turns[0].prompt_ids].append(example)
-    groups = random.Random(seed).sample(list(by_prompt.values()), len(by_prompt))
-    ordered, parts = [example for group in groups for example in group], min(parts, len(examples))
-    ends = [len(ordered) * part // parts for part in range(parts + 1)]
-    return [ordered[start:stop] for start, stop in pairwise(ends)]
-
-
-def check_update(examples: Sequence[Example], plan: Plan) -> None:
-    if plan.epochs < 1 or plan.minibatches < 1:
-        raise InputError(
-            f"run.update needs 1 or more, but got epochs={plan.epochs} and "
-            f"minibatches={plan.minibatches}."
-        )
-    if not isinstance(examples, Sequence) or not all(isinstance(e, Example) for e in examples):
-        raise InputError(
-            "An update takes a list of Examples, which is what an advantage function must give. "
-            "Make them with callgrove.advantages.per_episode or Example.of(episode, advantage)."
-        )
-    for example in examples:
-        if not example.turns or len(example.advantages) != example.tokens:
-            raise InputError(
-                f"An Example has {len(example.advantages)} advantages for {example.tokens} sampled "
-                "tokens. Give it at least one turn, and one advantage for each token."
-            )
-        if not all(map(math.isfinite, (*example.advantages, *(example.targets or ())))):
-            raise InputError(
-                "An advantage is not finite. Guard the division for groups whose rewards are equal."
-            )
-        if any(turn.temperature == 0 for turn in example.turns):
-            raise InputError("A greedy turn cannot be trained on. Use groups from run.collect.")

@@ -1,0 +1,49 @@
+"""The settings of a run: their types, defaults and meaning."""
+
+from callgrove.config.hardware import Mesh, Sampler
+from callgrove.config.sections import Chat, Checkpoint, Data, Optim
+from callgrove.config.values import (
+    PYTHON_ROWS,
+    Count,
+    CountOrZero,
+    Function,
+    NotNegative,
+    Positive,
+    Rows,
+    Source,
+)
+from callgrove.config.whole import (
+    FUNCTION_KEYS,
+    MODEL_FUNCTION_KEYS,
+    OFFLINE,
+    SCALE_KEYS,
+    Config,
+    keys,
+    long_form,
+    merge,
+)
+
+__all__ = [
+    "FUNCTION_KEYS",
+    "MODEL_FUNCTION_KEYS",
+    "OFFLINE",
+    "PYTHON_ROWS",
+    "SCALE_KEYS",
+    "Chat",
+    "Checkpoint",
+    "Config",
+    "Count",
+    "CountOrZero",
+    "Data",
+    "Function",
+    "Mesh",
+    "NotNegative",
+    "Optim",
+    "Positive",
+    "Rows",
+    "Sampler",
+    "Source",
+    "keys",
+    "long_form",
+    "merge",
+]

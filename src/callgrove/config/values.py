@@ -1,0 +1,73 @@
+"""The kinds of value that settings have."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
+
+Text = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+Count = Annotated[int, Field(ge=1)]
+CountOrZero = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+PYTHON_ROWS = "<python>"
+"""What a stored config says of tasks that were passed as objects."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Rows from Python, wrapped so that nothing consumes or copies them before they are read."""
+
+    rows: Iterable[Any]
+
+
+Source = str | list[str] | Rows
+
+
+def _as_source(value: Any) -> Source | None:
+    if value is None or isinstance(value, str | Path | Rows):
+        return str(value) if isinstance(value, Path) else value
+    if isinstance(value, list | tuple) and value and all(isinstance(v, str | Path) for v in value):
+        return list(map(str, value))
+    if isinstance(value, Mapping) or not isinstance(value, Iterable):
+        raise ValueError("give a path, a list of paths, or rows. Of a DatasetDict, give one split")
+    frame: Any = value  # Iterating over one of pandas gives its columns' names.
+    return Rows(frame.to_dict("records") if hasattr(frame, "iterrows") else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Function(BaseModel):
+    """A function, or its name, with its parameters as the other keys."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    use: Text | Callable[..., Any] | None = None
+    """A built-in name, `file.py:name` or `module:name`. None is the default for its role."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        is_short = value is None or isinstance(value, str | Path) or callable(value)
+        return {"use": value} if is_short else value
+
+
+GivenSource = Annotated[
+    Source | None,
+    PlainValidator(_as_source),
+    PlainSerializer(lambda source: PYTHON_ROWS if isinstance(source, Rows) else source),
+]

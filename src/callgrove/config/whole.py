@@ -1,0 +1,203 @@
+"""All of a run's settings together, and how two sets of them merge."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pydantic import (
+    BaseModel,
+    ValidationError,
+)
+
+from callgrove.config.hardware import Cluster, Mesh, Reference, Sampler
+from callgrove.config.sections import (
+    Chat,
+    Checkpoint,
+    Critic,
+    Data,
+    Eval,
+    Filter,
+    Limits,
+    Lora,
+    Optim,
+    Sampling,
+    Shaping,
+)
+from callgrove.config.values import (
+    Count,
+    CountOrZero,
+    Function,
+    Section,
+    Text,
+)
+from callgrove.errors import InputError, suggest
+
+MODEL_FUNCTION_KEYS = ("load_model", "parallelize", "optimizer")
+FUNCTION_KEYS = ("rollout", "reward", "advantage", "loss", "parser", *MODEL_FUNCTION_KEYS)
+SCALE_KEYS = ("mesh", "sampler", "reference", "cluster", "staleness", "critic.gpus")
+"""They say where a run's work is done, and not what it is."""
+OFFLINE = ("sft", "dpo", "reward_model")
+"""The algorithms that learn from what the data gives, and not from rollouts."""
+Algorithm = Literal[
+    "grpo",
+    "dr_grpo",
+    "rloo",
+    "remax",
+    "opo",
+    "reinforce++",
+    "reinforce++_baseline",
+    "dapo",
+    "gspo",
+    "cispo",
+    "ppo",
+    "sft",
+    "dpo",
+    "reward_model",
+]
+
+
+class Config(Section):
+    """All the settings of a run. Sections can be given as dicts, and `data` as a path."""
+
+    model: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    algorithm: Algorithm = "grpo"
+    rollout: Function = Function()
+    reward: Function = Function()
+    advantage: Function = Function()
+    loss: Function = Function()
+    parser: Function = Function()
+    load_model: Function = Function()
+    parallelize: Function = Function()
+    optimizer: Function = Function()
+    steps: Count = 100
+    tasks_per_step: Count = 8
+    group_size: Count = 8
+    epochs: Count = 1
+    """Passes over each step's batch; without RL, over the data."""
+    minibatches: Count = 1
+    staleness: CountOrZero = 0
+    """How many steps ahead of the learner sampling may run."""
+    seed: CountOrZero = 0
+    out: Text | None = None
+    """The run folder. None is a new one under `runs/`."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    tree: bool = True
+    recompute: bool = True
+    """Activation checkpointing."""
+    micro_batch_tokens: Count | None = None
+    """None is 4,096, or 1,024 without `recompute`, and is stored with the run."""
+    data: Data = Data()
+    chat: Chat = Chat()
+    sampling: Sampling = Sampling()
+    filter: Filter = Filter()
+    shaping: Shaping = Shaping()
+    critic: Critic = Critic()
+    optim: Optim = Optim()
+    lora: Lora = Lora()
+    checkpoint: Checkpoint = Checkpoint()
+    eval: Eval = Eval()
+    limits: Limits = Limits()
+    mesh: Mesh = Mesh()
+    sampler: Sampler = Sampler()
+    reference: Reference = Reference()
+    cluster: Cluster = Cluster()
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**long_form(settings))
+        except ValidationError as error:
+            problems = dict.fromkeys(_explain(problem) for problem in error.errors())
+            raise InputError("\n".join(problems)) from None
+
+    @property
+    def offline(self) -> bool:
+        return self.algorithm in OFFLINE
+
+    @property
+    def on_pairs(self) -> bool:
+        return self.offline and self.algorithm != "sft"
+
+    @property
+    def samples(self) -> bool:
+        """Whether the run needs a sampler. SFT does, to evaluate."""
+        return not self.offline or (self.algorithm == "sft" and self.eval.every != 0)
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were given, as opposed to left at their defaults."""
+        return _as_dict(self)
+
+    def updated(self, settings: Mapping[str, Any]) -> "Config":
+        return Config(**merge(self.given(), settings))
+
+
+def long_form(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Spell out `data="file"`, `reward=function` and dotted keys as the tables they stand for."""
+    result = {key: value for key, value in settings.items() if "." not in str(key)}
+    if isinstance(result.get("data"), Path | Iterable) and not isinstance(
+        result["data"], Mapping | Data
+    ):
+        result["data"] = {"train": result["data"]}
+    if isinstance(result.get("reward"), list | tuple):
+        result["reward"] = {"use": "sum", "of": list(result["reward"])}
+    for key in FUNCTION_KEYS:
+        if isinstance(value := result.get(key), str | Path) or callable(value):
+            result[key] = {"use": str(value) if isinstance(value, Path) else value}
+    for key in [key for key in settings if "." in str(key)]:
+        section, *rest = str(key).split(".")
+        value = settings[key]
+        for name in reversed(rest):
+            value = {name: value}
+        result = merge(result, {section: value})
+    return result
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = long_form(base)
+    for key, value in long_form(changes).items():
+        old = merged.get(key)
+        if isinstance(old, Mapping) and isinstance(value, Mapping):
+            # One function's parameters mean nothing to another.
+            replaced = "use" in old and value.get("use", old["use"]) != old["use"]
+            tables = {
+                k: {**old[k], **value[k]}
+                for k in ("options", "columns")
+                if all(isinstance(side.get(k), Mapping) for side in (old, value))
+            }
+            value = dict(value) if replaced else {**old, **value, **tables}
+        merged[key] = value
+    return merged
+
+
+def keys() -> list[str]:
+    """Every setting's dotted name."""
+    names = []
+    for name, field in Config.model_fields.items():
+        section = isinstance(field.default, Section)
+        inner = type(field.default).model_fields if section else ()
+        names += [f"{name}.{key}" for key in inner] or [name]
+    return names
+
+
+def _as_dict(section: BaseModel) -> dict[str, Any]:
+    given = {key: value for key, value in section if key in section.model_fields_set}
+    return {k: _as_dict(v) if isinstance(v, BaseModel) else v for k, v in given.items()}
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in problem["loc"][:2])
+    value = problem["input"]
+    if problem["type"] == "extra_forbidden":
+        if isinstance(value, Mapping) and value:
+            key = f"{key}.{next(iter(value))}"
+        elsewhere = [known for known in keys() if known.split(".")[-1] == key.split(".")[-1]]
+        hint = f"Did you mean {elsewhere[0]!r}?" if len(elsewhere) == 1 else suggest(key, keys())
+        return f"Unknown setting {key!r}. {hint}"
+    if problem["type"] == "model_type" and key not in FUNCTION_KEYS:
+        inner = [known for known in keys() if known.startswith(f"{key}.")]
+        return f"{key} is a section, not a value. Set one of: {', '.join(inner)}."
+    if key == "algorithm":
+        return (
+            f"There is no algorithm {value!r}. {suggest(str(value).lower(), get_args(Algorithm))}"
+        )
+    return f"{key}={value!r} is not valid. {problem['msg'].removeprefix('Value error, ')}."

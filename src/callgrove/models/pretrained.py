@@ -1,0 +1,184 @@
+"""Read what transformers and peft have saved: tokenizers, configs, networks and adapters."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from callgrove.errors import InputError, describe
+from callgrove.models.fingerprint import BASE_FINGERPRINT, fingerprint
+from callgrove.models.model import auto_class
+from callgrove.models.scalar_head import HEAD, scalar_options
+
+
+def load_tokenizer(name: str) -> Any:
+    if (base := _base_of_adapter(name)) and not (Path(name) / "tokenizer_config.json").exists():
+        return load_tokenizer(base)
+    # Mistral's own class takes no chat template. Converted, it gives the same ids and does.
+    tokenizer = _load(transformers.AutoTokenizer.from_pretrained, name, mistral_format=False)
+    # transformers marks the tokenizer.json files that split words otherwise than Mistral does.
+    if tokenizer.chat_template and getattr(tokenizer, "fix_mistral_regex", True):
+        return tokenizer
+    try:
+        tekken = transformers.utils.cached_file(name, "tekken.json")
+    except OSError:
+        return tokenizer
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    converted = convert_tekken_tokenizer(tekken, tokenizer.chat_template)
+    converted.name_or_path = name
+    return converted
+
+
+def load_architecture(name: str) -> Any:
+    """The model's config, without its weights."""
+    if base := _base_of_adapter(name):
+        return load_architecture(base)
+    return _load(transformers.AutoConfig.from_pretrained, name)
+
+
+def load_end_ids(name: str) -> list[int]:
+    """The end-of-text ids that the model's own files list."""
+    if base := _base_of_adapter(name):
+        return load_end_ids(base)
+    configs = [load_architecture(name).get_text_config()]
+    with suppress(OSError):  # The file is optional.
+        configs.append(transformers.GenerationConfig.from_pretrained(name))
+    ids: list[int] = []
+    for config in configs:
+        listed = getattr(config, "eos_token_id", None)
+        ids += [listed] if isinstance(listed, int) else listed or []
+    return ids
+
+
+def merge_adapter(name: str, folder: Path) -> None:
+    """Write an adapter, and all beneath it, as one model."""
+    load_network(name, torch.float32, scalar=is_classifier(name)).save_pretrained(folder)
+
+
+def load_classifier(name: str, dtype: torch.dtype) -> Any:
+    """Any sequence classifier, to be run by its own forward."""
+    loader = transformers.AutoModelForSequenceClassification.from_pretrained
+    network, report = _load(loader, name, dtype=dtype, output_loading_info=True)
+    _check_complete(name, report["missing_keys"])
+    return network.eval()
+
+
+def is_classifier(name: str) -> bool:
+    if is_adapter(name):
+        return bool(_adapter_settings(name).get("task_type") == "SEQ_CLS")
+    kinds = load_architecture(name).architectures or ()
+    return any(kind.endswith("ForSequenceClassification") for kind in kinds)
+
+
+def is_adapter(name: str) -> bool:
+    return (Path(name) / "adapter_config.json").is_file()
+
+
+def _adapter_settings(name: str) -> Any:
+    return json.loads((Path(name) / "adapter_config.json").read_text(encoding="utf-8"))
+
+
+def _base_of_adapter(name: str) -> str | None:
+    if not is_adapter(name):
+        return None
+    base = str(_adapter_settings(name)["base_model_name_or_path"])
+    recorded = Path(name) / BASE_FINGERPRINT
+    if recorded.exists() and recorded.read_text() != fingerprint(base):
+        raise InputError(
+            f"The adapter {name} was trained on {base}, which has since changed or gone. Put those "
+            "weights back."
+        )
+    return base
+
+
+def load_network(
+    name: str,
+    dtype: torch.dtype,
+    own: Callable[..., Any] | None = None,
+    *,
+    scalar: bool = False,
+    **options: Any,
+) -> Any:
+    if not scalar and not own and is_classifier(name):
+        raise InputError(
+            f"{name} is a reward model or another classifier, and cannot write text. To score "
+            f"with it, set reward={name}."
+        )
+    if base := _base_of_adapter(name):
+        from peft import PeftConfig, PeftModel
+
+        settings = PeftConfig.from_pretrained(name)
+        if scalar and not is_classifier(name):
+            settings.task_type = None
+        beneath = load_network(base, torch.float32, own, scalar=scalar)
+        # Merged, so that the reference is this policy and not the base beneath it.
+        network = PeftModel.from_pretrained(beneath, name, config=settings).merge_and_unload()
+        network.name_or_path = name
+        return network.to(dtype).requires_grad_()
+    architecture = load_architecture(name)
+    if scalar:
+        options |= scalar_options(name, architecture, is_classifier(name))
+    if own:
+        return _load_own(own, name, dtype, options)
+    kind = transformers.AutoModelForSequenceClassification if scalar else auto_class(architecture)
+    # Other stages' weights, and a language model's head, are "unexpected".
+    with _quiet_report() if options else nullcontext():
+        network, report = _load(
+            kind.from_pretrained, name, dtype=dtype, output_loading_info=True, **options
+        )
+    new = {f"{HEAD}.weight"} if scalar and not is_classifier(name) else set()
+    _check_complete(name, set(report["missing_keys"]) - new)
+    return network
+
+
+def _check_complete(name: str, missing: Collection[str]) -> None:
+    if missing:
+        raise InputError(
+            f"The model {name!r} has no weights for {', '.join(sorted(missing)[:3])}, so they "
+            "would be random. Use a complete causal language model, or as a reward a complete "
+            "sequence classifier."
+        )
+
+
+def _load_own(
+    load: Callable[..., Any], name: str, dtype: torch.dtype, options: Mapping[str, Any]
+) -> Any:
+    try:
+        network = load(name, dtype=dtype, **options)
+    except Exception as error:
+        raise InputError(f"load_model raised {describe(error)}") from error
+    if not isinstance(network, transformers.PreTrainedModel) or network.dtype != dtype:
+        raise InputError(
+            f"load_model must give a transformers model in {dtype}. Pass its `**options` on to "
+            "from_pretrained."
+        )
+    return network
+
+
+@contextmanager
+def _quiet_report() -> Iterator[None]:
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+def _load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        return loader(name, trust_remote_code=False, **options)
+    except (MemoryError, InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # The hub client and each file format raise their own types.
+        cause = str(error).strip().split("\n")[0]
+        raise InputError(
+            f"Cannot load the model {name!r}: {cause}\nGive a Hugging Face model name, a folder "
+            "with a model in it, or a run folder. A gated model needs `hf auth login`."
+        ) from None
