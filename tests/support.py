@@ -213,3 +213,12 @@ def even_ids(task, episode):
     ids = episode.turns[-1].sampled_ids
     share = sum(token % 2 == 0 for token in ids) / len(ids)
     return cg.Reward(share, share > 0.7)
+
+
+def check_ppo_in_bf16(settings, given, **more):
+    more |= {"precision": "bf16", "optim": {"lr": 1e-3}}
+    out = settings["out"]
+    judge = cg.train(given, algorithm="reward_model", out=out / "judge", **more).out
+    stage = {"algorithm": "ppo", "reward": judge, "critic": {"model": judge}, "out": out / "ppo"}
+    for line in training_lines(cg.train(settings, **stage, **more).out):
+        assert min(line["grad_norm"], line["critic/grad_norm"]) > 0

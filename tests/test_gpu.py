@@ -77,3 +77,9 @@ def test_training_in_bf16_stays_within_the_guard(settings, wide, engine, scale):
     config = config if engine == "builtin" else config.updated(support.real_server(engine))
     lines = support.training_lines(cg.train(config).out)
     assert [line["grad_norm"] > 0 and "logprob_gap/mean" in line for line in lines] == [True] * 3
+
+
+@needs(1)
+@pytest.mark.parametrize("lora", [0, 8])
+def test_ppo_with_a_reward_model_trains_in_bf16(settings, given, wide, lora):
+    support.check_ppo_in_bf16(settings, given, model=wide, device="cuda", lora={"rank": lora})

@@ -86,7 +86,7 @@ def test_groups_of_unequal_size_stay_apart():
 
 
 def test_remax_leaves_out_a_group_whose_baseline_is_unscored():
-    assert A.remax([replace(USUAL, baseline=None)]) == []
+    assert A.remax([replace(USUAL, baseline=None, unscored=(cg.Episode("e", ()),))]) == []
 
 
 def test_gae_steps_over_tool_output():

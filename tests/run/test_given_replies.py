@@ -1,6 +1,7 @@
 """SFT, DPO and reward models, and the chaining of stages."""
 
 import math
+import shutil
 from statistics import fmean, stdev
 
 import pytest
@@ -148,6 +149,29 @@ def test_eval_repeats_the_runs_own_figures(given, algorithm):
     assert (found["accuracy"], found["tasks"]) == (last["eval/accuracy"], 6)
     words = f"model={given['model']} algorithm={algorithm} data.train={given['data']['train']}"
     assert "⟦" in support.callgrove("train", *words.split(), "--dry-run").stderr
+
+
+def test_eval_in_another_way_takes_that_algorithms_loss(given, tmp_path):
+    out, file = cg.train(given, algorithm="dpo", steps=2).out, given["data"]["train"]
+    words = "algorithm=sft", f"data.eval={file}"
+    as_run, as_model = (out, shutil.copytree(out / "model", tmp_path / "copy"))
+    assert support.document("eval", as_run, *words) == support.document("eval", as_model, *words)
+    replies = support.document("eval", out, "reward=exact", words[1], "sampling.max_tokens=2")
+    assert (replies["tasks"], replies["measured"]) == (24, {})
+    refused = support.callgrove("eval", out, "algorithm=reward_model", words[1])
+    assert "is no reward model" in refused.stderr
+
+
+@pytest.mark.parametrize("earlier", ["sft", "reward_model"])
+def test_a_later_stage_notices_that_an_earlier_one_has_moved_on(given, settings, tmp_path, earlier):
+    first = cg.train(given, algorithm=earlier, steps=1, out=tmp_path / "first").out
+    later = given | {"algorithm": "dpo", "model": first}
+    later = later if earlier == "sft" else settings | {"reward": ["truncated", first]}
+    out = cg.train(later, steps=1).out
+    cg.train(out=out, resume=True, steps=2)
+    cg.train(out=first, resume=True, steps=2)
+    for words in (["eval", out], ["train", "--resume", f"out={out}", "steps=3"]):
+        assert "has since changed" in support.callgrove(*words).stderr
 
 
 def test_steps_and_epochs_must_agree(given):

@@ -25,9 +25,11 @@ def lines_of(settings, **more):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("algorithm=rlo", "Did you mean 'rloo'"),
+        ("algorithm=rlo", "Choose from: grpo, dr_grpo, rloo"),
         ("algorithm=rloo group_size=1", "no other sample"),
         ("algorithm=reinforce++ group_size=1 filter.no_signal=true", "group's rewards differ"),
+        ("algorithm=ipo", "algorithm=dpo loss=ipo"),
+        ("algorithm=rloo advantage=grpo", "undoes algorithm=rloo"),
         ("advantage=gae", "needs critic.model. Use algorithm=ppo"),
         ("advantage=remax", "needs sampling.baseline"),
         ("algorithm=ppo advantage=rloo", "no use of critic.model"),
@@ -58,8 +60,26 @@ def test_a_preset_lies_beneath_the_users_settings(settings, caplog):
     assert config.loss.model_extra == {"clip_high": 0.28, "kl": 0.1}
     assert prepared(settings, "algorithm=dr_grpo").loss.model_extra["divisor"] == 6
     assert not caplog.text
-    assert prepared(settings, "algorithm=rloo", "advantage=grpo").advantage.use == "grpo"
-    assert "stands for advantage=rloo" in caplog.text
+    prepared(settings, "algorithm=dapo", "minibatches=1")
+    assert "loss.clip_high never acts" in caplog.text
+    prepared(settings | {"loss": lambda inputs: inputs.logprobs}, "algorithm=dr_grpo")
+    assert "stands for loss.aggregation=constant" in caplog.text
+
+
+def test_an_own_loop_is_held_to_the_same_rules(settings, tmp_path):
+    with cg.Run(settings, group_size=1) as run:
+        groups = run.collect(None, run.tasks[:2])
+        with pytest.raises(cg.InputError, match="no other sample"):
+            run.advantages(groups)
+        with pytest.raises(cg.InputError, match="needs greedy episodes"):
+            cg.advantages.remax(groups)
+        with pytest.raises(cg.InputError, match="for preference pairs"):
+            run.update(cg.advantages.reinforce_pp(groups), cg.losses.dpo)
+
+
+def test_a_run_with_no_gradient_says_so(settings, caplog):
+    lines_of(settings, algorithm="reinforce++", group_size=1, tasks_per_step=1)
+    assert "The last 3 steps had no gradient" in caplog.text
 
 
 def test_a_stored_config_starts_the_same_run(settings, tmp_path):
@@ -182,3 +202,8 @@ def test_a_critic_must_have_targets_and_the_policys_vocabulary(settings, tmp_pat
         cg.train(
             settings, algorithm="ppo", critic={"model": tmp_path / "other"}, out=tmp_path / "2"
         )
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_ppo_with_a_reward_model_trains_in_bf16(settings, given, lora):
+    support.check_ppo_in_bf16(settings, given, lora={"rank": lora})

@@ -134,7 +134,10 @@ def test_a_run_is_never_overwritten_or_shared(settings):
     before = support.weights(cg.train(**settings).out)
     with pytest.raises(cg.InputError, match="never overwritten"):
         cg.train(**settings)
-    with cg.Run(**settings, resume=True, loop="rl"), pytest.raises(cg.InputError, match="Another"):
+    with (
+        cg.Run(**settings, resume=True, loop="built-in"),
+        pytest.raises(cg.InputError, match="Another"),
+    ):
         cg.train(**settings, resume=True)
     assert support.weights(settings["out"]) == before
 

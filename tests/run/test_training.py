@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import callgrove as cg
-from callgrove.models import loading
+from callgrove.learning import learner
 from callgrove.run.updating import schedule as share_of_rate
 from callgrove.sampling.sampler import BuiltinSampler
 
@@ -96,8 +96,8 @@ def test_lora_on_an_earlier_adapter_takes_it_as_the_reference(settings, tmp_path
 def test_a_second_copy_is_loaded_only_for_kl_without_lora(
     settings, monkeypatch, options, kl, copies
 ):
-    loads, load = [], loading.load_model
-    monkeypatch.setattr(loading, "load_model", lambda *a, **k: loads.append(a) or load(*a, **k))
+    loads, load = [], learner.load_model
+    monkeypatch.setattr(learner, "load_model", lambda *a, **k: loads.append(a) or load(*a, **k))
     lines = support.training_lines(cg.train(**settings | options, loss={"kl": kl}).out)
     assert len(loads) == copies
     if kl:

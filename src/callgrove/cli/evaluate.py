@@ -16,9 +16,11 @@ from callgrove.run import evaluation
 from callgrove.run.checkpoints import find_run
 from callgrove.run.engine import Engine
 from callgrove.run.folder import RunFolder
+from callgrove.run.foundations import check_unchanged
 from callgrove.run.given import GivenExamples, GivenReplies
 from callgrove.run.report import describe_evaluation, describe_model, printable, say
 from callgrove.run.resolving import resolve, with_reward_for
+from callgrove.run.rewards import models_in
 from callgrove.run.settings import parse_overrides
 from callgrove.run.setup import load_functions, load_splits
 
@@ -36,6 +38,7 @@ def evaluate(
         # RUN/model is the path that training prints, and means the run.
         found = find_run(model.rstrip("/").removesuffix("/model"))
         config = _config_of_run(model, found[0], given) if found else _config_of(model, given)
+        _check_measurable(config, given)
         parser = load_functions(config, ["parser"])["parser"]
         examples = GivenExamples(config, parser) if config.offline else None
         if found:
@@ -76,9 +79,32 @@ def _config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Conf
     # Neither the hardware that it was trained on nor its critic need be here.
     settings = {k: v for k, v in run.settings().items() if k not in (*SCALE_KEYS, "critic")}
     stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
-    if stored.algorithm == "dpo" and given.keys() & {"reward", "rollout"}:  # To score its replies.
-        stored = stored.updated({"algorithm": "grpo"})
-    return resolve(stored.updated(given))
+    asks_replies = stored.algorithm == "dpo" and given.keys() & {"reward", "rollout"}
+    algorithm = given.get("algorithm", "grpo" if asks_replies else stored.algorithm)
+    if algorithm != stored.algorithm:  # Then the run's loss, and its rows, mean something else.
+        kept = {key: value for key, value in stored.given().items() if key != "loss"}
+        if not given.get("data", {}).get("eval"):
+            raise InputError(
+                f"{run.path} held out rows for {stored.algorithm}. To measure it in another way, "
+                "name the tasks with data.eval=FILE."
+            )
+        stored = Config(**kept).updated(
+            {"algorithm": algorithm, "data.train": None, "data.weights": None}
+        )
+    config = resolve(stored.updated(given))
+    initial = [settings["model"]] * (config.algorithm == "dpo")
+    check_unchanged(run, initial + models_in(config.reward) * ("reward" not in given))
+    return config
+
+
+def _check_measurable(config: Config, given: Mapping[str, Any]) -> None:
+    if config.on_pairs and (unused := given.keys() & {"reward", "rollout"}):
+        raise InputError(f"{min(unused)} means nothing to algorithm={config.algorithm}. Remove it.")
+    if config.algorithm == "reward_model":
+        from callgrove.models.pretrained import is_classifier  # Imports torch.
+
+        if not is_classifier(config.model):
+            raise InputError(f"{config.model} is no reward model. Name one, or remove `algorithm`.")
 
 
 def _tasks_of_run(

@@ -191,13 +191,15 @@ def _explain(problem: Mapping[str, Any]) -> str:
         if isinstance(value, Mapping) and value:
             key = f"{key}.{next(iter(value))}"
         elsewhere = [known for known in keys() if known.split(".")[-1] == key.split(".")[-1]]
+        # The critic's keys repeat the policy's, which are the likelier ones.
+        elsewhere = [known for known in elsewhere if not known.startswith("critic.")] or elsewhere
         hint = f"Did you mean {elsewhere[0]!r}?" if len(elsewhere) == 1 else suggest(key, keys())
         return f"Unknown setting {key!r}. {hint}"
     if problem["type"] == "model_type" and key not in FUNCTION_KEYS:
         inner = [known for known in keys() if known.startswith(f"{key}.")]
         return f"{key} is a section, not a value. Set one of: {', '.join(inner)}."
+    if key == "algorithm" and value == "ipo":
+        return "IPO is a loss for pairs. Write algorithm=dpo loss=ipo."
     if key == "algorithm":
-        return (
-            f"There is no algorithm {value!r}. {suggest(str(value).lower(), get_args(Algorithm))}"
-        )
+        return f"There is no algorithm {value!r}. Choose from: {', '.join(get_args(Algorithm))}."
     return f"{key}={value!r} is not valid. {problem['msg'].removeprefix('Value error, ')}."

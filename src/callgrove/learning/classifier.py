@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -52,10 +53,11 @@ class Classifier:
         return classifier
 
     def __call__(self, task: Task, episodes: Sequence[Episode]) -> list[float | InputError]:
-        return _loaded(self).score(episodes)
+        return self.load_model().score(episodes)
 
-    def load_model(self) -> object:
-        return _loaded(self)
+    def load_model(self) -> "_Loaded":
+        """It stays in memory for as long as someone holds this."""
+        return _in_use.get(self) or _in_use.setdefault(self, _Loaded(self))
 
     def _label_index(self) -> int | None:
         """None for a model with one output."""
@@ -125,7 +127,7 @@ class _Loaded:
         return encoded
 
 
-_loaded = lru_cache(maxsize=4)(_Loaded)
+_in_use: WeakValueDictionary[Classifier, _Loaded] = WeakValueDictionary()
 
 
 def _on_the_tree(model: Any, pad_id: int | None, texts: Sequence[_Encoded]) -> list[float]:

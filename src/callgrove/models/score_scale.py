@@ -16,6 +16,6 @@ def read_scale(name: str, architecture: Any) -> tuple[float, float]:
     if not all(isinstance(stored.get(key), int | float) for key in ("mean", "std")):
         raise InputError(
             f"The reward {name} has no stored mean and deviation, which the final model of a run "
-            "with held-out pairs has. Remove `normalise`, or use shaping.normalise=true."
+            "with held-out pairs has. Remove `normalise`."
         )
     return stored["mean"], max(stored["std"], 1e-8)

@@ -39,9 +39,9 @@ class Scorer:
     def __init__(self, reward: RewardFunction | Sum, seconds: float) -> None:
         self._reward, self._seconds = reward, seconds
         self._one_at_a_time = asyncio.Lock()
-        for function in functions_in(reward):
-            if isinstance(function, LoadsModel):  # Now, so that it does not count as scoring.
-                function.load_model()
+        # Now, so that loading does not count against the deadline.
+        functions: list[object] = [*functions_in(reward)]
+        self._models = [f.load_model() for f in functions if isinstance(f, LoadsModel)]
 
     async def score(
         self, task: Task, episodes: Sequence[Episode], given: Sequence[object] = ()

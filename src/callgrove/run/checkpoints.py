@@ -112,7 +112,8 @@ def locate_model(name: str) -> str:
     """A hub name as it is, and a folder or a run as the absolute path of its weights."""
     if (found := find_run(name)) is None:
         path = Path(name).expanduser()
-        if not path.exists() and (name.startswith(("/", ".", "~")) or "@" in name):
+        among_runs = "/" in name and any(path.parent.glob("*/run.json"))
+        if not path.exists() and (name.startswith(("/", ".", "~")) or "@" in name or among_runs):
             raise InputError(f"There is no model or run at {name}. Check the path.")
         return str(path.resolve()) if path.exists() else name
     folder, label = found

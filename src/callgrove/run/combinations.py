@@ -29,6 +29,7 @@ _LOSSES = {"sft": ("nll",), "dpo": ("dpo", "ipo"), "reward_model": ("bradley_ter
 _RL_LOSSES = ("clipped", "gspo", "cispo", "nll")
 _WITHIN_GROUPS = ("grpo", "dr_grpo", "rloo", "opo", "reinforce++_baseline", "gigpo")
 _SCALE_FREE = ("grpo", "reinforce++", "reinforce++_baseline")
+_CLIPS = {"clip_low", "clip_high", "dual_clip", "cap"}
 _log = logging.getLogger(__name__)
 
 
@@ -36,9 +37,14 @@ def check_combination(config: Config, *, own_loop: bool) -> None:
     problems = [*_unused(config), *_of_the_loss(config)]
     if not config.offline:
         problems += _of_the_batch(config)
-    if not config.offline and not own_loop:  # An own loop may use any advantage.
+    if not config.offline and not own_loop:  # An own loop need not use the configured one.
         problems += _of_the_advantage(config)
     if problems:
+        raise InputError("\n".join(problems))
+
+
+def check_advantage(config: Config) -> None:
+    if problems := list(_of_the_advantage(config)):
         raise InputError("\n".join(problems))
 
 
@@ -54,19 +60,23 @@ def check_critic(config: Config) -> None:
         )
 
 
-def warn_of_overridden_preset(config: Config) -> None:
-    """As when one run's stored config is used again with another `algorithm`."""
-    if "algorithm" not in config.model_fields_set or config.offline:
-        return
-    preset = {"advantage": "grpo", "loss": "clipped"} | PRESETS[config.algorithm]
-    settings = _flat(config)
-    for key, value in flatten(long_form(preset)).items():
-        role, used = key.removesuffix(".use"), settings.get(key, value)
-        another = used in BUILT_IN[role] if role in BUILT_IN else not used
-        if used != value and another:
+def warn_of_idle_settings(config: Config, *, own_loop: bool) -> None:
+    """Those that may be meant, but are more often not."""
+    one_step = not own_loop and config.epochs * config.minibatches == 1
+    clips = _CLIPS & (config.loss.model_extra or {}).keys()
+    if one_step and clips and name_of("loss", config.loss.use) in _RL_LOSSES:
+        _log.warning(
+            "loss.%s never acts, since with one optimiser step for a batch every ratio is 1. "
+            "Raise minibatches or epochs.",
+            min(clips),
+        )
+    # As when one run's stored config is used again with another `algorithm`.
+    settings, defaults = _flat(config), _flat(Config())
+    for key, value in flatten(long_form(PRESETS[config.algorithm])).items():
+        if (used := settings.get(key)) != value and used == defaults.get(key):
             _log.warning(
-                "algorithm=%s stands for %s=%s, which your settings replace with %s.",
-                *(config.algorithm, role, value, used),
+                "algorithm=%s stands for %s=%s, which your settings undo.",
+                *(config.algorithm, key.removesuffix(".use"), value),
             )
 
 
@@ -100,6 +110,8 @@ def _of_the_loss(config: Config) -> Iterator[str]:
         yield "loss.kl_estimator does nothing without loss.kl. Set that too, or remove it."
     if "divisor" in given and given.get("aggregation") != "constant":
         yield "loss.divisor is for loss.aggregation=constant. Set that too, or remove it."
+    if given.get("importance") == "off" and "importance_cap" in given:
+        yield "loss.importance_cap does nothing with loss.importance=off. Remove one."
     if given.get("importance") == "off" and config.staleness:
         yield "staleness samples from older weights, which loss.importance=off would ignore."
 
@@ -120,6 +132,8 @@ def _of_the_advantage(config: Config) -> Iterator[str]:
     advantage, shaping = name_of("advantage", config.advantage.use), config.shaping
     if advantage not in BUILT_IN["advantage"]:
         return
+    if advantage == "grpo" != PRESETS[config.algorithm].get("advantage", "grpo"):
+        yield f"advantage=grpo undoes algorithm={config.algorithm}. Remove one of the two."
     if advantage in _WITHIN_GROUPS and config.group_size < 2:
         yield (
             "group_size=1 leaves no other sample to compare with, so nothing would be learned. "

@@ -36,8 +36,8 @@ class Functions:
             raise InputError(f"The {role} must be a function, but it is {type(given).__name__}.")
         if unused := getattr(self._config, role).model_extra:
             raise InputError(
-                f"{role}.{next(iter(unused))} is set, but the loop passes another {role}, which "
-                "would not get it. Remove the setting, or pass no function."
+                f"{role}.{next(iter(unused))} is set, by you or by `algorithm`, but the loop "
+                f"passes another {role}, which would not get it. Give it as Run({role}=...)."
             )
         return load_function(role, Function(use=given))
 

@@ -122,6 +122,16 @@ class StepPrinter:
             "replies/truncated": "replies are cut off. Raise sampling.max_tokens, which is "
             f"{self._config.sampling.max_tokens}",
         }
+        if (
+            all(line.get("grad_norm") == 0 for line in self._recent)
+            and "grad_norm" not in self._warned
+        ):
+            self._warned.add("grad_norm")
+            _log.warning(
+                "The last %d steps had no gradient, so nothing was learned. Every advantage was "
+                "zero, or a filter left no episode.",
+                len(self._recent),
+            )
         for key, advice in warnings.items():
             if self._mean(key) > 0.9 and key not in self._warned:
                 self._warned.add(key)

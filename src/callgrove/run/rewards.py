@@ -99,6 +99,10 @@ def _load_classifier(parameters: Mapping[str, Any], config: Config) -> RewardFun
         raise InputError(
             f"reward.{problem['loc'][0]}: {problem['msg']}. A classifier's settings are {known}."
         ) from None
+    if settings.normalise and settings.reads == "reply":
+        raise InputError(
+            "reward.normalise is a scale for conversations. Remove it, or reward.reads."
+        )
     from callgrove.learning.classifier import Classifier  # Imports torch.
 
     # Rollout workers see a GPU only if they were given one.
@@ -117,6 +121,12 @@ def with_models_located(setting: Function) -> dict[str, Any]:
     if use == CLASSIFIER and "model" in parameters:
         parameters["model"] = locate_model(str(parameters["model"]))
     return {"use": use, **parameters} if use else parameters
+
+
+def models_in(setting: Function) -> list[str]:
+    """The reward models of a setting whose models have been located."""
+    terms = terms_of(setting) if setting.use == SUM else [setting]
+    return [str((term.model_extra or {}).get("model")) for term in terms if term.use == CLASSIFIER]
 
 
 def _is_model(use: object) -> bool:

@@ -15,9 +15,11 @@ from callgrove.records import Evaluation, Example, Group, Task
 from callgrove.rollouts.collector import Batch
 from callgrove.run import report
 from callgrove.run.checkpoints import Checkpoints, Progress
+from callgrove.run.combinations import check_advantage
 from callgrove.run.engine import Engine
 from callgrove.run.evaluation import evaluate
 from callgrove.run.filters import filled
+from callgrove.run.foundations import fingerprints
 from callgrove.run.given import REFERENCE_FILE, GivenReplies
 from callgrove.run.metrics import combine, describe_groups
 from callgrove.run.provenance import Functions
@@ -86,8 +88,13 @@ class Run:
             if not resume:
                 self._folder.lock()
                 self._folder.check_unused()
-            facts = {"loop": loop, "data_hash": setup.splits.digest, "workers": None}
+            facts: dict[str, Any] = {
+                "loop": loop,
+                "data_hash": setup.splits.digest,
+                "workers": None,
+            }
             facts |= self._engine.facts
+            facts |= {} if self.step else {"models": fingerprints(self.config)}
             self._folder.begin(storable(self.config), self.step, **facts)
             self._resources = stack.pop_all()
         self._functions = Functions(self.config, setup.functions, self._folder, self.step + 1)
@@ -162,6 +169,7 @@ class Run:
 
     def advantages(self, groups: Sequence[Group]) -> Sequence[Example]:
         """Examples from the configured `advantage`."""
+        check_advantage(self.config)
         try:
             examples: Sequence[Example] = self._functions.configured["advantage"](groups)
         except Exception as error:

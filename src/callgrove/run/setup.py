@@ -11,13 +11,15 @@ from callgrove.config import FUNCTION_KEYS, Config, Optim
 from callgrove.data.splits import Splits, read_splits
 from callgrove.envs import assistant, single_turn
 from callgrove.errors import InputError
-from callgrove.run.combinations import check_combination, check_critic, warn_of_overridden_preset
+from callgrove.run.combinations import check_combination, check_critic, warn_of_idle_settings
 from callgrove.run.folder import RunFolder
+from callgrove.run.foundations import check_unchanged
 from callgrove.run.functions import DEFAULT, load_function, name_of
 from callgrove.run.given import GivenExamples
 from callgrove.run.resolving import resolve, with_reward_for
 from callgrove.run.resuming import continued, folder_to_resume, new_folder
-from callgrove.run.rewards import check_answers, load_reward
+from callgrove.run.rewards import check_answers, load_reward, models_in
+from callgrove.run.updating import uses_reference
 
 BUILT_IN_LOOP = "built-in"
 
@@ -42,11 +44,14 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
     check_combination(config, own_loop=own_loop)
     check_settings(config, own_loop=own_loop)
     if not resume:
-        warn_of_overridden_preset(config)
+        warn_of_idle_settings(config, own_loop=own_loop)
     examples = GivenExamples(config, _load_role(config, "parser")) if config.offline else None
     splits = load_splits(config, examples)
     config = with_reward_for(config, splits.reward)
     functions = load_functions(config)
+    if resume:
+        needs_initial = own_loop or config.shaping.kl or uses_reference(config, functions["loss"])
+        check_unchanged(folder, [config.model] * bool(needs_initial) + models_in(config.reward))
     if config.critic.model:
         check_critic(config)
     if config.offline:

@@ -100,8 +100,9 @@ class Updater:
         examples, dropped = without_truncated(examples, self._config)
         results = [dropped]
         if "critic" in plan.models:
-            usual = partial(losses.value, clip=self._config.critic.clip)
-            results += self._update_critic(examples, critic_loss or usual, plan)
+            if critic_loss is None or critic_loss is losses.value:
+                critic_loss = partial(losses.value, clip=self._config.critic.clip)
+            results += self._update_critic(examples, critic_loss, plan)
         if "policy" in plan.models:
             results += self._update_policy(examples, loss, plan)
         return results

@@ -11,6 +11,7 @@ from callgrove.algorithms.advantages.parts import (
     token_rewards,
     whitened,
 )
+from callgrove.errors import InputError
 from callgrove.records import Example, Group
 
 
@@ -18,6 +19,8 @@ def remax(groups: Sequence[Group]) -> list[Example]:
     """The rewards still to come, minus the greedy episode's reward (arXiv:2310.10505)."""
     examples = []
     for group in groups:
+        if not group.baseline and not group.unscored:
+            raise InputError("ReMax needs greedy episodes. Set sampling.baseline=true.")
         if group.baseline and group.baseline.reward:  # Unscored is not a baseline of 0.
             greedy = group.baseline.reward.value
             for episode in group.episodes:

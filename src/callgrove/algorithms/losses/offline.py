@@ -9,6 +9,7 @@ from pydantic import Field
 from callgrove.algorithms.losses.needs import declare
 from callgrove.algorithms.losses.options import Output
 from callgrove.config import NotNegative, Positive
+from callgrove.errors import InputError
 from callgrove.protocols import LossInputs, Needs, ValueInputs
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ def bradley_terry(inputs: ValueInputs, *, centre: NotNegative = 0.0) -> Output:
 def _sides(inputs: LossInputs | ValueInputs, values_BT: Tensor) -> tuple[Tensor, Tensor]:
     """The sums over each pair's chosen tokens, and over its rejected ones."""
     chosen_BT, rejected_BT = inputs.advantages > 0, inputs.advantages < 0
+    if not (chosen_BT.any(-1) & rejected_BT.any(-1)).all():
+        raise InputError("This loss is for preference pairs. Use algorithm=dpo or reward_model.")
     return values_BT.where(chosen_BT, 0.0).sum(-1), values_BT.where(rejected_BT, 0.0).sum(-1)
 
 

@@ -26,7 +26,7 @@ def with_options(
     policy_BT: "Tensor",
     *,
     kl: NotNegative = 0.0,
-    kl_estimator: Literal["k1", "k2", "k3"] = "k3",
+    kl_estimator: Literal["k2", "k3"] = "k3",
     entropy: NotNegative = 0.0,
     importance: Importance = "token",
     importance_cap: Annotated[float, Field(ge=1)] = 2.0,
