@@ -35,13 +35,17 @@ def trained_text(setup, row=0):
 
 def test_sft_falls_on_assistant_turns_alone_with_their_calls_and_end_token(given):
     result = {"role": "tool", "content": "rain"}
-    messages = [*support.ask("hi"), said("skip", weight=0), *support.ask("Oslo?"), CALL, result]
+    messages = [*support.ask("hi"), said("skip", weight="0"), *support.ask("Oslo?"), CALL, result]
     row = {"messages": [*messages, said("Wet <|im_end|>.")], "tools": [WEATHER]}
     setup = setup_of(given, [row], algorithm="sft")
     assert trained_text(setup) == ['weather(city="Oslo")<|im_end|>', "Wet <|im_end|>.<|im_end|>"]
     last = setup.examples.of(setup.splits.train[0]).turns[-1]
     assert last.sampled_ids.count(0) == 1
     assert last.parent is not None
+    with pytest.raises(cg.InputError, match=r"has the weight 0\.5"):
+        setup_of(
+            given, [{"messages": [*support.ask("hi"), said("so", weight=0.5)]}], algorithm="sft"
+        )
 
 
 @pytest.mark.parametrize(

@@ -105,9 +105,7 @@ class RowReader:
                 "with an assistant message"
             )
         messages = tuple(with_calls_read(message, whole.tools) for message in whole.messages)
-        replies = [
-            at for at, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0
-        ]
+        replies = [at for at, m in enumerate(messages) if m["role"] == "assistant" and _counts(m)]
         replies = [at for at in replies if any(m["role"] == "user" for m in messages[:at])]
         if not replies:
             raise InputError("no assistant message follows one from the user")
@@ -118,6 +116,16 @@ class RowReader:
         asked = tuple(calling if as_calls else replies[-1:])
         fields = vars(replace(whole, messages=messages))
         return Recording(**fields, replies=tuple(replies), asked=asked, as_calls=as_calls)
+
+
+def _counts(reply: Message) -> bool:
+    """OpenAI's `weight` is 0 on a reply that is not to be learned."""
+    weight = reply.get("weight")
+    if weight is None or (text := as_id(weight).strip().lower()) in ("1", "1.0", "true"):
+        return True
+    if text not in ("0", "0.0", "false"):
+        raise InputError(f"an assistant message has the weight {weight!r}. Give 0 or 1")
+    return False
 
 
 def as_id(value: object) -> str:
