@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from callgrove.chat import parsing, syntaxes
@@ -23,6 +24,22 @@ class Prompt:
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:
     return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def encode(tokenizer: Any, text: str) -> Ids:
+    return tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def shared_length(ours: Ids, theirs: Ids) -> int:
+    return sum(1 for _ in takewhile(lambda two: two[0] == two[1], zip(ours, theirs, strict=False)))
+
+
+def header_end(tokenizer: Any, prompt: Ids, whole: Ids) -> int:
+    """Just past the last control token or line break before the two differ."""
+    end, controls = shared_length(prompt, whole), tokenizer.added_tokens_decoder
+    while end and not (whole[end - 1] in controls or "\n" in decode(tokenizer, [whole[end - 1]])):
+        end -= 1
+    return end
 
 
 class ReplyReader:
@@ -49,8 +66,8 @@ class ReplyReader:
             self.end_ids |= end if _syntax_of(bare) else set()
         self._tokenizer_parses = False
         if can.tools and called and getattr(tokenizer, "response_template", None):
-            prompt = Prompt(self._encode(asked), asked, [TOOL])
-            reply = self._by_tokenizer(called, prompt, self._encode(called))
+            prompt = Prompt(encode(self._tokenizer, asked), asked, [TOOL])
+            reply = self._by_tokenizer(called, prompt, encode(self._tokenizer, called))
             self._tokenizer_parses = reply.tool_calls == [CALL]
         self.reads_calls = bool(self._parser or self._tokenizer_parses or self.syntax)
 
@@ -93,21 +110,14 @@ class ReplyReader:
         """The reply in a conversation, which may lack thinking that the prompt alone opens."""
         if answered.startswith(asked):
             return answered.removeprefix(asked).strip()
-        prompt, whole = self._encode(asked), self._encode(answered)
-        controls, start = self._tokenizer.added_tokens_decoder, 0
-        for at, (ours, theirs) in enumerate(zip(prompt, whole, strict=False), 1):
-            if ours != theirs:
-                break
-            start = at if ours in controls or "\n" in decode(self._tokenizer, [ours]) else start
+        prompt, whole = encode(self._tokenizer, asked), encode(self._tokenizer, answered)
+        start = header_end(self._tokenizer, prompt, whole)
         return decode(self._tokenizer, whole[start:]).strip()
 
     def _control(self, text: str, index: int) -> set[int]:
         """The text's first or last id, if that is a control token."""
-        ids = self._encode(text)
+        ids = encode(self._tokenizer, text)
         return {ids[index]} & self._tokenizer.added_tokens_decoder.keys() if ids else set()
-
-    def _encode(self, text: str) -> Ids:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def _syntax_of(called: str) -> syntaxes.Syntax | None:

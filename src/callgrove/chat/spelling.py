@@ -1,12 +1,11 @@
 """The ids that a model would have to sample to give a known reply."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 from callgrove.chat.abilities import QUESTION
 from callgrove.chat.messages import as_call
 from callgrove.chat.parsing import THINKING, split_thinking
-from callgrove.chat.replies import Ids, Prompt
+from callgrove.chat.replies import Ids, Prompt, encode, header_end, shared_length
 from callgrove.chat.template import ChatTemplate
 from callgrove.errors import InputError
 from callgrove.records import Message, Tool
@@ -25,6 +24,7 @@ def spell(
         )
         ids = _continuation(template, asked, whole) or _after_header(template, asked, whole, reply)
     ids = _to_stop(template, ids)
+    _check_thinking(template, prompt, ids, reply)
     calls = list(map(as_call, reply.get("tool_calls", ())))
     read = template.read(prompt, ids, stopped=True).tool_calls if calls and tools else calls
     if [(c.name, set(c.arguments)) for c in read] != [(c.name, set(c.arguments)) for c in calls]:
@@ -36,7 +36,7 @@ def spell(
 
 
 def _continuation(template: ChatTemplate, prompt: Prompt, whole: Ids) -> Ids | None:
-    shared = _shared(prompt.ids, whole)
+    shared = shared_length(prompt.ids, whole)
     if shared == len(prompt.ids):
         return whole[shared:]
     if not template.decode(whole).startswith(prompt.text):
@@ -44,21 +44,37 @@ def _continuation(template: ChatTemplate, prompt: Prompt, whole: Ids) -> Ids | N
     # One token holds both the prompt's end and the reply's start.
     while len(text := template.decode(whole[:shared])) < len(prompt.text):
         shared += 1
-    return _encode(template, text[len(prompt.text) :]) + whole[shared:]
+    return encode(template.tokenizer, text[len(prompt.text) :]) + whole[shared:]
 
 
 def _after_header(template: ChatTemplate, prompt: Prompt, whole: Ids, reply: Message) -> Ids:
     """For a prompt that ends in marks of thinking which a finished conversation leaves out."""
-    start, controls = _shared(prompt.ids, whole), template.tokenizer.added_tokens_decoder
-    while start and whole[start - 1] not in controls:
-        if "\n" in template.decode(whole[start - 1 : start]):
-            break
-        start -= 1
+    start = header_end(template.tokenizer, prompt.ids, whole)
     close = next((THINKING[mark] for mark in THINKING if prompt.text.rstrip().endswith(mark)), "")
     if not close or close in template.decode(whole[start:]):
         return whole[start:]
-    thought = reply.get("reasoning_content") or split_thinking(reply["content"])[0]
-    return _encode(template, f"{thought}\n{close}\n\n") + whole[start:]
+    gap = "" if template.decode(whole[start:]).startswith("\n") else "\n\n"
+    return encode(template.tokenizer, f"{_thought(reply)}\n{close}{gap}") + whole[start:]
+
+
+def _thought(reply: Message) -> str:
+    return str(reply.get("reasoning_content") or split_thinking(reply["content"])[0]).strip()
+
+
+def _check_thinking(template: ChatTemplate, prompt: Prompt, ids: Ids, reply: Message) -> None:
+    if not (thought := _thought(reply)):
+        return
+    if prompt.text.rstrip().endswith(tuple(THINKING.values())):
+        raise InputError(
+            "a reply has thinking, which this model's prompt turns off. Remove it, or set "
+            "chat.options.enable_thinking=true"
+        )
+    # As the tokenizer gives it back, since it may normalise text.
+    if template.decode(encode(template.tokenizer, thought)).strip() not in template.decode(ids):
+        raise InputError(
+            "a reply has thinking, which this model's chat template leaves out. Remove it, or set "
+            "chat.template to one that keeps it"
+        )
 
 
 def _to_stop(template: ChatTemplate, ids: Ids) -> Ids:
@@ -73,11 +89,3 @@ def _to_stop(template: ChatTemplate, ids: Ids) -> Ids:
             "calls does where a message can hold only one"
         )
     return ids[:end]
-
-
-def _shared(ours: Ids, theirs: Ids) -> int:
-    return sum(1 for _ in takewhile(lambda two: two[0] == two[1], zip(ours, theirs, strict=False)))
-
-
-def _encode(template: ChatTemplate, text: str) -> Ids:
-    return tuple(template.tokenizer.encode(text, add_special_tokens=False, verbose=False))
