@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Installs skip compiling. With this set, each worker process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-gpu test-wheel
 
