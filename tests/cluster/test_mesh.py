@@ -28,13 +28,14 @@ MODELS = {
 }
 LORA = {"lora": {"rank": 2, "targets": ["q_proj", "v_proj", "o_proj"]}}
 NEEDS = Needs(reference=False)
+FLAT = {"shard": 2}, "gpt-oss"
 CASES = [
     *(({axis: 2}, name) for axis in ("replicate", "shard") for name in ("llama", "qwen3-moe")),
     *(({"tensor": 2}, name) for name in ("llama", "qwen2", "qwen3")),
     *(({"pipeline": 2}, name) for name in ("llama", "qwen3", "mistral", "granite")),
     *(({"context": 2}, name) for name in ("llama", "mistral")),
     *(({"expert": 2}, name) for name in ("qwen3-moe", "mixtral", "gpt-oss")),
-    ({"shard": 2}, "gpt-oss"),
+    FLAT,
     ({"shard": 2, "offload": True}, "qwen2"),
     ({"shard": 2, "tensor": 2}, "llama"),
     ({"shard": 2, "tensor": 2}, "qwen3"),
@@ -236,7 +237,7 @@ def test_two_ranks_and_the_smallest_micro_batch_equal_one_pass(ranks, folder, ob
 
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize(
-    ("mesh", "name"), [*AXES[2:4], *slow([*AXES[:2], *AXES[4:], CASES[16]])], ids=label
+    ("mesh", "name"), [*AXES[2:4], *slow([*AXES[:2], *AXES[4:], FLAT])], ids=label
 )
 def test_a_critic_on_any_axis_equals_one_process_and_saves(
     ranks, folder, mesh, name, lora, tmp_path

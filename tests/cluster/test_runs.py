@@ -172,3 +172,18 @@ def test_a_real_server_trains_for_ten_steps_within_the_guard(settings, wide, eng
     config = config.updated(support.real_server(engine)).updated({"sampler.engine": engine})
     lines = support.training_lines(cg.train(config).out)
     assert [line["grad_norm"] > 0 and "logprob_gap/mean" in line for line in lines] == [True] * 10
+
+
+@pytest.mark.slow
+def test_dynamic_sampling_ahead_takes_each_task_once_and_within_the_bound(settings):
+    def only_even_tasks(task, episode):
+        return int(episode.id[-1]) * (int(task.id) % 2 == 0)
+
+    more = {"algorithm": "dapo", "minibatches": 1, "staleness": 1, "data.held_out": 0}
+    out = cg.train(settings, reward=only_even_tasks, **more).out
+    episodes = [e for file in out.glob("episodes/step-*") for e in support.read_lines(file)]
+    lines = support.training_lines(out)
+    assert (
+        len({e["task"] for e in episodes}) == 2 * sum(line["groups/rounds"] for line in lines) > 6
+    )
+    assert max(line["staleness/max"] for line in lines) <= 1

@@ -47,6 +47,7 @@ def lines_of(settings, **more):
         ("loss=dpo", "does not fit algorithm=grpo"),
         ("data.max_tokens=9", "means nothing to algorithm=grpo"),
         ("algorithm=sft", "group_size=4 means nothing to algorithm=sft"),
+        ("algorithm=dpo eval.temperature=1", "eval.temperature=1.0 means nothing"),
         ("algorithm=dpo", "reward=support:even_ids means nothing"),
     ],
 )

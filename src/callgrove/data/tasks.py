@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from callgrove.config import Data
@@ -39,6 +40,7 @@ class Recording(Task):
     """Those that are also the answer to a task."""
     as_calls: bool = True
 
+    @cached_property
     def tasks(self) -> list[Task]:
         messages, extra = self.messages, self.extra
         if self.as_calls and self.asked:
@@ -60,7 +62,7 @@ class Recording(Task):
 
 def tasks_in(task: Task) -> list[Task]:
     """Those that a model can be asked."""
-    return task.tasks() if isinstance(task, Recording) else [task]
+    return task.tasks if isinstance(task, Recording) else [task]
 
 
 class RowReader:

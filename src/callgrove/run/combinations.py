@@ -1,7 +1,7 @@
 """Refuse settings that mean nothing together, and would otherwise be ignored in silence."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from callgrove.algorithms.presets import PRESETS
@@ -15,7 +15,10 @@ _FOR_RL = (
     *("group_size", "minibatches", "staleness", "sampling.baseline"),
     *("advantage.", "filter.", "shaping.", "critic."),
 )
-_FOR_SAMPLING = ("rollout.", "reward.", "sampling.", "sampler.", "cluster.rollout", "eval.samples")
+_FOR_SAMPLING = (
+    *("rollout.", "reward.", "sampling.", "sampler.", "cluster.rollout"),
+    *("eval.samples", "eval.temperature"),
+)
 _FOR_GIVEN_REPLIES = ("data.max_tokens", "data.truncate")
 _DEPENDS_ON = {
     **{f"critic.{key}": "critic.model" for key in ("lr", "warmup", "clip", "gpus")},
@@ -30,6 +33,7 @@ _RL_LOSSES = ("clipped", "gspo", "cispo", "nll")
 _WITHIN_GROUPS = ("grpo", "dr_grpo", "rloo", "opo", "reinforce++_baseline", "gigpo")
 _SCALE_FREE = ("grpo", "reinforce++", "reinforce++_baseline")
 _CLIPS = {"clip_low", "clip_high", "dual_clip", "cap"}
+_DEFAULTS = flatten(storable(Config()))
 _log = logging.getLogger(__name__)
 
 
@@ -39,13 +43,11 @@ def check_combination(config: Config, *, own_loop: bool) -> None:
         problems += _of_the_batch(config)
     if not config.offline and not own_loop:  # An own loop need not use the configured one.
         problems += _of_the_advantage(config)
-    if problems:
-        raise InputError("\n".join(problems))
+    _refuse(problems)
 
 
 def check_advantage(config: Config) -> None:
-    if problems := list(_of_the_advantage(config)):
-        raise InputError("\n".join(problems))
+    _refuse(_of_the_advantage(config))
 
 
 def check_critic(config: Config) -> None:
@@ -71,29 +73,34 @@ def warn_of_idle_settings(config: Config, *, own_loop: bool) -> None:
             min(clips),
         )
     # As when one run's stored config is used again with another `algorithm`.
-    settings, defaults = _flat(config), _flat(Config())
+    changed = _changed(config)
     for key, value in flatten(long_form(PRESETS[config.algorithm])).items():
-        if (used := settings.get(key)) != value and used == defaults.get(key):
+        if key not in changed and value != _DEFAULTS.get(key):
             _log.warning(
                 "algorithm=%s stands for %s=%s, which your settings undo.",
                 *(config.algorithm, key.removesuffix(".use"), value),
             )
 
 
-def _flat(config: Config) -> dict[str, Any]:
-    return flatten(storable(config))
+def _refuse(problems: Iterable[str]) -> None:
+    if text := "\n".join(problems):
+        raise InputError(text)
+
+
+def _changed(config: Config) -> dict[str, Any]:
+    """The settings that differ from their defaults, by dotted name."""
+    return {k: v for k, v in flatten(storable(config)).items() if v != _DEFAULTS.get(k)}
 
 
 def _unused(config: Config) -> Iterator[str]:
-    settings, defaults = _flat(config), _flat(Config())
-    changed = {key: value for key, value in settings.items() if value != defaults.get(key)}
+    changed = _changed(config)
     unused: tuple[str, ...] = _FOR_RL if config.offline else _FOR_GIVEN_REPLIES
     unused += _FOR_SAMPLING if config.on_pairs and config.data.train else ()
     for key, value in changed.items():
         name = key.removesuffix(".use")
         if key.startswith(unused):
             yield f"{name}={value} means nothing to algorithm={config.algorithm}. Remove it."
-        elif (needed := _DEPENDS_ON.get(key)) and not settings.get(needed):
+        elif (needed := _DEPENDS_ON.get(key)) and needed not in changed:
             yield f"{key}={value} does nothing without {needed}. Set that too, or remove it."
 
 

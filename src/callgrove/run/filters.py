@@ -12,9 +12,12 @@ _log = logging.getLogger(__name__)
 
 def filled(batches: Iterator[list[Group]], config: Config) -> tuple[list[Group], dict[str, float]]:
     """One step's groups."""
-    groups, rounds = _refilled(batches, config) if config.filter.no_signal else (next(batches), 1)
-    if not config.filter.no_signal and config.filter.keep == 1:
-        return groups, {}
+    if config.filter.no_signal:
+        groups, rounds = _refilled(batches, config)
+    elif config.filter.keep < 1:
+        groups, rounds = next(batches), 1
+    else:
+        return next(batches), {}
     kept = most_varied(groups, config.filter.keep)
     return kept, {
         "groups/rounds": rounds,

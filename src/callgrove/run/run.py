@@ -3,13 +3,13 @@
 import json
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from callgrove.data.order import take
-from callgrove.errors import CallgroveError, InputError, Interrupted, describe
+from callgrove.errors import InputError, describe
 from callgrove.protocols import Loss, Rollout
 from callgrove.records import Evaluation, Example, Group, Task
 from callgrove.rollouts.collector import Batch
@@ -21,12 +21,12 @@ from callgrove.run.evaluation import evaluate
 from callgrove.run.filters import filled
 from callgrove.run.foundations import fingerprints
 from callgrove.run.given import REFERENCE_FILE, GivenReplies
-from callgrove.run.metrics import combine, describe_groups
+from callgrove.run.journal import Journal
+from callgrove.run.metrics import combine
 from callgrove.run.provenance import Functions
 from callgrove.run.resolving import ConfigSource, as_config, storable
-from callgrove.run.setup import Setup, prepare
+from callgrove.run.setup import BUILT_IN_LOOP, Setup, prepare
 from callgrove.run.shaper import Shaper
-from callgrove.run.stopping import StopRequest
 from callgrove.run.stream import Stream
 from callgrove.run.updating import SCORES, Plan, Updater
 
@@ -38,22 +38,6 @@ class Result:
     eval_before: float | None
     """Held-out accuracy, from 0 to 1."""
     eval_after: float | None
-
-
-@dataclass
-class _Step:
-    """What the step in progress has gathered."""
-
-    updates: int
-    """Of all models, when it began."""
-    tasks_taken: int
-    started: float = field(default_factory=time.perf_counter)
-    batches: int = 0
-    groups: list[Group] = field(default_factory=list)
-    work: list[dict[str, float]] = field(default_factory=list)
-    logged: dict[str, float] = field(default_factory=dict)
-    updated: bool = False
-    save: bool = False
 
 
 class Run:
@@ -75,34 +59,30 @@ class Run:
         setup = prepare(as_config(config, settings), resume=resume, loop=loop)
         self.tasks: Sequence[Task] = setup.splits.train
         self._held_out, self._folder = setup.splits.held_out, setup.folder
-        self._shares = setup.splits.shares
-        self._checkpoints, self._on_step = Checkpoints(setup.folder), on_step
-        self._stop, self._looping, self._entered = StopRequest(), False, False
+        self._shares, self._looping, self._entered = setup.splits.shares, False, False
+        self._own_loop = loop != BUILT_IN_LOOP
         with ExitStack() as stack:
             stack.callback(self._folder.unlock)
             if resume:
                 self._folder.lock()
                 self._folder.remove_scratch()
-            self._progress = self._checkpoints.latest()
-            self._load(setup, stack)
+            progress = Checkpoints(self._folder).latest()
+            self._load(setup, progress, stack)
             if not resume:
                 self._folder.lock()
                 self._folder.check_unused()
-            facts: dict[str, Any] = {
-                "loop": loop,
-                "data_hash": setup.splits.digest,
-                "workers": None,
-            }
-            facts |= self._engine.facts
-            facts |= {} if self.step else {"models": fingerprints(self.config)}
-            self._folder.begin(storable(self.config), self.step, **facts)
+            facts: dict[str, Any] = {"loop": loop, "data_hash": setup.splits.digest}
+            facts |= {"workers": None, **self._engine.facts}
+            facts |= {} if progress.step else {"models": fingerprints(self.config)}
+            self._folder.begin(storable(self.config), progress.step, **facts)
             self._resources = stack.pop_all()
-        self._functions = Functions(self.config, setup.functions, self._folder, self.step + 1)
-        self.state: dict[str, Any] = json.loads(self._progress.state)
+        self.state: dict[str, Any] = json.loads(progress.state)
         """Your loop's own JSON values. They are saved with each checkpoint."""
-        self._evaluated = set(self._folder.evaluations())
-        self._printer = report.StepPrinter(self.config)
-        self._current = _Step(self._updates, self._progress.tasks_taken)
+        held_out = self._evaluate_held_out if self._held_out else None
+        self._journal = Journal(
+            self._engine, self._folder, progress, self._progress_at, held_out, on_step
+        )
+        self._functions = Functions(self.config, setup.functions, self._folder, self.step + 1)
         report.say(report.describe_model(self.config.model, self._engine.facts))
         report.say(report.describe_data(self.config, setup.splits))
         report.say(f"{'Resuming' if resume else 'Writing'} {self._folder.path}")
@@ -110,7 +90,7 @@ class Run:
     @property
     def step(self) -> int:
         """How many steps are finished."""
-        return self._progress.step
+        return self._journal.step
 
     @property
     def result(self) -> Result:
@@ -123,8 +103,10 @@ class Run:
         self._functions.use("rollout", rollout, self.step + 1)
         with closing(Stream(self._engine, self._tasks_at)) as stream:
             for _ in self.steps():
-                batches = self._batches_from(stream, self._begin_sampling(rollout))
-                yield self._shaped(self._noted(filled(batches, self.config)))
+                batches = stream.for_step(self._begin_sampling(rollout), self._journal)
+                groups = self._noted(filled(map(self._gather, batches), self.config))
+                self._updater.sampled_since = stream.oldest_version
+                yield self._shaped(groups)
 
     def batches(self) -> Iterator[list[Example]]:
         """Each step's examples, for `sft`, `dpo` and `reward_model`."""
@@ -133,11 +115,11 @@ class Run:
             raise InputError("run.batches() is for sft, dpo and reward_model. Set `algorithm`.")
         size = self.config.tasks_per_step
         starts = range(self.step * size, self.config.steps * size, size)
-        self._given.score_ahead(map(self._tasks_at, starts), len(starts), self._check_stop)
+        self._given.score_ahead(map(self._tasks_at, starts), len(starts), self._journal.check_stop)
         for _ in self.steps():
-            self._evaluate_if_due()
-            tasks = self._tasks_at(self._current.tasks_taken)
-            self._current.tasks_taken += size
+            self._journal.evaluate_if_due()
+            tasks = self._tasks_at(self._journal.current.tasks_taken)
+            self._journal.current.tasks_taken += size
             yield self._given.examples(tasks)
 
     def steps(self) -> Iterator[int]:
@@ -146,7 +128,7 @@ class Run:
         try:
             while self.step < self.config.steps:
                 yield self.step + 1
-                self._end_step()
+                self._journal.end_step()
         finally:
             self._looping = False
 
@@ -154,7 +136,7 @@ class Run:
         """Sample and score `group_size` episodes of each task. Evaluation uses this rollout too."""
         self._check_open()
         rollout = self._begin_sampling(rollout)
-        name = f"{self.step + 1}.{self._current.batches}"
+        name = f"{self.step + 1}.{self._journal.current.batches}"
         return self._shaped(self._gather(self._engine.collector.start(rollout, tasks, name)))
 
     def score(
@@ -169,7 +151,8 @@ class Run:
 
     def advantages(self, groups: Sequence[Group]) -> Sequence[Example]:
         """Examples from the configured `advantage`."""
-        check_advantage(self.config)
+        if self._own_loop:  # At start, it was not known that it would use this one.
+            check_advantage(self.config)
         try:
             examples: Sequence[Example] = self._functions.configured["advantage"](groups)
         except Exception as error:
@@ -195,10 +178,10 @@ class Run:
         loss = self._functions.use("loss", loss, step)
         plan = Plan.of(self.config, step, model, epochs, minibatches)
         results = self._updater.update(examples, loss, critic_loss, plan)
-        self._current.work += [*results, {"time/update": time.perf_counter() - started}]
-        self._current.updated = True
+        self._journal.current.work += [*results, {"time/update": time.perf_counter() - started}]
+        self._journal.current.updated = True
         if not self._looping:
-            self._end_step()
+            self._journal.end_step()
         return combine(results)
 
     def evaluate(
@@ -213,22 +196,21 @@ class Run:
         """Add numbers to this step's line of `metrics.jsonl`; outside a loop, write a line."""
         numbers = {name: float(value) for name, value in metrics.items() if name != "step"}
         if self._looping:
-            self._current.logged |= numbers
+            self._journal.current.logged |= numbers
         else:
             self._folder.log({"step": self.step, **numbers})
 
     def save(self) -> None:
         """Write a checkpoint: now, or inside a loop when its step ends."""
-        if self._looping or self._current.updated:
-            self._current.save = True
+        if self._looping or self._journal.current.updated:
+            self._journal.current.save = True
         else:
-            self._progress = replace(self._progress, state=_as_json(self.state))
-            self._save()
+            self._journal.save()
 
     def __enter__(self) -> Self:
         self._entered = True
-        self._stop.listen()
-        self._resources.callback(self._stop.close)
+        self._journal.stop.listen()
+        self._resources.callback(self._journal.stop.close)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -242,11 +224,12 @@ class Run:
             finally:
                 self._entered = False
                 if error is not None:
-                    self._abandon(error)
+                    self._journal.abandon(error)
 
-    def _load(self, setup: Setup, stack: ExitStack) -> None:
-        models = ["policy", *["critic"] * bool(setup.config.critic.model)] if self.step else []
-        homes = {name: self._checkpoints.home(self.step, name).absolute() for name in models}
+    def _load(self, setup: Setup, progress: Progress, stack: ExitStack) -> None:
+        models = ["policy", *["critic"] * bool(setup.config.critic.model)] if progress.step else []
+        checkpoints = Checkpoints(self._folder)
+        homes = {name: checkpoints.home(progress.step, name).absolute() for name in models}
         weights = {name: home / "model" for name, home in homes.items()}
         engine = Engine(setup.config, setup.functions, trainable=True, weights=weights)
         stack.callback(engine.close)
@@ -255,7 +238,7 @@ class Run:
             engine.learners[name].load_optimizer(home)
         engine.sampler.publish(engine.learners["policy"].version)
         self._updater = Updater(engine.learners, engine.sampler, self.config)
-        self._shaper = Shaper(self._updater, self.config, self._progress.kl)
+        self._shaper = Shaper(self._updater, self.config, progress.kl)
         self._given: GivenReplies | None = None
         if setup.examples:
             cache, loss = self._folder.path / REFERENCE_FILE, setup.functions["loss"]
@@ -270,123 +253,51 @@ class Run:
         if self.config.offline:
             raise InputError(f"{self.config.algorithm} has no rollouts. Loop over run.batches().")
         bound: Rollout = self._functions.use("rollout", rollout, self.step + 1)
-        self._evaluate_if_due()
-        self._current.batches += 1
+        self._journal.evaluate_if_due()
+        self._journal.current.batches += 1
         return bound
-
-    def _batches_from(self, stream: Stream, rollout: Rollout) -> Iterator[list[Group]]:
-        """As many as this step asks for."""
-        current, versions = self._current, []
-        ahead = min(self.config.staleness, self.config.steps - self.step - 1)
-        while True:
-            batch, version = stream.next(rollout, current.tasks_taken, ahead)
-            current.tasks_taken += self.config.tasks_per_step
-            versions.append(version)
-            self._updater.sampled_since = versions[0]
-            yield self._gather(batch)
 
     def _shaped(self, groups: Sequence[Group]) -> list[Group]:
         return self._noted(self._shaper.shaped(groups))
 
     def _noted(self, outcome: tuple[list[Group], dict[str, float]]) -> list[Group]:
         groups, metrics = outcome
-        self._current.work.append(metrics)
+        self._journal.current.work.append(metrics)
         return groups
 
     def _gather(self, batch: Batch) -> list[Group]:
         started = time.perf_counter()
-        groups = self._engine.collector.finish(batch, lambda done: self._check_stop())
-        self._current.groups += groups
-        self._current.work.append({"time/rollouts": time.perf_counter() - started})
+        groups = self._engine.collector.finish(batch, lambda done: self._journal.check_stop())
+        self._journal.current.groups += groups
+        self._journal.current.work.append({"time/rollouts": time.perf_counter() - started})
         return groups
-
-    def _end_step(self) -> None:
-        current, step = self._current, self.step + 1
-        line = describe_groups(current.groups) if current.groups else {}
-        line |= combine(current.work) | {"time/step": time.perf_counter() - current.started}
-        line = {"step": step, **line, **current.logged}
-        progress = Progress(step, current.tasks_taken, _as_json(self.state), self._shaper.adapted)
-        if not self.config.offline:
-            self._folder.write_episodes("step", step, current.groups)
-        self._folder.log(line)
-        self._progress, self._current = progress, _Step(self._updates, current.tasks_taken)
-        self._engine.sampler.release()  # A resumed run starts with an empty cache, so all do.
-        self._printer.show(line)
-        if self._on_step:
-            self._on_step(line)
-        self._evaluate_if_due()
-        every = self.config.checkpoint.every
-        if current.save or (every and step % every == 0):
-            self._save()
-        self._check_stop()
-        self._current.started = time.perf_counter()
-
-    def _evaluate_if_due(self, *, final: bool = False) -> None:
-        every, step = self.config.eval.every, self.step
-        due = final or step == 0 or (every and step % every == 0)
-        if not due or every == 0 or not self._held_out or step in self._evaluated:
-            return
-        evaluation, groups = self._evaluate(self._functions.last_rollout(), self._held_out)
-        self._folder.log_evaluation(step, evaluation, groups)
-        self._evaluated.add(step)
-        report.say(f"Held out at step {step}: {report.describe_evaluation(evaluation)}")
-        if step == self._folder.best_step():
-            self._save()
 
     def _evaluate(self, rollout: Rollout, tasks: Sequence[Task]) -> tuple[Evaluation, list[Group]]:
         self._check_open()
         started = time.perf_counter()
         if self._given:
             self._engine.sampler.publish(self._engine.learners["policy"].version)
-            result = self._given.evaluate(rollout, tasks, self._check_stop)
+            result = self._given.evaluate(rollout, tasks, self._journal.check_stop)
         else:
-            result = evaluate(self._engine.collector, rollout, tasks, self._check_stop)
+            result = evaluate(self._engine.collector, rollout, tasks, self._journal.check_stop)
         # What evaluation leaves in the cache would change the rounding of the next batch.
         self._engine.sampler.release()
-        self._current.started += time.perf_counter() - started
+        self._journal.current.started += time.perf_counter() - started
         return result
 
-    def _save(self) -> None:
-        self._checkpoints.save(
-            self._progress, self._engine.learners, self._engine.template.tokenizer
-        )
-        self._checkpoints.prune(self.config.checkpoint)
+    def _evaluate_held_out(self) -> tuple[Evaluation, list[Group]]:
+        return self._evaluate(self._functions.last_rollout(), self._held_out)
+
+    def _progress_at(self, step: int, tasks_taken: int) -> Progress:
+        return Progress(step, tasks_taken, _as_json(self.state), self._shaper.adapted)
 
     def _finish(self) -> None:
-        if self._current.updated:  # The loop was left by `break`.
-            self._end_step()
         self._looping = False
-        self.save()
-        self._checkpoints.export(self.step, self.config.model, self._engine.template.tokenizer)
-        self._evaluate_if_due(final=True)
+        self._journal.export()
         if self._given and (final := self._folder.evaluations().get(self.step)):
             self._given.write_score_scale(final, self._folder.path / "model")
         self._folder.note(status="finished", steps=self.step)
         report.show_result(self._folder, self.step)
-
-    def _abandon(self, error: BaseException) -> None:
-        """Keep the finished steps, unless the weights may be part of the trouble."""
-        suspect = type(error) in (KeyboardInterrupt, CallgroveError) or isinstance(error, OSError)
-        if self.step and self._between_steps() and not suspect:
-            with suppress(CallgroveError):  # The learner's workers may be gone.
-                self._save()
-        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        self._folder.note(status=status, steps=self.step, error=describe(error))
-
-    @property
-    def _updates(self) -> int:
-        return sum(learner.version for learner in self._engine.learners.values())
-
-    def _between_steps(self) -> bool:
-        return self._updates == self._current.updates
-
-    def _check_stop(self) -> None:
-        self._engine.check()
-        if self._stop.made and self._between_steps():
-            raise Interrupted(
-                f"Stopped after step {self.step}, and saved. To go on, add --resume "
-                f"out={self._folder.path} (in Python, resume=True)."
-            )
 
     def _check_open(self) -> None:
         if not self._entered:

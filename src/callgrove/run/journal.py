@@ -1,0 +1,135 @@
+"""A run's progress: what the step in hand has gathered, and what is written when it ends."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from callgrove.errors import CallgroveError, Interrupted, describe
+from callgrove.records import Evaluation, Group
+from callgrove.run import report
+from callgrove.run.checkpoints import Checkpoints, Progress
+from callgrove.run.engine import Engine
+from callgrove.run.folder import RunFolder
+from callgrove.run.metrics import combine, describe_groups
+from callgrove.run.stopping import StopRequest
+
+Metrics = dict[str, float]
+
+
+@dataclass
+class Step:
+    """What the step in progress has gathered."""
+
+    updates: int
+    """Of all models, when it began."""
+    tasks_taken: int
+    started: float = field(default_factory=time.perf_counter)
+    batches: int = 0
+    groups: list[Group] = field(default_factory=list)
+    work: list[Metrics] = field(default_factory=list)
+    logged: Metrics = field(default_factory=dict)
+    updated: bool = False
+    save: bool = False
+
+
+class Journal:
+    """`progress_at` describes the run after a step, having taken so many tasks.
+
+    `evaluate` scores the held-out tasks, and is None when there are none.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        folder: RunFolder,
+        progress: Progress,
+        progress_at: Callable[[int, int], Progress],
+        evaluate: Callable[[], tuple[Evaluation, list[Group]]] | None,
+        on_step: Callable[[Metrics], object] | None,
+    ) -> None:
+        self._engine, self._config, self._folder = engine, engine.config, folder
+        self._progress, self._progress_at = progress, progress_at
+        self._evaluate, self._on_step = evaluate, on_step
+        self._checkpoints, self._printer = Checkpoints(folder), report.StepPrinter(self._config)
+        self._evaluated = set(folder.evaluations())
+        self.current, self.stop = Step(self._updates, progress.tasks_taken), StopRequest()
+
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
+    def end_step(self) -> None:
+        current, step = self.current, self.step + 1
+        line = describe_groups(current.groups) if current.groups else {}
+        line |= combine(current.work) | {"time/step": time.perf_counter() - current.started}
+        line = {"step": step, **line, **current.logged}
+        progress = self._progress_at(step, current.tasks_taken)
+        if not self._config.offline:
+            self._folder.write_episodes("step", step, current.groups)
+        self._folder.log(line)
+        self._progress, self.current = progress, Step(self._updates, current.tasks_taken)
+        self._engine.sampler.release()  # A resumed run starts with an empty cache, so all do.
+        self._printer.show(line)
+        if self._on_step:
+            self._on_step(line)
+        self.evaluate_if_due()
+        every = self._config.checkpoint.every
+        if current.save or (every and step % every == 0):
+            self._checkpoint()
+        self.check_stop()
+        self.current.started = time.perf_counter()
+
+    def evaluate_if_due(self, *, final: bool = False) -> None:
+        every, step = self._config.eval.every, self.step
+        due = final or step == 0 or (every and step % every == 0)
+        if not due or every == 0 or not self._evaluate or step in self._evaluated:
+            return
+        evaluation, groups = self._evaluate()
+        self._folder.log_evaluation(step, evaluation, groups)
+        self._evaluated.add(step)
+        report.say(f"Held out at step {step}: {report.describe_evaluation(evaluation)}")
+        if step == self._folder.best_step():
+            self._checkpoint()
+
+    def save(self) -> None:
+        """Between two steps, with the loop's state as it is now."""
+        self._progress = self._progress_at(self.step, self._progress.tasks_taken)
+        self._checkpoint()
+
+    def export(self) -> None:
+        """Write the last checkpoint and `model/`, and evaluate them."""
+        if self.current.updated:  # The loop was left by `break`.
+            self.end_step()
+        self.save()
+        self._checkpoints.export(self.step, self._config.model, self._engine.template.tokenizer)
+        self.evaluate_if_due(final=True)
+
+    def abandon(self, error: BaseException) -> None:
+        """Keep the finished steps, unless the weights may be part of the trouble."""
+        suspect = type(error) in (KeyboardInterrupt, CallgroveError) or isinstance(error, OSError)
+        if self.step and self._between_steps() and not suspect:
+            with suppress(CallgroveError):  # The learner's workers may be gone.
+                self._checkpoint()
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        self._folder.note(status=status, steps=self.step, error=describe(error))
+
+    def check_stop(self) -> None:
+        self._engine.check()
+        if self.stop.made and self._between_steps():
+            raise Interrupted(
+                f"Stopped after step {self.step}, and saved. To go on, add --resume "
+                f"out={self._folder.path} (in Python, resume=True)."
+            )
+
+    def _checkpoint(self) -> None:
+        engine = self._engine
+        self._checkpoints.save(self._progress, engine.learners, engine.template.tokenizer)
+        self._checkpoints.prune(self._config.checkpoint)
+
+    @property
+    def _updates(self) -> int:
+        return sum(learner.version for learner in self._engine.learners.values())
+
+    def _between_steps(self) -> bool:
+        return self._updates == self.current.updates
