@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 from statistics import fmean, stdev
 
 import pytest
@@ -13,6 +14,7 @@ from peft import AutoPeftModelForSequenceClassification
 import callgrove as cg
 from callgrove.data.tasks import tasks_in
 from callgrove.learning import learner
+from callgrove.run.given import GivenReplies
 from callgrove.run.setup import BUILT_IN_LOOP, prepare
 
 WEATHER = support.tool("weather", city="string")
@@ -176,6 +178,17 @@ def test_a_later_stage_notices_that_an_earlier_one_has_moved_on(given, settings,
     cg.train(out=first, resume=True, steps=2)
     for words in (["eval", out], ["train", "--resume", f"out={out}", "steps=3"]):
         assert "has since changed" in support.callgrove(*words).stderr
+
+
+def test_scoring_with_the_reference_is_not_the_first_steps_time(given, monkeypatch):
+    clock, lines = time.perf_counter, []
+
+    def for_a_day(*arguments):
+        monkeypatch.setattr(time, "perf_counter", lambda: clock() + 86400)
+
+    monkeypatch.setattr(GivenReplies, "score_ahead", for_a_day)
+    cg.train(given, algorithm="dpo", steps=1, on_step=lines.append)
+    assert 0 < lines[0]["time/step"] < 86400
 
 
 def test_steps_and_epochs_must_agree(given):

@@ -125,6 +125,7 @@ class Run:
     def steps(self) -> Iterator[int]:
         """The number of each remaining step. Between two, the run logs, evaluates and saves."""
         self._looping = True
+        self._journal.current.started = time.perf_counter()  # What came before is no step's time.
         try:
             while self.step < self.config.steps:
                 yield self.step + 1
