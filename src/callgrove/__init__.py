@@ -3,8 +3,8 @@
 from callgrove import envs, rewards
 from callgrove.algorithms import advantages, losses
 from callgrove.config import Config
-from callgrove.envs import shortlist
-from callgrove.errors import CallgroveError, InputError, WorkerFailed
+from callgrove.envs import shortlist, use_tools
+from callgrove.errors import CallgroveError, ContextFull, InputError, WorkerFailed
 from callgrove.loops.train import train
 from callgrove.protocols import Context, LossInputs, ValueInputs
 from callgrove.records import Episode, Example, Group, Reply, Reward, Task, ToolCall, Turn
@@ -14,6 +14,7 @@ __all__ = [
     "CallgroveError",
     "Config",
     "Context",
+    "ContextFull",
     "Episode",
     "Example",
     "Group",
@@ -33,4 +34,5 @@ __all__ = [
     "rewards",
     "shortlist",
     "train",
+    "use_tools",
 ]

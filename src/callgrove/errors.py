@@ -14,6 +14,10 @@ class InputError(CallgroveError):
     """The user's settings, data or functions are wrong. Commands exit with status 2."""
 
 
+class ContextFull(InputError):
+    """A prompt is too long to answer. A rollout can catch it, and have its episode scored."""
+
+
 class UnreadableFile(InputError):
     """A fault of a whole file, which is not to be skipped as one row's."""
 

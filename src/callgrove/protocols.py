@@ -33,6 +33,10 @@ class Context(Protocol):
     def seed(self) -> int:
         """For the environment's own randomness. The episodes of a group have the same one."""
 
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        """The calls that have been answered so far."""
+
     async def chat(
         self,
         messages: Sequence[Message | Reply],
@@ -48,6 +52,9 @@ class Context(Protocol):
 
     def reward(self, reply: Reply, value: float, state: str | None = None) -> None:
         """Reward one step. It is kept on the turn, and added to the episode's reward."""
+
+    def end(self, reason: str) -> None:
+        """Note in a word why the episode stops early. It is still scored."""
 
 
 Rollout: TypeAlias = Callable[[Task, Context], Awaitable[Any]]

@@ -135,6 +135,8 @@ class Episode:
     turns: tuple[Turn, ...]
     reward: Reward | None = None
     error: str | None = None
+    ended: str | None = None
+    """Why it stopped early, such as `context` or `turns`."""
     prompt_text: str = field(default="", repr=False)
     """The last turn's prompt as the model read it, control tokens included. It is not stored."""
     transcript: str = field(default="", repr=False)

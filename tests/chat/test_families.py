@@ -19,6 +19,7 @@ from callgrove.data.splits import read_tasks
 from callgrove.data.tasks import Recording
 from callgrove.models.loading import load_chat
 from callgrove.protocols import Completion
+from callgrove.rollouts.clock import Clock
 from callgrove.rollouts.context import EpisodeContext, Policy
 
 TYPES = {"city": "string", "days": "integer", "hot": "boolean", "tags": "array", "box": "object"}
@@ -111,7 +112,7 @@ def converse(family, template, config, steps):
     async def episode():
         ctx = EpisodeContext(
             Policy(actor, template, None), config, training=True, seed=0, sample=0,
-            deadline=asyncio.timeout(None), warn=print,
+            clock=Clock(600), warn=print,
         )  # fmt: skip
         ours, theirs = support.ask("Plan my trip."), support.ask("Plan my trip.")
         for number, made in enumerate([*steps, []]):

@@ -148,6 +148,13 @@ async def hangs(task, ctx):
     await asyncio.Event().wait()
 
 
+async def hangs_in_tidying_up(task, ctx):
+    try:
+        await hangs(task, ctx)
+    finally:
+        await asyncio.Event().wait()
+
+
 async def never_ends(task, ctx):
     while True:
         await ctx.chat(task.messages)
@@ -170,6 +177,7 @@ async def asks_too_much(task, ctx):
     ("broken", "message"),
     [
         (hangs, "limits.rollout_seconds"),
+        (hangs_in_tidying_up, "limits.rollout_seconds"),
         (never_ends, "limits.turns"),
         (awaits_a_cancelled_job, "CancelledError"),
         (never_asks, "never called the model"),

@@ -3,10 +3,12 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+from callgrove.chat.messages import as_message
 from callgrove.errors import InputError
-from callgrove.records import Task, Tool
+from callgrove.records import Message, Reply, Task, Tool
 
 
 def shortlist(task: Task, k: int = 8) -> list[Tool]:
@@ -14,10 +16,25 @@ def shortlist(task: Task, k: int = 8) -> list[Tool]:
 
     It never looks at the answer, so it can miss. It has no randomness, so a group shares one list.
     """
+    return _nearest([m["content"] for m in task.messages if m["role"] == "user"], task.tools, k)
+
+
+def by_keywords(k: int = 8) -> Callable[[Sequence[Message | Reply], Sequence[Tool]], list[Tool]]:
+    """A `pick` for `use_tools`: the same, by the user's messages and the newest result."""
+
+    def pick(messages: Sequence[Message | Reply], tools: Sequence[Tool]) -> list[Tool]:
+        plain = [as_message(m) for m in messages if not isinstance(m, Reply)]
+        texts = [m["content"] for m in plain if m["role"] == "user" or m is plain[-1]]
+        return _nearest(texts, tools, k)
+
+    return pick
+
+
+def _nearest(texts: Sequence[str], catalogue: Sequence[Tool], k: int) -> list[Tool]:
     if k < 1:
         raise InputError(f"A shortlist of k={k} tools would show none. Set k to 1 or more.")
-    request = _words(" ".join(m["content"] for m in task.messages if m["role"] == "user"))
-    tools = [_words(_searchable(tool)) for tool in task.tools]
+    request = _words(" ".join(texts))
+    tools = [_words(_searchable(tool)) for tool in catalogue]
     counts = Counter(word for words in tools for word in words & request)
 
     def relevance(index: int) -> float:
@@ -26,7 +43,7 @@ def shortlist(task: Task, k: int = 8) -> list[Tool]:
 
     best = sorted(range(len(tools)), key=relevance, reverse=True)[:k]
     # In the catalogue's order: a place gives nothing away, and more prompts share a prefix.
-    return [task.tools[index] for index in sorted(best)]
+    return [catalogue[index] for index in sorted(best)]
 
 
 def _searchable(tool: Tool) -> str:

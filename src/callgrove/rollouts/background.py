@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from callgrove.errors import InputError
+from callgrove.threads import resolve
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -60,7 +61,7 @@ class Background(Executor):
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
-        self._work.put(partial(_resolve, future, partial(fn, *args, **kwargs)))
+        self._work.put(partial(resolve, future, partial(fn, *args, **kwargs)))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -75,21 +76,3 @@ class Background(Executor):
                 task.cancel()
             self._loop.run_until_complete(asyncio.wait(pending, timeout=1))
         self._loop.close()
-
-
-async def in_thread(function: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a call that never returns does not stop Python from exiting."""
-    future: Future[T] = Future()
-    threading.Thread(target=_resolve, args=(future, function), daemon=True).start()
-    return await asyncio.wrap_future(future)
-
-
-def _resolve(future: Future[T], function: Callable[[], T]) -> None:
-    if not future.set_running_or_notify_cancel():
-        return
-    try:
-        future.set_result(function())
-    except (StopIteration, SystemExit) as error:  # Neither can pass through an event loop.
-        future.set_exception(RuntimeError(repr(error)).with_traceback(error.__traceback__))
-    except Exception as error:
-        future.set_exception(error)

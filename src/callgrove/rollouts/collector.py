@@ -11,7 +11,8 @@ from callgrove.errors import InputError
 from callgrove.protocols import Rollout
 from callgrove.records import Episode, Group, Task
 from callgrove.rollouts.background import Background
-from callgrove.rollouts.player import Players, all_of, group_size
+from callgrove.rollouts.player import Players, group_size
+from callgrove.threads import all_of
 
 _RECENT_BATCHES = 5
 _log = logging.getLogger(__name__)

@@ -1,20 +1,19 @@
 """The context of one episode: it renders each call, samples it and records it as a turn."""
 
-import asyncio
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from callgrove.chat.replies import Prompt
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool
 from callgrove.config import Config
-from callgrove.errors import InputError
+from callgrove.errors import ContextFull, InputError
 from callgrove.protocols import Generator, Request
 from callgrove.records import Episode, Message, Reply, Tool, Turn
+from callgrove.rollouts.clock import Clock
 
 
 def derive_seed(*parts: object) -> int:
@@ -35,12 +34,12 @@ def check_length(prompt: int, reply: int, config: Config, context_length: int | 
     limit = config.sampling.max_prompt_tokens
     shorter = "Show fewer tools (rollout=shortlist rollout.k=8), shorten the messages"
     if limit is not None and prompt > limit:
-        raise InputError(
+        raise ContextFull(
             f"The prompt has {prompt} tokens, over sampling.max_prompt_tokens={limit}. "
             f"{shorter}, or raise the limit."
         )
     if context_length is not None and prompt + reply > context_length:
-        raise InputError(
+        raise ContextFull(
             f"The prompt has {prompt} tokens, so a reply of {reply} does not fit the model's "
             f"context of {context_length}. {shorter}, or lower sampling.max_tokens."
         )
@@ -55,7 +54,7 @@ class EpisodeContext:
         training: bool,
         seed: int,
         sample: int | None,
-        deadline: asyncio.Timeout,
+        clock: Clock,
         warn: Callable[[str], None],
     ) -> None:
         """A `sample` of None is the group's greedy baseline."""
@@ -64,11 +63,11 @@ class EpisodeContext:
         self.fault: Exception | None = None
         """The sampler's failure, which is the run's and not the episode's."""
         self._policy, self._config, self._sample = policy, config, sample
-        self._deadline, self._warn = deadline, warn
+        self._clock, self._warn = clock, warn
         self._turns: dict[int, Turn] = {}
         self._texts: dict[int, tuple[str, str]] = {}
-        self._calls = self._sampling = 0
-        self._time_left = 0.0
+        self._calls = 0
+        self._ended: str | None = None
 
     @property
     def turns(self) -> tuple[Turn, ...]:
@@ -76,7 +75,14 @@ class EpisodeContext:
 
     def episode(self, name: str, error: str | None) -> Episode:
         prompt, transcript = self._texts[max(self._texts)] if self._texts else ("", "")
-        return Episode(name, self.turns, error=error, prompt_text=prompt, transcript=transcript)
+        return Episode(
+            name,
+            self.turns,
+            error=error,
+            ended=self._ended,
+            prompt_text=prompt,
+            transcript=transcript,
+        )
 
     async def chat(
         self,
@@ -99,7 +105,7 @@ class EpisodeContext:
         index = self._next_call()
         seed = derive_seed(self.seed, self._sample, index)
         request = self._request(before + added, seed, max_tokens, temperature, top_p, top_k)
-        with self._clock_stopped():
+        with self._clock.stopped():  # Waiting in the sampler's queue is not the episode's fault.
             try:
                 completion = await self._policy.sampler.generate(request)
             except Exception as error:
@@ -107,6 +113,8 @@ class EpisodeContext:
                 raise
 
         reply = template.read(prompt, completion.ids, stopped=completion.finish_reason == "stop")
+        if self._ended == "context":  # The rollout caught that, and went on with less.
+            self._ended = None
         self._texts[index] = prompt.text, template.decode(request.prompt_ids + completion.ids)
         self._turns[index] = Turn(
             added_ids=added,
@@ -130,7 +138,12 @@ class EpisodeContext:
             raise InputError("ctx.reward takes a reply from this ctx.chat, and a finite number.")
         self._turns[turn.index] = replace(turn, reward=float(value), state=state)
 
+    def end(self, reason: str) -> None:
+        self._ended = str(reason)
+
     def _next_call(self) -> int:
+        if self._clock.over.done():
+            raise InputError("This episode is over, so its ctx cannot call the model.")
         if self._calls == self._config.limits.turns:
             raise InputError(
                 f"The rollout called the model more than limits.turns={self._calls} times. "
@@ -186,23 +199,10 @@ class EpisodeContext:
             )
             temperature, top_p, top_k = temperature or default, 1.0, 0
         temperature = 0.0 if self._sample is None else temperature
-        check_length(len(ids), max_tokens, config, self._policy.context_length)
+        try:
+            check_length(len(ids), max_tokens, config, self._policy.context_length)
+        except ContextFull:
+            self.end("context")
+            raise
         stop_ids = self._policy.template.stop_ids
         return Request(ids, max_tokens, temperature, seed, stop_ids, top_p, top_k, self.seed)
-
-    @contextmanager
-    def _clock_stopped(self) -> Iterator[None]:
-        """Waiting in the sampler's queue is not the episode's fault."""
-        now = asyncio.get_running_loop().time
-        if (due := self._deadline.when()) is not None and not self._deadline.expired():
-            self._time_left = due - now()
-            self._deadline.reschedule(None)
-        self._sampling += 1
-        try:
-            yield
-        finally:
-            self._sampling -= 1
-            if not self._sampling:
-                # It may have expired, or the episode may have ended and left this call behind.
-                with suppress(RuntimeError):
-                    self._deadline.reschedule(now() + self._time_left)

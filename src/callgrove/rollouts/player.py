@@ -2,20 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from functools import cache, partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from callgrove.config import Config
 from callgrove.errors import describe
 from callgrove.protocols import RewardFunction, Rollout
 from callgrove.records import Episode, Group, Task
+from callgrove.rollouts.clock import Clock
 from callgrove.rollouts.context import EpisodeContext, Policy, derive_seed
 from callgrove.rollouts.scoring import Scorer, Sum, own_copy
+from callgrove.threads import all_of
 
-T = TypeVar("T")
 Play = Callable[[Task, str | None, int], Coroutine[Any, Any, Group]]
 """From a task, its batch's name (None evaluates) and its place in that batch."""
+_TIDYING_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
@@ -56,25 +58,26 @@ class Player:
         config = self._config
         # Evaluation is the same whatever the run's seed and step, so that results pair up.
         seed = derive_seed(config.seed, batch, place, task.id) if batch else derive_seed(task.id)
-        deadline = asyncio.timeout(config.limits.rollout_seconds)
+        clock = Clock(seconds := config.limits.rollout_seconds)
         ctx = EpisodeContext(
             self._policy,
             config,
             training=bool(batch),
             seed=seed,
             sample=sample,
-            deadline=deadline,
+            clock=clock,
             warn=self._warn,
         )
-        given = error = None
+        job = asyncio.create_task(_attempt(rollout, task, ctx))
         try:
-            async with deadline:
-                given = await rollout(own_copy(task), ctx)
-        except (Exception, SystemExit, asyncio.CancelledError) as failure:
-            if (current := asyncio.current_task()) and current.cancelling():
-                raise  # Cancelled by us, and not by something that the rollout awaited.
-            late = f"It took over limits.rollout_seconds={config.limits.rollout_seconds:g}."
-            error = f"The rollout failed: {late if deadline.expired() else describe(failure)}"
+            await asyncio.wait([job, clock.over], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            clock.close()
+            late = job.cancel()
+        if late:  # It may tidy up, but one that hangs in doing so is left behind.
+            await asyncio.wait([job], timeout=min(seconds, _TIDYING_SECONDS))
+        too_long = f"The rollout failed: It took over limits.rollout_seconds={seconds:g}."
+        given, error = (None, too_long) if late else job.result()
         if ctx.fault is not None:
             raise ctx.fault
         if error is None and not ctx.turns:
@@ -83,11 +86,8 @@ class Player:
         return ctx.episode(name, error), given
 
 
-async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `gather`, but when one fails the others are cancelled."""
-    jobs = list(map(asyncio.create_task, work))
+async def _attempt(rollout: Rollout, task: Task, ctx: EpisodeContext) -> tuple[object, str | None]:
     try:
-        return await asyncio.gather(*jobs)
-    finally:
-        for job in jobs:
-            job.cancel()
+        return await rollout(own_copy(task), ctx), None
+    except (Exception, SystemExit, asyncio.CancelledError) as failure:
+        return None, f"The rollout failed: {describe(failure)}"

@@ -14,7 +14,7 @@ from callgrove.errors import InputError, describe
 from callgrove.protocols import RewardFunction
 from callgrove.records import Episode, Reward, Task
 from callgrove.rewards.peers import PeerReward
-from callgrove.rollouts.background import in_thread
+from callgrove.threads import in_thread
 
 _Outcome = Reward | BaseException | None
 

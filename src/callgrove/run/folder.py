@@ -165,4 +165,5 @@ def _stored(episode: Episode) -> dict[str, Any]:
         if turn.parent and turn.parent.tools == turn.tools:
             del stored["tools"]
         turns.append({key: value for key, value in stored.items() if value is not None})
-    return {"id": episode.id, "turns": turns, "reward": episode.reward, "error": episode.error}
+    outcome = {"reward": episode.reward, "error": episode.error, "ended": episode.ended}
+    return {"id": episode.id, "turns": turns, **outcome}

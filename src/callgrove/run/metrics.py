@@ -21,7 +21,10 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
         f"reward/{name}": [reward.parts.get(name) for reward in rewards]
         for name in {name: None for reward in rewards for name in reward.parts}
     }
+    for reason in sorted({episode.ended for _, episode in everyone if episode.ended}):
+        series[f"ended/{reason}"] = [episode.ended == reason for _, episode in everyone]
     series |= {
+        "episodes/turns": (len(episode.turns) for _, episode in everyone),
         "reward/mean": (reward.value for reward in rewards),
         "reward/correct": (reward.correct for reward in rewards),
         "reward/baseline": (

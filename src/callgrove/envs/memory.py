@@ -1,0 +1,57 @@
+"""What the model is shown of a long episode. A memory is `memory(opening, history, ctx)`."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
+
+from callgrove.errors import InputError
+from callgrove.protocols import Context
+from callgrove.records import Message, Reply
+
+Messages: TypeAlias = Sequence[Message | Reply]
+Memory: TypeAlias = Callable[[Messages, Messages, Context], Messages | Awaitable[Messages]]
+_REQUEST = "Sum up what has been done and found so far. Keep every value that is still needed."
+
+
+def whole(opening: Messages, history: Messages, ctx: Context) -> Messages:
+    return [*opening, *history]
+
+
+def window(turns: int) -> Memory:
+    """The opening, and the last so many replies with what came of them."""
+    _check("window", turns)
+
+    def memory(opening: Messages, history: Messages, ctx: Context) -> Messages:
+        starts = _replies_in(history)[-turns:]
+        return [*opening, *history[starts[0] if starts else 0 :]]
+
+    return memory
+
+
+def summary(turns: int, request: str = _REQUEST) -> Memory:
+    """After every so many replies, the model's own summary takes their place. It is trained too."""
+    _check("summary", turns)
+    written: WeakKeyDictionary[Context, dict[int, Message]] = WeakKeyDictionary()
+
+    async def memory(opening: Messages, history: Messages, ctx: Context) -> Messages:
+        starts, notes = _replies_in(history), written.setdefault(ctx, {})
+        shown, begin = list(opening), 0
+        # The newest reply always stays, since its results have not been read.
+        for end in starts[turns::turns]:
+            if (key := id(history[end])) not in notes:
+                asking = [*shown, *history[begin:end], {"role": "user", "content": request}]
+                reply = await ctx.chat(asking, role="summary")
+                notes[key] = {"role": "user", "content": f"So far: {reply.content}"}
+            shown, begin = [*opening, notes[key]], end
+        return [*shown, *history[begin:]]
+
+    return memory
+
+
+def _replies_in(history: Messages) -> list[int]:
+    return [place for place, entry in enumerate(history) if isinstance(entry, Reply)]
+
+
+def _check(name: str, turns: int) -> None:
+    if not isinstance(turns, int) or turns < 1:
+        raise InputError(f"{name}({turns!r}) would hide every result. Give 1 or more turns.")

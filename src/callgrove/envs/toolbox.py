@@ -1,0 +1,61 @@
+"""One episode's tools. Whatever becomes of a call, the model gets a result."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from pydantic_core import to_json
+
+from callgrove.chat.tools import tool_name
+from callgrove.envs.functions import BadCall, FunctionTool
+from callgrove.errors import CallgroveError, InputError, suggest
+from callgrove.records import Message, ToolCall
+from callgrove.threads import awaited, in_thread
+
+
+class Toolbox:
+    def __init__(
+        self, functions: Iterable[Callable[..., Any]], seconds: float, characters: int
+    ) -> None:
+        self._tools: dict[str, FunctionTool] = {}
+        for tool in map(FunctionTool.of, functions):
+            if self._tools.setdefault(name := tool_name(tool.schema), tool) is not tool:
+                raise InputError(f"Two tools are called {name}. Rename one.")
+        self.schemas = [tool.schema for tool in self._tools.values()]
+        self._seconds, self._characters = seconds, characters
+        self._one_at_a_time = asyncio.Lock()
+
+    async def result(self, call: ToolCall, shown: Collection[str]) -> Message:
+        try:
+            value = await self._run(call, shown)
+            text = value if isinstance(value, str) else to_json(value, fallback=str).decode()
+        except CallgroveError:  # The environment's fault and not the model's: unscored.
+            raise
+        except BadCall as error:
+            text = f"Error: {error}"
+        except (Exception, SystemExit) as error:
+            text = f"Error: {type(error).__name__}: {error}"
+        if (excess := len(text) - self._characters) > 0:
+            text = f"{text[: self._characters]}\n[{excess} more characters were cut]"
+        # A tokenizer refuses the lone surrogates that undecodable file names hold.
+        text = text.encode(errors="replace").decode()
+        return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text}
+
+    async def _run(self, call: ToolCall, shown: Collection[str]) -> Any:
+        if call.name not in shown or call.name not in self._tools:
+            raise BadCall(f"There is no tool {call.name!r}. {suggest(call.name, shown)}")
+        work = self._tools[call.name].bound(call.arguments)
+        if inspect.iscoroutinefunction(work):
+            return await self._in_time(work())
+        async with self._one_at_a_time:  # In the reply's order, so state need not be thread-safe.
+            return await self._in_time(in_thread(work))
+
+    async def _in_time(self, work: Any) -> Any:
+        try:
+            async with asyncio.timeout(self._seconds) as deadline:
+                return await awaited(await work)
+        except TimeoutError:
+            if deadline.expired():
+                raise BadCall(f"The tool took over {self._seconds:g} seconds.") from None
+            raise

@@ -1,0 +1,42 @@
+"""Call the user's functions, plain or async, without holding up the event loop."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a call that never returns does not stop Python from exiting."""
+    future: Future[T] = Future()
+    threading.Thread(target=resolve, args=(future, function), daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `gather`, but when one fails the others are cancelled."""
+    jobs = list(map(asyncio.create_task, work))
+    try:
+        return await asyncio.gather(*jobs)
+    finally:
+        for job in jobs:
+            job.cancel()
+
+
+async def awaited(result: T | Awaitable[T]) -> T:
+    return await result if inspect.isawaitable(result) else result
+
+
+def resolve(future: Future[T], function: Callable[[], T]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(function())
+    except (StopIteration, SystemExit) as error:  # Neither can pass through an event loop.
+        future.set_exception(RuntimeError(repr(error)).with_traceback(error.__traceback__))
+    except Exception as error:
+        future.set_exception(error)
