@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Any
 
 from pydantic_core import to_json
@@ -11,7 +11,7 @@ from callgrove.chat.tools import tool_name
 from callgrove.envs.functions import BadCall, FunctionTool
 from callgrove.errors import CallgroveError, InputError, suggest
 from callgrove.records import Message, ToolCall
-from callgrove.threads import awaited, in_thread
+from callgrove.threads import awaited, in_thread, within
 
 
 class Toolbox:
@@ -46,16 +46,13 @@ class Toolbox:
         if call.name not in shown or call.name not in self._tools:
             raise BadCall(f"There is no tool {call.name!r}. {suggest(call.name, shown)}")
         work = self._tools[call.name].bound(call.arguments)
+        too_late = BadCall(f"The tool took over {self._seconds:g} seconds.")
         if inspect.iscoroutinefunction(work):
-            return await self._in_time(work())
+            return await within(self._seconds, _settled(work()), too_late)
         async with self._one_at_a_time:  # In the reply's order, so state need not be thread-safe.
-            return await self._in_time(in_thread(work))
+            return await within(self._seconds, _settled(in_thread(work)), too_late)
 
-    async def _in_time(self, work: Any) -> Any:
-        try:
-            async with asyncio.timeout(self._seconds) as deadline:
-                return await awaited(await work)
-        except TimeoutError:
-            if deadline.expired():
-                raise BadCall(f"The tool took over {self._seconds:g} seconds.") from None
-            raise
+
+async def _settled(work: Awaitable[Any]) -> Any:
+    """A plain wrapper around an async function gives something to await in turn."""
+    return await awaited(await work)

@@ -14,7 +14,7 @@ from callgrove.errors import InputError, describe
 from callgrove.protocols import RewardFunction
 from callgrove.records import Episode, Reward, Task
 from callgrove.rewards.peers import PeerReward
-from callgrove.threads import in_thread
+from callgrove.threads import in_thread, within
 
 _Outcome = Reward | BaseException | None
 
@@ -93,16 +93,11 @@ class Scorer:
             return error
 
     async def _in_time(self, result: Any, seconds: float) -> Any:
-        try:
-            async with asyncio.timeout(seconds) as deadline:
-                return await result
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise InputError(
-                f"It took over limits.reward_seconds={self._seconds:g}. Raise the limit, or wrap "
-                "a checker that can hang in callgrove.rewards.killable."
-            ) from None
+        too_late = InputError(
+            f"It took over limits.reward_seconds={self._seconds:g}. Raise the limit, or wrap "
+            "a checker that can hang in callgrove.rewards.killable."
+        )
+        return await within(seconds, result, too_late)
 
 
 def own_copy(task: Task) -> Task:

@@ -25,7 +25,7 @@ from callgrove.run.journal import Journal
 from callgrove.run.metrics import combine
 from callgrove.run.provenance import Functions
 from callgrove.run.resolving import ConfigSource, as_config, storable
-from callgrove.run.setup import BUILT_IN_LOOP, Setup, prepare
+from callgrove.run.setup import Setup, prepare
 from callgrove.run.shaper import Shaper
 from callgrove.run.stream import Stream
 from callgrove.run.updating import SCORES, Plan, Updater
@@ -60,7 +60,6 @@ class Run:
         self.tasks: Sequence[Task] = setup.splits.train
         self._held_out, self._folder = setup.splits.held_out, setup.folder
         self._shares, self._looping, self._entered = setup.splits.shares, False, False
-        self._own_loop = loop != BUILT_IN_LOOP
         with ExitStack() as stack:
             stack.callback(self._folder.unlock)
             if resume:
@@ -152,8 +151,7 @@ class Run:
 
     def advantages(self, groups: Sequence[Group]) -> Sequence[Example]:
         """Examples from the configured `advantage`."""
-        if self._own_loop:  # At start, it was not known that it would use this one.
-            check_advantage(self.config)
+        check_advantage(self.config)  # At start, an own loop was not known to use this one.
         try:
             examples: Sequence[Example] = self._functions.configured["advantage"](groups)
         except Exception as error:
