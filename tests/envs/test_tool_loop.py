@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Literal
@@ -94,6 +95,7 @@ def test_async_calls_run_together_and_plain_ones_in_order():
         return {"met": n}
 
     def note(n: int):
+        time.sleep(0.2 * (n == 1))  # Side by side, the second would be first.
         log.append(n)
         return list(log)
 
