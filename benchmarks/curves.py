@@ -23,8 +23,8 @@ def keep(
     (FOLDER / f"{plot}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def draw_rl() -> None:
-    runs = _kept("rl")
+def draw_rl(plot: str = "rl") -> None:
+    runs = _kept(plot)
     figure, (left, right) = _figure(2, width_ratios=[3, 2])
     for place, (name, run) in enumerate(runs.items()):
         strict, colour = run["held_out"]["strict"], f"C{place}" if place < 10 else "black"
@@ -34,7 +34,7 @@ def draw_rl() -> None:
     left.set(xlabel="step", title="Mean training reward")
     right.set(xlabel="points, with the paired 95% interval", title="Gain in held-out accuracy")
     right.invert_yaxis()
-    _save(figure, "rl")
+    _save(figure, plot)
 
 
 def draw_given() -> None:
@@ -68,4 +68,5 @@ def _save(figure: Any, plot: str) -> None:
 
 if __name__ == "__main__":
     draw_rl()
+    draw_rl("agents")
     draw_given()

@@ -2,9 +2,11 @@
 
 import asyncio
 import inspect
+import queue
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,6 +17,34 @@ async def in_thread(function: Callable[[], T]) -> T:
     future: Future[T] = Future()
     threading.Thread(target=resolve, args=(future, function), daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+class OwnThread:
+    """Makes plain calls on one thread, which a database connection or a browser insists on."""
+
+    def __init__(self) -> None:
+        self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._work = queue.SimpleQueue()
+        self._last: Future[Any] | None = None
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        work = partial(function, *args, **kwargs)
+        if inspect.iscoroutinefunction(function):
+            return await work()
+        if self._last is None:
+            threading.Thread(target=self._serve, daemon=True).start()
+        elif self._last.running():  # It hangs, and must not keep `close` from being called.
+            return await awaited(await in_thread(work))
+        self._last = Future()
+        self._work.put((self._last, work))
+        return await awaited(await asyncio.wrap_future(self._last))
+
+    def close(self) -> None:
+        self._work.put(None)
+
+    def _serve(self) -> None:
+        while job := self._work.get():
+            resolve(*job)
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -5,6 +5,8 @@ from typing import Any
 # With one optimiser step for a batch, every ratio is 1 and no clip ever acts.
 _SEVERAL_STEPS = {"minibatches": 2}
 
+WITH_CRITIC = ("ppo", "step_ppo")
+"""Their critic starts from the policy's model, unless `critic.model` names another."""
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dr_grpo": {"advantage": "dr_grpo", "loss": {"use": "clipped", "aggregation": "constant"}},
@@ -22,6 +24,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"loss": "gspo", **_SEVERAL_STEPS},
     "cispo": {"loss": "cispo", **_SEVERAL_STEPS},
     "ppo": {"advantage": "gae", **_SEVERAL_STEPS},
+    "gigpo": {"advantage": "gigpo"},
+    "step_ppo": {"advantage": {"use": "step_gae", "gamma": 0.95}, **_SEVERAL_STEPS},
+    "starpo": {
+        "loss": {"use": "clipped", "clip_high": 0.28, "entropy": 0.001},
+        "filter": {"keep": 0.25},
+        **_SEVERAL_STEPS,
+    },
     "sft": {"loss": "nll"},
     "dpo": {"loss": "dpo"},
     "reward_model": {"loss": "bradley_terry"},

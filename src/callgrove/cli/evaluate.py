@@ -18,7 +18,7 @@ from callgrove.run.engine import Engine
 from callgrove.run.folder import RunFolder
 from callgrove.run.foundations import check_unchanged
 from callgrove.run.given import GivenExamples, GivenReplies
-from callgrove.run.report import describe_evaluation, describe_model, printable, say
+from callgrove.run.report import describe_evaluation, describe_model, describe_tasks, printable, say
 from callgrove.run.resolving import resolve, with_reward_for
 from callgrove.run.rewards import models_in
 from callgrove.run.settings import parse_overrides
@@ -48,8 +48,8 @@ def evaluate(
             config, tasks = with_reward_for(config, splits.reward), splits.held_out
         roles = ["rollout", "reward", "parser", "load_model", *["loss"] * config.offline]
         functions = load_functions(config, roles)
-        source = config.data.eval or config.data.train or "the built-in task"
-        say(f"Held-out tasks of {describe_source(source)}")
+        source = describe_source(config.data.eval) if config.data.eval else describe_tasks(config)
+        say(f"{source}: {len(tasks)} held-out tasks")
 
         weights = {}
         if found and config.algorithm == "dpo":  # Its reference is the model that it began with.

@@ -13,6 +13,7 @@ from callgrove.config.values import (
     Source,
 )
 from callgrove.config.whole import (
+    COMBINED,
     FUNCTION_KEYS,
     MODEL_FUNCTION_KEYS,
     OFFLINE,
@@ -24,6 +25,7 @@ from callgrove.config.whole import (
 )
 
 __all__ = [
+    "COMBINED",
     "FUNCTION_KEYS",
     "MODEL_FUNCTION_KEYS",
     "OFFLINE",

@@ -34,6 +34,8 @@ from callgrove.errors import InputError, suggest
 
 MODEL_FUNCTION_KEYS = ("load_model", "parallelize", "optimizer")
 FUNCTION_KEYS = ("rollout", "reward", "advantage", "loss", "parser", *MODEL_FUNCTION_KEYS)
+COMBINED = {"reward": "sum", "rollout": "mix"}
+"""What a list of functions stands for."""
 SCALE_KEYS = ("mesh", "sampler", "reference", "cluster", "staleness", "critic.gpus")
 """They say where a run's work is done, and not what it is."""
 OFFLINE = ("sft", "dpo", "reward_model")
@@ -50,6 +52,9 @@ Algorithm = Literal[
     "gspo",
     "cispo",
     "ppo",
+    "gigpo",
+    "step_ppo",
+    "starpo",
     "sft",
     "dpo",
     "reward_model",
@@ -138,8 +143,9 @@ def long_form(settings: Mapping[str, Any]) -> dict[str, Any]:
         result["data"], Mapping | Data
     ):
         result["data"] = {"train": result["data"]}
-    if isinstance(result.get("reward"), list | tuple):
-        result["reward"] = {"use": "sum", "of": list(result["reward"])}
+    for key, use in COMBINED.items():
+        if isinstance(result.get(key), list | tuple):
+            result[key] = {"use": use, "of": list(result[key])}
     for key in FUNCTION_KEYS:
         if isinstance(value := result.get(key), str | Path) or callable(value):
             result[key] = {"use": str(value) if isinstance(value, Path) else value}

@@ -22,10 +22,19 @@ def window(turns: int) -> Memory:
     _check("window", turns)
 
     def memory(opening: Messages, history: Messages, ctx: Context) -> Messages:
-        starts = _replies_in(history)[-turns:]
-        return [*opening, *history[starts[0] if starts else 0 :]]
+        if not (starts := _replies_in(history)[-turns:]):
+            return [*opening, *history]
+        # In a game, a reply makes no sense without the observation that it answers.
+        return [*opening, *history[starts[0] - (not isinstance(history[0], Reply)) :]]
 
     return memory
+
+
+def recent(turns: int | None) -> Memory:
+    """From a setting: None is the whole history, and 0 is the newest observation alone."""
+    if turns == 0:
+        return lambda opening, history, ctx: [*opening, *history[-1:]]
+    return whole if turns is None else window(turns)
 
 
 def summary(turns: int, request: str = _REQUEST) -> Memory:

@@ -14,6 +14,14 @@ from callgrove.records import Message, ToolCall
 from callgrove.threads import awaited, in_thread, within
 
 
+def as_text(value: Any) -> str:
+    """A result or an observation, as the model reads it."""
+    if not isinstance(value, str):
+        return to_json(value, fallback=lambda v: getattr(v, "tolist", v.__str__)()).decode()
+    # A tokenizer refuses the lone surrogates that undecodable file names hold.
+    return value.encode(errors="replace").decode()
+
+
 class Toolbox:
     def __init__(
         self, functions: Iterable[Callable[..., Any]], seconds: float, characters: int
@@ -28,8 +36,7 @@ class Toolbox:
 
     async def result(self, call: ToolCall, shown: Collection[str]) -> Message:
         try:
-            value = await self._run(call, shown)
-            text = value if isinstance(value, str) else to_json(value, fallback=str).decode()
+            text = as_text(await self._run(call, shown))
         except CallgroveError:  # The environment's fault and not the model's: unscored.
             raise
         except BadCall as error:
@@ -38,8 +45,7 @@ class Toolbox:
             text = f"Error: {type(error).__name__}: {error}"
         if (excess := len(text) - self._characters) > 0:
             text = f"{text[: self._characters]}\n[{excess} more characters were cut]"
-        # A tokenizer refuses the lone surrogates that undecodable file names hold.
-        text = text.encode(errors="replace").decode()
+        text = as_text(text)
         return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text}
 
     async def _run(self, call: ToolCall, shown: Collection[str]) -> Any:

@@ -1,13 +1,9 @@
 """Find the functions that a config names, check them, and describe them for the record."""
 
 import functools
-import hashlib
-import importlib
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -16,7 +12,8 @@ from callgrove import envs, rewards
 from callgrove.algorithms import advantages, losses
 from callgrove.chat import parsing
 from callgrove.config import MODEL_FUNCTION_KEYS, Function
-from callgrove.errors import InputError, describe, suggest
+from callgrove.errors import InputError, suggest
+from callgrove.lookup import find, place_and_name
 from callgrove.rewards.peers import adapted
 
 AnyFunction = Callable[..., Any]
@@ -24,7 +21,7 @@ AnyFunction = Callable[..., Any]
 DEFAULT = "default"
 """Names callgrove's own way to load, lay out or optimise a model."""
 BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its default.
-    "rollout": {"single_turn": envs.single_turn, "shortlist": envs.shortlisted},
+    "rollout": envs.ROLLOUTS,
     "reward": {name: getattr(rewards, name) for name in rewards.__all__ if name != "killable"},
     "advantage": {
         "grpo": advantages.grpo,
@@ -96,7 +93,7 @@ def name_of(role: str, use: str | AnyFunction | None) -> str:
     if use is None:
         return next(iter(BUILT_IN[role]), DEFAULT)
     if isinstance(use, str):
-        place, name = _place_and_name(use)
+        place, name = place_and_name(use)
         is_file = place.endswith(".py") and not use.startswith((FROM_PYTHON, "http://", "https://"))
         return f"{Path(place).expanduser().resolve()}:{name}".removesuffix(":") if is_file else use
     built_in = (name for name, function in BUILT_IN[role].items() if function is use)
@@ -120,10 +117,6 @@ def _innermost(function: AnyFunction) -> Any:
     return _innermost(inner) if isinstance(inner, functools.partial) else inner
 
 
-def _place_and_name(use: str) -> tuple[str, str]:
-    return (use, "") if use.endswith(".py") else use.rpartition(":")[::2]
-
-
 def _layers(function: Any) -> list[Any]:
     """The function, what any partials around it hold, and last the innermost's `__call__`."""
     if isinstance(function, functools.partial):
@@ -139,45 +132,13 @@ def _find(role: str, use: str) -> AnyFunction:
             f"This run's {role} was the Python object {use.removeprefix(FROM_PYTHON)}. Name it "
             f"again as {role}=FILE.py:FUNCTION, or pass it again from Python."
         )
-    place, name = _place_and_name(use)
+    place, name = place_and_name(use)
     if not place or not (name.isidentifier() or place == use):
         raise InputError(
             f"{role}={use} is not built in. {suggest(use, BUILT_IN[role] or [DEFAULT])} "
             f"Name your own as {role}=FILE.py:FUNCTION or {role}=MODULE:FUNCTION."
         )
-    if place.endswith(".py") and not Path(place).expanduser().is_file():
-        raise InputError(f"{role}={use}: the file {place} does not exist. Check the path.")
-    try:
-        module = _import(place)
-    except Exception as error:
-        raise InputError(f"{role}={use}: importing {place} raised {describe(error)}") from None
-    name = name or next((n for n in _USUAL_NAMES if role == "reward" and hasattr(module, n)), role)
-    function: AnyFunction | None = getattr(module, name, None)
-    if not callable(function):
-        names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(f"{role}={use}: {place} has no function {name!r}. {suggest(name, names)}")
-    return function
-
-
-def _import(place: str) -> ModuleType:
-    file = Path(place).expanduser().resolve() if place.endswith(".py") else None
-    folder = str(file.parent if file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.append(folder)  # For the file's own imports of its siblings.
-    if file is None:
-        return importlib.import_module(place)
-    # Named by content, so that one file is run once, and again after an edit in a notebook.
-    source = file.read_bytes()
-    name = f"{file.stem}_{hashlib.sha256(bytes(file) + source).hexdigest()[:8]}"
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(file)
-        try:
-            exec(compile(source, file, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    return find(use, f"{role}={use}", [*_USUAL_NAMES * (role == "reward"), role])
 
 
 def _typed(function: AnyFunction, role: str, key: str, value: Any) -> Any:

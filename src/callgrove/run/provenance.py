@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from callgrove.config import Config, Function
+from callgrove.envs.tasks import brings_its_own
 from callgrove.errors import InputError
 from callgrove.rollouts.scoring import functions_in
 from callgrove.run.folder import RunFolder
@@ -38,6 +39,11 @@ class Functions:
             raise InputError(
                 f"{role}.{next(iter(unused))} is set, by you or by `algorithm`, but the loop "
                 f"passes another {role}, which would not get it. Give it as Run({role}=...)."
+            )
+        if brings_its_own(given) and not self._config.data.train:
+            raise InputError(
+                f"The rollout {name_of(role, given).removeprefix(FROM_PYTHON)} has tasks of its "
+                "own, and the run has read others. Give it as Run(rollout=...)."
             )
         return load_function(role, Function(use=given))
 

@@ -15,6 +15,7 @@ from callgrove.config import Config
 from callgrove.data.sources import describe_source
 from callgrove.data.splits import Splits
 from callgrove.records import Evaluation
+from callgrove.run.environments import brings_tasks, environments
 from callgrove.run.folder import RunFolder
 from callgrove.run.functions import name_of
 
@@ -31,12 +32,20 @@ def printable(text: str) -> str:
     return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
+def describe_tasks(config: Config) -> str:
+    if brings_tasks(config):
+        return ", ".join(environments(config.rollout))
+    return describe_source(config.data.train) if config.data.train else "The built-in task"
+
+
 def describe_data(config: Config, splits: Splits) -> str:
     skipped = f", {splits.skipped_rows} broken rows skipped" if splits.skipped_rows else ""
-    source = describe_source(config.data.train) if config.data.train else "The built-in task"
+    source = describe_tasks(config)
     unit = "pairs" if config.on_pairs else "rows" if config.offline else "tasks"
     counts = f"{len(splits.train)} training {unit}, {len(splits.held_out)} held out{skipped}"
     roles = ("loss",) if config.offline else ("reward", "advantage", "loss")
+    if brings_tasks(config) and "reward" not in config.model_fields_set:
+        roles = roles[1:]  # An environment scores itself.
     functions = ", ".join(f"{role} {name_of(role, getattr(config, role).use)}" for role in roles)
     return f"{source}: {counts}; {config.algorithm} with {functions}"
 

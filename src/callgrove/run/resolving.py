@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from callgrove.algorithms.presets import PRESETS
-from callgrove.config import FUNCTION_KEYS, Config, Function, long_form, merge
+from callgrove.algorithms.presets import PRESETS, WITH_CRITIC
+from callgrove.config import COMBINED, FUNCTION_KEYS, Config, Function, long_form, merge
 from callgrove.data.files import read_text
 from callgrove.data.sources import absolute
 from callgrove.envs import assistant
 from callgrove.errors import InputError
 from callgrove.run.checkpoints import locate_model
 from callgrove.run.config_files import is_recipe, read_settings
+from callgrove.run.environments import brings_tasks, with_data_located
 from callgrove.run.functions import BUILT_IN, FROM_PYTHON, name_of
-from callgrove.run.rewards import SUM, terms_of, with_models_located
+from callgrove.run.rewards import with_models_located
+from callgrove.run.terms import terms_of
 
 ConfigSource = Config | Mapping[str, Any] | str | Path | None
 
@@ -21,7 +23,7 @@ ConfigSource = Config | Mapping[str, Any] | str | Path | None
 def as_config(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
     base = read_settings(source) if isinstance(source, str | Path) else source
     config = Config(**merge(base.given() if isinstance(base, Config) else base or {}, settings))
-    if is_recipe(source) and not config.data.train:
+    if is_recipe(source) and not config.data.train and not brings_tasks(config):
         raise InputError(f"The recipe {source} has no tasks of its own. Add data.train=FILE.")
     return config
 
@@ -33,10 +35,10 @@ def resolve(config: Config) -> Config:
         # The preset's own function, though passed as an object, keeps the preset's parameters.
         if (use := given.get(role, {}).get("use")) and name_of(role, use) in BUILT_IN[role]:
             given[role]["use"] = name_of(role, use)
-    own_task = not config.data.train and not config.data.eval
+    own_task = not (config.data.train or config.data.eval or brings_tasks(config))
     beneath = merge(assistant.SETTINGS if own_task else {}, preset)
     config = Config(**merge(beneath, given))
-    if config.algorithm == "ppo" and not config.critic.model:
+    if config.algorithm in WITH_CRITIC and not config.critic.model:
         config = config.updated({"critic.model": config.model})
     loss = config.loss.model_extra or {}
     if loss.get("aggregation") == "constant" and "divisor" not in loss:
@@ -64,6 +66,8 @@ def with_absolute_paths(config: Config) -> Config:
         changes["critic"] = {"model": locate_model(config.critic.model)}
     if "reward" in config.model_fields_set:
         changes["reward"] = with_models_located(config.reward)
+    if config.rollout.use == COMBINED["rollout"]:
+        changes["rollout"] = with_data_located(config.rollout)
     if (template := config.chat.template) and "{{" not in template and "{%" not in template:
         changes["chat"] = {"template": (text := read_text(template))}
         if "{{" not in text:
@@ -79,8 +83,9 @@ def storable(config: Config) -> dict[str, Any]:
 
 def _storable(role: str, function: Function) -> dict[str, Any]:
     name, parameters = name_of(role, function.use), function.model_extra or {}
-    if role == "reward" and name == SUM:
-        parameters = parameters | {"of": [_storable(role, term) for term in terms_of(function)]}
+    if name == COMBINED.get(role):
+        terms = terms_of(role, function)
+        parameters = parameters | {"of": [_storable(role, term) for term in terms]}
     if not _fits_toml(parameters):
         name, parameters = FROM_PYTHON + name.removeprefix(FROM_PYTHON), {}
     return {"use": name, **parameters}

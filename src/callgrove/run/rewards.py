@@ -1,6 +1,5 @@
 """From the `reward` setting to what scores episodes: a function, a model, a server or a sum."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from callgrove import rewards
-from callgrove.config import Config, Function
+from callgrove.config import COMBINED, Config, Function
 from callgrove.errors import InputError
 from callgrove.protocols import RewardFunction
 from callgrove.records import Task
@@ -20,9 +19,10 @@ from callgrove.rewards.remote import remote
 from callgrove.rewards.text import accepted_texts
 from callgrove.rollouts.scoring import Sum, functions_in
 from callgrove.run.checkpoints import find_run, locate_model
-from callgrove.run.functions import BUILT_IN, FROM_PYTHON, load_function, name_of
+from callgrove.run.functions import BUILT_IN, FROM_PYTHON, load_function
+from callgrove.run.terms import is_address, named_terms, terms_of
 
-SUM, CLASSIFIER = "sum", "classifier"
+SUM, CLASSIFIER = COMBINED["reward"], "classifier"
 _NEEDS: dict[Any, Callable[[Task], object]] = {
     rewards.calls: expected_calls,
     rewards.exact: accepted_texts,
@@ -34,34 +34,8 @@ _NEEDS: dict[Any, Callable[[Task], object]] = {
 def load_reward(config: Config) -> RewardFunction | Sum:
     if config.reward.use != SUM:
         return _load_one(config.reward, config)
-    terms, weights = terms_of(config.reward), (config.reward.model_extra or {}).get("weights")
-    try:
-        weights = [1.0] * len(terms) if weights is None else list(map(float, weights))
-        if len(weights) != len(terms) or not all(map(math.isfinite, weights)):
-            raise ValueError
-    except (TypeError, ValueError):
-        raise InputError(
-            f"reward.weights={weights!r} must be a list of {len(terms)} numbers, one for each term."
-        ) from None
-    named: dict[str, tuple[RewardFunction, float]] = {}
-    for place, (term, weight) in enumerate(zip(terms, weights, strict=True), 1):
-        name = _short_name(term)
-        named[f"{name}_{place}" if name in named else name] = _load_one(term, config), weight
-    return Sum(named)
-
-
-def terms_of(setting: Function) -> list[Function]:
-    given = setting.model_extra or {}
-    listed = given.get("of")
-    if listed and isinstance(listed, list | tuple) and given.keys() <= {"of", "weights"}:
-        try:
-            return [Function.model_validate(term) for term in listed]
-        except ValueError:
-            pass
-    raise InputError(
-        "Write a sum of rewards as reward=[calls,format] reward.weights=[1,0.2]. A term with "
-        'parameters is a table, such as {use = "length", free = 200, limit = 256}.'
-    )
+    terms = named_terms("reward", config.reward).items()
+    return Sum({name: (_load_one(term, config), weight) for name, (term, weight) in terms})
 
 
 def check_answers(reward: RewardFunction | Sum, tasks: Iterable[Task]) -> None:
@@ -76,7 +50,7 @@ def check_answers(reward: RewardFunction | Sum, tasks: Iterable[Task]) -> None:
 def _load_one(setting: Function, config: Config) -> RewardFunction:
     if setting.use == CLASSIFIER:
         return _load_classifier(setting.model_extra or {}, config)
-    if not _is_address(setting.use):
+    if not is_address(setting.use):
         return load_function("reward", setting)
     if setting.model_extra:
         raise InputError(f"The reward {setting.use} is a server, and takes no parameters.")
@@ -115,7 +89,7 @@ def with_models_located(setting: Function) -> dict[str, Any]:
     """A reward as a table in which a model's name stands for its classifier, by absolute path."""
     use, parameters = setting.use, dict(setting.model_extra or {})
     if use == SUM:
-        parameters["of"] = list(map(with_models_located, terms_of(setting)))
+        parameters["of"] = list(map(with_models_located, terms_of("reward", setting)))
     elif _is_model(use):
         use, parameters["model"] = CLASSIFIER, use
     if use == CLASSIFIER and "model" in parameters:
@@ -125,23 +99,13 @@ def with_models_located(setting: Function) -> dict[str, Any]:
 
 def models_in(setting: Function) -> list[str]:
     """The reward models of a setting whose models have been located."""
-    terms = terms_of(setting) if setting.use == SUM else [setting]
+    terms = terms_of("reward", setting) if setting.use == SUM else [setting]
     return [str((term.model_extra or {}).get("model")) for term in terms if term.use == CLASSIFIER]
 
 
 def _is_model(use: object) -> bool:
     if not isinstance(use, str) or use in BUILT_IN["reward"] or use == CLASSIFIER:
         return False
-    if use.startswith(FROM_PYTHON) or use.endswith(".py") or _is_address(use):
+    if use.startswith(FROM_PYTHON) or use.endswith(".py") or is_address(use):
         return False
     return Path(use).is_dir() or bool(find_run(use)) or ("/" in use and ":" not in use)
-
-
-def _is_address(use: object) -> bool:
-    return isinstance(use, str) and use.startswith(("http://", "https://"))
-
-
-def _short_name(term: Function) -> str:
-    name = name_of("reward", term.use).removeprefix(FROM_PYTHON)
-    last = name.rpartition(":")[2].removesuffix(".py").replace(".", "/").rpartition("/")[2]
-    return "remote" if _is_address(term.use) else last

@@ -12,6 +12,7 @@ from callgrove.data.splits import Splits, read_splits
 from callgrove.envs import assistant, single_turn
 from callgrove.errors import InputError
 from callgrove.run.combinations import check_combination, check_critic, warn_of_idle_settings
+from callgrove.run.environments import brings_tasks, load_rollout, splits_of_environments
 from callgrove.run.folder import RunFolder
 from callgrove.run.foundations import check_unchanged
 from callgrove.run.functions import DEFAULT, load_function, name_of
@@ -36,7 +37,7 @@ class Setup:
 
 def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
     folder = folder_to_resume(config.out, loop) if resume else new_folder(config.out)
-    if config.data.eval and not config.data.train and not resume:
+    if config.data.eval and not (config.data.train or resume or brings_tasks(config)):
         raise InputError("data.eval is set, but there is nothing to train on. Set data.train too.")
     given, own_loop = config, loop != BUILT_IN_LOOP
     config = continued(folder, config) if resume else resolve(config)
@@ -102,15 +103,21 @@ def _load_role(config: Config, role: str) -> Any:
             "optim.betas and optim.weight_decay are for the built-in optimiser. Give yours its "
             "parameters as optimizer.NAME=VALUE."
         )
+    if role == "rollout":
+        return load_rollout(setting)
     return load_reward(config) if role == "reward" else load_function(role, setting)
 
 
 def load_splits(config: Config, examples: GivenExamples | None = None) -> Splits:
     data, purpose = config.data, examples.purpose if examples else None
+    if not config.offline and brings_tasks(config):
+        return splits_of_environments(config)
     if data.train:
         return read_splits(data, evaluates=config.eval.every != 0, purpose=purpose)
     if config.on_pairs and not data.eval:
         raise InputError(f"{config.algorithm} needs preference pairs. Set data.train=FILE.")
+    if not data.eval and brings_tasks(config):
+        raise InputError(f"{config.algorithm} needs replies to learn from. Set data.train=FILE.")
     if data.tools and not data.eval:
         raise InputError("data.tools is set, but no file of tasks. Set data.train too.")
     train, held_out = (assistant.tasks(held_out=side) for side in (False, True))

@@ -66,8 +66,8 @@ def gigpo(
 
 
 def _state(turn: Turn) -> str:
-    """What `ctx.reward` was given, or else the last message that the model was shown."""
-    return turn.messages[-1]["content"] if turn.state is None else turn.state
+    """What `ctx.reward` was given, or else all that the model was shown."""
+    return repr(turn.prompt_ids) if turn.state is None else turn.state
 
 
 def _by_turn(episode: Episode, advantages: Sequence[float]) -> Example:

@@ -1,0 +1,79 @@
+"""Does RL teach tasks of several steps? Each starts from a short supervised run.
+
+    python benchmarks/agents.py                     # all of them, and then the plot
+    python benchmarks/agents.py frozen-lake:gigpo
+
+Running it again continues it. Results go to docs/curves/agents.json.
+"""
+
+import argparse
+import json
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import curves
+from learning import finish, read_lines, report, strict
+
+import callgrove as cg
+from callgrove.envs.built_in.frozen_lake import RULES, Lake
+from callgrove.envs.built_in.grid import MOVES
+from callgrove.envs.built_in.household import House
+from callgrove.envs.functions import FunctionTool
+from callgrove.run.resolving import as_config
+from callgrove.run.setup import load_splits
+
+RUNS = ["household:grpo", "frozen-lake:grpo", "frozen-lake:gigpo", "frozen-lake:step_ppo"]
+FOLDER = Path("runs", "agents")
+SHARED = {"data.held_out": 200, "checkpoint.keep": 1}
+
+
+def random_moves(tasks: Sequence[cg.Task]) -> Iterator[dict[str, Any]]:
+    """They show the form of an answer, and nothing of how to play."""
+    for task, move in zip(tasks[:64], random.Random(0).sample([*MOVES] * 16, 64), strict=True):
+        seen = Lake(task.messages[-1]["content"], "words").seen()
+        said = {"system": RULES, "user": seen, "assistant": move}
+        yield {"messages": [{"role": role, "content": text} for role, text in said.items()]}
+
+
+def solved_chores(tasks: Sequence[cg.Task]) -> Iterator[dict[str, Any]]:
+    for task in tasks[:16]:
+        rooms, goal = task.extra["rooms"], task.extra["goal"]
+        moved = {thing: room for thing, room in goal.items() if rooms[thing] != room}
+        calls = [("find", {"name": n}, room) for n, room in rooms.items() if room in moved.values()]
+        calls += [("move", {"thing": thing, "room": room}, "ok") for thing, room in moved.items()]
+        messages = list(task.messages)
+        for name, arguments, result in calls:
+            call = {"name": name, "arguments": arguments}
+            messages.append({"role": "assistant", "tool_calls": [call]})
+            messages.append({"role": "tool", "content": result})
+        tools = [FunctionTool.of(tool).schema for tool in House(rooms).tools]
+        yield {"messages": [*messages, {"role": "assistant", "content": "Done."}], "tools": tools}
+
+
+def warm_start(recipe: str) -> Path:
+    """On training tasks alone."""
+    show = solved_chores if recipe == "household" else random_moves
+    rows = list(show(load_splits(as_config(recipe, SHARED)).train))
+    settings = {"algorithm": "sft", "data": rows, "eval.every": 0, "recompute": False}
+    finish(out := FOLDER / f"{recipe}-warm", settings | {"tasks_per_step": len(rows) // 8})
+    return out
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="RECIPE:ALGORITHM", default=RUNS)
+    for name in parser.parse_args().names:
+        recipe, algorithm = name.split(":")
+        settings = SHARED | {"algorithm": algorithm, "model": warm_start(recipe)}
+        finish(out := FOLDER / f"{recipe}-{algorithm}", as_config(recipe, settings).given())
+        lines = [line for line in read_lines(out / "metrics.jsonl") if "reward/mean" in line]
+        held_out = report(out, [strict])
+        print(name, json.dumps(held_out), flush=True)
+        curves.keep("agents", name, {"reward": [line["reward/mean"] for line in lines]}, held_out)
+    curves.draw_rl("agents")
+
+
+if __name__ == "__main__":
+    main()

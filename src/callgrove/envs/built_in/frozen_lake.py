@@ -1,0 +1,100 @@
+"""FrozenLake: walk to the goal without falling into a hole. It is three moves away or more."""
+
+import random
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from callgrove.config import Count, CountOrZero
+from callgrove.envs.built_in.grid import MOVES, beside, cells
+from callgrove.envs.env_loop import chosen, use_env
+from callgrove.envs.memory import recent
+from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.protocols import Context
+from callgrove.records import Reward, Task
+
+Chance = Annotated[float, Field(ge=0, le=0.7)]
+RULES = "Walk to the goal, and avoid the holes. Answer with one word: up, down, left or right."
+LEGEND = " On the map, P is you, G is the goal and O is a hole."
+
+
+class Lake:
+    def __init__(self, board: str, view: str = "map", slip: float = 0.0) -> None:
+        self.rows, self._view, self._slip = board.replace("P", "_").split(), view, slip
+        (self.at,), (self.goal,) = cells(board.split(), "P"), cells(self.rows, "G")
+        self.ice, self.holes = set(cells(self.rows, "_G")), set(cells(self.rows, "O"))
+
+    async def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
+        self._draws = random.Random(seed)
+        return self.seen(), {}
+
+    async def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        if move := chosen(action, MOVES):
+            move = self._draws.choice(list(MOVES)) if self._draws.random() < self._slip else move
+            self.at = to if (to := beside(self.at, move)) in self.ice | self.holes else self.at
+        won = self.at == self.goal
+        return self.seen(), float(won), won or self.at in self.holes, False, {"success": won}
+
+    def seen(self) -> str:
+        r, c = self.at
+        if self._view == "map":
+            rows = [
+                *self.rows[:r],
+                f"{self.rows[r][:c]}P{self.rows[r][c + 1 :]}",
+                *self.rows[r + 1 :],
+            ]
+            return "\n".join(map(" ".join, rows))
+        ahead = {
+            m: (self.goal[0] - r) * dr + (self.goal[1] - c) * dc for m, (dr, dc) in MOVES.items()
+        }
+        way = ", ".join(f"{move} {steps}" for move, steps in ahead.items() if steps > 0)
+        holes = ", ".join(move for move in MOVES if beside(self.at, move) in self.holes)
+        return f"Holes: {holes or 'none'}. Goal: {way}."
+
+    def way(self) -> list[str] | None:
+        """The shortest one."""
+        ways: dict[tuple[int, int], list[str]] = {self.at: []}
+        for cell in (frontier := [self.at]):
+            for move in MOVES:
+                if (to := beside(cell, move)) in self.ice and to not in ways:
+                    ways[to] = [*ways[cell], move]
+                    frontier.append(to)
+        return ways.get(self.goal)
+
+
+def boards(
+    count: Count = 3000, size: Annotated[int, Field(ge=3, le=16)] = 4, holes: Chance = 0.2
+) -> Iterator[Task]:
+    for name, draws in seeded(count):
+        board = ""
+        while not board or not 3 <= len(Lake(board).way() or ()) <= 2 * size - 2:
+            marks = [
+                "P",
+                "G",
+                *("O" if draws.random() < holes else "_" for _ in range(size**2 - 2)),
+            ]
+            draws.shuffle(marks)
+            board = "\n".join("".join(marks[at : at + size]) for at in range(0, size**2, size))
+        yield asking(name, board)
+
+
+@with_tasks(boards)
+async def frozen_lake(
+    task: Task,
+    ctx: Context,
+    *,
+    view: Literal["map", "words"] = "map",
+    slip: Chance = 0.0,
+    turns: Count | None = None,
+    history: CountOrZero | None = None,
+) -> Reward:
+    """A task's last message is its board. In `words`, only the goal and near holes are told."""
+
+    async def lake() -> Lake:
+        return Lake(board, view, slip)
+
+    *opening, board = *task.messages[:-1], task.messages[-1]["content"]
+    rules = [{"role": "system", "content": RULES + LEGEND * (view == "map")}]
+    turns = turns or 2 * len(board.split())
+    return await use_env(opening or rules, ctx, lake, turns=turns, memory=recent(history))
