@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from callgrove.config import Count, CountOrZero
+from callgrove.config import Count, CountOrZero, NotNegative
 from callgrove.envs.built_in.grid import MOVES, beside, cells
 from callgrove.envs.env_loop import chosen, use_env
 from callgrove.envs.memory import recent
@@ -20,8 +20,9 @@ LEGEND = " On the map, P is you, G is the goal and O is a hole."
 
 
 class Lake:
-    def __init__(self, board: str, view: str = "map", slip: float = 0.0) -> None:
-        self.rows, self._view, self._slip = board.replace("P", "_").split(), view, slip
+    def __init__(self, board: str, view: str = "map", slip: float = 0, progress: float = 0) -> None:
+        self._view, self._slip, self._progress = view, slip, progress
+        self.rows = board.replace("P", "_").split()
         (self.at,), (self.goal,) = cells(board.split(), "P"), cells(self.rows, "G")
         self.ice, self.holes = set(cells(self.rows, "_G")), set(cells(self.rows, "O"))
 
@@ -30,11 +31,13 @@ class Lake:
         return self.seen(), {}
 
     async def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        before = len(self.way() or ())
         if move := chosen(action, MOVES):
             move = self._draws.choice(list(MOVES)) if self._draws.random() < self._slip else move
             self.at = to if (to := beside(self.at, move)) in self.ice | self.holes else self.at
-        won = self.at == self.goal
-        return self.seen(), float(won), won or self.at in self.holes, False, {"success": won}
+        won, fell = self.at == self.goal, self.at in self.holes
+        nearer = -1 if fell else before - len(self.way() or ())
+        return self.seen(), won + self._progress * nearer, won or fell, False, {"success": won}
 
     def seen(self) -> str:
         r, c = self.at
@@ -86,13 +89,17 @@ async def frozen_lake(
     *,
     view: Literal["map", "words"] = "map",
     slip: Chance = 0.0,
+    progress: NotNegative = 0.0,
     turns: Count | None = None,
     history: CountOrZero | None = None,
 ) -> Reward:
-    """A task's last message is its board. In `words`, only the goal and near holes are told."""
+    """A task's last message is its board. In `words`, only the goal and near holes are told.
+
+    A move that shortens the way earns `progress`, and one that lengthens it or falls costs that.
+    """
 
     async def lake() -> Lake:
-        return Lake(board, view, slip)
+        return Lake(board, view, slip, progress)
 
     *opening, board = *task.messages[:-1], task.messages[-1]["content"]
     rules = [{"role": "system", "content": RULES + LEGEND * (view == "map")}]
