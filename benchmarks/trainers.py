@@ -32,7 +32,9 @@ def callgrove_steps(job: dict[str, Any], scratch: str) -> tuple[list[float], lis
         eval={"every": 0},
     )
     with cg.Run(config) as run:
-        run._engine.template.stop_ids = frozenset()  # Fixed lengths, which no user would want.
+        run._engine.templates[
+            "policy"
+        ].stop_ids = frozenset()  # Fixed lengths, which no user would want.
         for batch in job["steps"]:
             tasks = [cg.Task(str(n), t["messages"], t["tools"]) for n, t in enumerate(batch)]
             started = time.perf_counter()

@@ -1,5 +1,7 @@
 """Real episodes, in which a script stands for the model."""
 
+import inspect
+
 import support
 
 import callgrove as cg
@@ -7,7 +9,7 @@ from callgrove.chat.template import ChatTemplate
 from callgrove.protocols import Completion
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
-from callgrove.rollouts.context import Policy
+from callgrove.rollouts.context import Stage
 from callgrove.rollouts.player import Player
 
 TEMPLATE = ChatTemplate(support.tokenizer())
@@ -33,11 +35,38 @@ def in_turn(*replies):
 def groups(rollout, say, tasks=1, context=4096, **settings):
     config = cg.Config(group_size=1, limits={"unscored": 1.0}).updated(settings)
     tasks = [cg.Task(str(n), tuple(support.ask(f"task {n}"))) for n in range(tasks)]
+    return collected(rollout, Actor(say), tasks, config, context=context)
+
+
+def collected(rollout, actor, tasks, config, context=10**6, reward=None, batch="1"):
+    stage = Stage(actor, dict.fromkeys(["policy", *config.policies], (TEMPLATE, context)), config)
     with Background(60) as background:
-        player = Player(Policy(Actor(say), TEMPLATE, context), lambda task, episode: 1.0, config)
-        return Collector(player, config, background).collect(rollout, tasks, batch="1")
+        player = Player(stage, reward or (lambda task, episode: 1.0))
+        try:
+            return Collector(player, config, background).collect(rollout, tasks, batch=batch)
+        finally:
+            stage.resources.close_on(background)
 
 
 def episode(rollout, say, **settings):
     (group,) = groups(rollout, say, **settings)
+    return (*group.episodes, *group.unscored)[0]
+
+
+def played(rollout, task, script, **settings):
+    """`script(task)` is a generator of replies, which is sent the newest message each time."""
+    config = cg.Config(group_size=1, limits={"unscored": 1.0}).updated(settings)
+    replies = script(task)
+
+    def say(prompt):
+        newest = prompt.rpartition("<|im_start|>user\n")[2].partition("<|im_end|>")[0]
+        started = inspect.getgeneratorstate(replies) != inspect.GEN_CREATED
+        try:
+            if not started:
+                next(replies)  # A script begins with a bare `yield`, to be sent the first message.
+            return replies.send(newest.removeprefix("Result: "))
+        except StopIteration:
+            return "Done."
+
+    (group,) = collected(rollout, Actor(say), [task], config)
     return (*group.episodes, *group.unscored)[0]

@@ -222,3 +222,11 @@ def check_ppo_in_bf16(settings, given, **more):
     stage = {"algorithm": "ppo", "reward": judge, "critic": {"model": judge}, "out": out / "ppo"}
     for line in training_lines(cg.train(settings, **stage, **more).out):
         assert min(line["grad_norm"], line["critic/grad_norm"]) > 0
+
+
+def need_sandbox(needed=True):
+    try:
+        if needed:
+            cg.envs.Sandbox()
+    except cg.InputError:
+        pytest.skip("It needs bubblewrap, or a container engine.")

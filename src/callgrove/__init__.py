@@ -3,7 +3,7 @@
 from callgrove import envs, rewards
 from callgrove.algorithms import advantages, losses
 from callgrove.config import Config
-from callgrove.envs import shortlist, use_tools
+from callgrove.envs import shortlist, use_env, use_tools, with_tasks
 from callgrove.errors import CallgroveError, ContextFull, InputError, WorkerFailed
 from callgrove.loops.train import train
 from callgrove.protocols import Context, LossInputs, ValueInputs
@@ -34,5 +34,7 @@ __all__ = [
     "rewards",
     "shortlist",
     "train",
+    "use_env",
     "use_tools",
+    "with_tasks",
 ]

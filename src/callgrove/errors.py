@@ -55,6 +55,8 @@ def missing_extra(purpose: str, extra: str) -> InputError:
 
 def describe(error: BaseException) -> str:
     """An exception from the user's code, with their frames and none of ours."""
+    while isinstance(error, BaseExceptionGroup):  # A task group wraps whatever passes through it.
+        error = error.exceptions[0]
     if isinstance(error, CallgroveError):
         return str(error)
     hidden = (Path(__file__).parent, Path(traceback.__file__).parent / "asyncio")

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from callgrove.records import (
+    MAIN,
     Example,
     FinishReason,
     Group,
     Message,
     Reply,
+    Reward,
     Task,
     Tool,
     Turn,
@@ -37,11 +39,16 @@ class Context(Protocol):
     def turns(self) -> tuple[Turn, ...]:
         """The calls that have been answered so far."""
 
+    @property
+    def policies(self) -> tuple[str, ...]:
+        """`policy`, which is the run's model, and then the names in the `policies` setting."""
+
     async def chat(
         self,
         messages: Sequence[Message | Reply],
         tools: Sequence[Tool] = (),
         *,
+        policy: str = MAIN,
         role: str | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
@@ -55,6 +62,12 @@ class Context(Protocol):
 
     def end(self, reason: str) -> None:
         """Note in a word why the episode stops early. It is still scored."""
+
+    async def score(self, reply: Reply) -> Reward:
+        """What the configured reward would give if the episode ended with this reply."""
+
+    async def resource(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
+        """`make(*arguments)`, once in each process. A context manager is left when the run ends."""
 
 
 Rollout: TypeAlias = Callable[[Task, Context], Awaitable[Any]]
@@ -83,6 +96,7 @@ class Request:
     top_k: int = 0
     group: int = 0
     """Requests with the same number share their beginning, and go to the same cache."""
+    policy: str = MAIN
 
 
 @dataclass(frozen=True)
@@ -178,6 +192,10 @@ class Needs:
     entropy_gradient: bool = True
     zero_advantages: bool = True
     """False promises that an example whose advantages are all zero has no loss."""
+
+
+CRITIC = "<critic>"
+"""Among a run's models, the name that no policy can have."""
 
 
 class Learner(Protocol):

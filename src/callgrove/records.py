@@ -11,6 +11,8 @@ Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 """A tool in OpenAI's shape: `{"type": "function", "function": {"name": ...}}`."""
 FinishReason = Literal["stop", "length"]
+MAIN = "policy"
+"""The name of the run's `model`, beside any other `policies`."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Turn:
     parent: Turn | None = field(default=None, repr=False, compare=False)
     index: int = 0
     """Its place among the episode's calls."""
-    policy: str = "policy"
+    policy: str = MAIN
     role: str | None = None
     reward: float | None = None
     state: str | None = None
@@ -80,6 +82,11 @@ class Turn:
     reference_logprobs: tuple[float, ...] | None = None
     values: tuple[float, ...] | None = None
     """The critic's, at the position that predicts each sampled id."""
+
+    @property
+    def speaker(self) -> str:
+        """Its name in `Reward.by_role`."""
+        return self.role or self.policy
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -125,6 +132,8 @@ class Reward:
     """Logged as `reward/NAME`; they do not change `value`."""
     per_token: Sequence[float] = ()
     """Further rewards, one for each id that the episode sampled. Scoring adds them to `value`."""
+    by_role: Mapping[str, float] = field(default_factory=dict)
+    """What these roles learn from, in place of `value`. A turn with no role goes by its policy."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from callgrove.data.tasks import Recording
 from callgrove.models.loading import load_chat
 from callgrove.protocols import Completion
 from callgrove.rollouts.clock import Clock
-from callgrove.rollouts.context import EpisodeContext, Policy
+from callgrove.rollouts.context import EpisodeContext, Stage
 
 TYPES = {"city": "string", "days": "integer", "hot": "boolean", "tags": "array", "box": "object"}
 TOOLS = [support.tool("weather", "Forecast.", **TYPES), support.tool("maps.route", "Go.", **TYPES)]
@@ -111,8 +111,8 @@ def converse(family, template, config, steps):
 
     async def episode():
         ctx = EpisodeContext(
-            Policy(actor, template, None), config, training=True, seed=0, sample=0,
-            clock=Clock(600), warn=print,
+            Stage(actor, {"policy": (template, None)}, config), training=True, seed=0, sample=0,
+            clock=Clock(600), judge=None,
         )  # fmt: skip
         ours, theirs = support.ask("Plan my trip."), support.ask("Plan my trip.")
         for number, made in enumerate([*steps, []]):

@@ -8,7 +8,7 @@ from support import callgrove, document, tasks_in
 
 import callgrove as cg
 from callgrove.data.splits import read_splits, read_tasks
-from callgrove.run.config_files import RECIPES
+from callgrove.run.config_files import RECIPES, read_settings
 
 PUBLISHED = {  # The layout, the rows and the tasks.
     "bfcl/BFCL_v4_simple_python.json": ("bfcl", 400, 400),
@@ -106,6 +106,9 @@ def test_each_recipe_trains_a_tiny_model(recipe, tiny, tmp_path):
     if recipe in ("gsm8k", "math"):
         file = support.write_lines(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": 7}])
         data = [f"data.train={file}"]
+    elif "rollout" in read_settings(recipe):
+        support.need_sandbox(recipe in ("python-math", "coding", "repository"))
+        data = ["data.held_out=1", "minibatches=1"]
     else:
         assert "Add data.train=FILE" in callgrove("train", recipe).stderr
     (template := tmp_path / "chat.jinja").write_text("{{ enable_thinking }}" + support.CHATML)

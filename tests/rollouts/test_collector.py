@@ -12,7 +12,7 @@ from callgrove.envs import single_turn
 from callgrove.protocols import Completion
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
-from callgrove.rollouts.context import Policy
+from callgrove.rollouts.context import Stage
 from callgrove.rollouts.player import Player
 
 TEMPLATE = ChatTemplate(support.tokenizer())
@@ -34,8 +34,8 @@ class Scripted:
 def collect(rollout=single_turn, reward=lambda t, e: 1.0, *, sampler=None, batch="1", **settings):
     config = cg.Config(group_size=2, **settings)
     with Background(config.limits.rollout_seconds) as background:
-        policy = Policy(sampler or Scripted(), TEMPLATE, 2048)
-        return Collector(Player(policy, reward, config), config, background).collect(
+        stage = Stage(sampler or Scripted(), {"policy": (TEMPLATE, 2048)}, config)
+        return Collector(Player(stage, reward), config, background).collect(
             rollout, TASKS, batch=batch
         )
 

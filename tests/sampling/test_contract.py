@@ -41,13 +41,13 @@ def engine(request, wide):
         elif config.sampler.engine != "builtin":
             config = config.updated(support.real_server(config.sampler.engine))
         with closing(Engine(config, load_functions(config), trainable=True)) as started:
-            started.sampler.publish(0)
+            started.samplers["policy"].publish(0)
             yield started
 
 
 def start(engine, requests):
     async def everything():
-        return await asyncio.gather(*map(engine.sampler.generate, requests))
+        return await asyncio.gather(*map(engine.samplers.generate, requests))
 
     return engine._background.start(everything())
 
@@ -61,7 +61,7 @@ def turn_of(request, completion):
 
 
 def scores(engine, request, completion):
-    engine.sampler.sleep()
+    engine.samplers.sleep()
     return torch.tensor(engine.learners["policy"].score([turn_of(request, completion)])[0])
 
 
@@ -90,7 +90,7 @@ def test_the_models_own_sampling_defaults_have_no_effect(engine):
     """Its files ask for top_k=1. Each seed has its own stream, and follows the distribution."""
     requests = [Request(PROMPT[:9], 1, 1.0, seed) for seed in range(200)]
     drawn = [completion.ids[0] for completion in generate(engine, *requests)]
-    engine.sampler.sleep()
+    engine.samplers.sleep()
     turns = [support.turn(PROMPT[:9], [token]) for token in range(VOCABULARY)]
     logprobs = torch.tensor(engine.learners["policy"].score(turns))[:, 0]
     entropy = -(logprobs.exp() * logprobs).sum()
@@ -100,7 +100,7 @@ def test_the_models_own_sampling_defaults_have_no_effect(engine):
 
 def test_greedy_and_top_k_of_one_take_the_likeliest(engine):
     greedy, narrow = generate(engine, Request(PROMPT, 1, 0, 1), Request(PROMPT, 1, 1, 2, top_k=1))
-    engine.sampler.sleep()
+    engine.samplers.sleep()
     logprobs = torch.tensor(
         engine.learners["policy"].score([support.turn(PROMPT, [n]) for n in range(VOCABULARY)])
     )
@@ -126,9 +126,9 @@ def test_new_weights_replace_the_old_and_their_cache(engine):
     request = Request(PROMPT, 12, 1.0, seed=3)
     for _ in range(2):
         (before,) = generate(engine, request)
-        engine.sampler.sleep()
+        engine.samplers.sleep()
         change_weights(engine)
-        engine.sampler.publish(engine.learners["policy"].version)
+        engine.samplers["policy"].publish(engine.learners["policy"].version)
         (after,) = generate(engine, request)
         assert set(after.versions) == {engine.learners["policy"].version}
         assert_close(engine, after.logprobs, scores(engine, request, after))
@@ -142,7 +142,7 @@ def test_weights_that_arrive_mid_reply_are_used_and_named(engine):
     change_weights(engine)
     reply = start(engine, [request])
     time.sleep(0.2)
-    engine.sampler.publish(old + 1)
+    engine.samplers["policy"].publish(old + 1)
     (completion,) = engine._background.wait(reply, lambda: None)
     assert list(completion.versions) == sorted(completion.versions)
     new = torch.tensor(completion.versions) == old + 1

@@ -6,16 +6,23 @@ from dataclasses import replace
 
 from callgrove.algorithms.advantages import centred
 from callgrove.algorithms.kl import ESTIMATORS
+from callgrove.algorithms.roles import by_role
 from callgrove.records import Episode, Group, Reward
 
 
 def has_signal(group: Group) -> bool:
-    return bool(group.episodes) and any(centred(group.rewards))
+    return spread(group) > 0
+
+
+def spread(group: Group) -> float:
+    """The standard deviation of its rewards; in a team, that of the role where it is largest."""
+    rewards = (part.rewards for part in by_role(group) if part.episodes)
+    return max((statistics.stdev(r) for r in rewards if any(centred(r))), default=0.0)
 
 
 def most_varied(groups: Sequence[Group], share: float) -> list[Group]:
     """The share of groups whose rewards differ most, and at least one (arXiv:2504.20073)."""
-    spreads = [statistics.stdev(g.rewards) if has_signal(g) else 0.0 for g in groups]
+    spreads = list(map(spread, groups))
     ranked = sorted(range(len(groups)), key=lambda place: -spreads[place])
     return [groups[place] for place in sorted(ranked[: max(1, int(share * len(groups) + 1e-9))])]
 
@@ -25,12 +32,12 @@ def normalised(groups: Sequence[Group]) -> list[Group]:
     rewards = [reward for group in groups for reward in group.rewards]
     mean = statistics.fmean(rewards or [0.0])
     # Equal rewards are only shifted, since a greedy baseline may still differ from them.
-    spread = statistics.stdev(rewards) if rewards and any(centred(rewards)) else 1.0
+    scale = statistics.stdev(rewards) if rewards and any(centred(rewards)) else 1.0
 
     def scaled(episode: Episode, reward: Reward) -> Episode:
-        turns = (replace(t, reward=t.reward and t.reward / spread) for t in episode.turns)
-        dense = tuple(value / spread for value in reward.per_token)
-        new = replace(reward, value=(reward.value - mean) / spread, per_token=dense)
+        turns = (replace(t, reward=t.reward and t.reward / scale) for t in episode.turns)
+        dense = tuple(value / scale for value in reward.per_token)
+        new = replace(reward, value=(reward.value - mean) / scale, per_token=dense)
         return replace(episode, turns=tuple(turns), reward=new)
 
     return _changed(groups, scaled, baselines=True)

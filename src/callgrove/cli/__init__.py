@@ -4,6 +4,7 @@ import typer
 
 from callgrove.cli import data
 from callgrove.cli.evaluate import evaluate
+from callgrove.cli.play import play
 from callgrove.cli.score import score
 from callgrove.cli.train import train
 
@@ -16,5 +17,6 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.command("play")(play)
 app.command("score")(score)
 app.add_typer(data.app, name="data")

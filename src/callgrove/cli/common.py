@@ -6,18 +6,27 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from callgrove.errors import CallgroveError, InputError
 from callgrove.run.report import say
+from callgrove.run.settings import parse_overrides
 from callgrove.run.storage import to_json
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")
 ]
+
+
+def config_and_settings(arguments: list[str] | None) -> tuple[str | None, dict[str, Any]]:
+    """Of `[CONFIG] [KEY=VALUE]...`."""
+    words = list(arguments or [])
+    first = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
+    return first, parse_overrides(words)
 
 
 class _Warnings(logging.Handler):

@@ -13,7 +13,7 @@ from callgrove.data.sources import describe_source, entries
 from callgrove.errors import InputError
 from callgrove.records import Task
 from callgrove.run import evaluation
-from callgrove.run.checkpoints import find_run
+from callgrove.run.checkpoints import find_run, home_in, locate_model
 from callgrove.run.engine import Engine
 from callgrove.run.folder import RunFolder
 from callgrove.run.foundations import check_unchanged
@@ -37,7 +37,7 @@ def evaluate(
         given = parse_overrides(overrides or [])
         # RUN/model is the path that training prints, and means the run.
         found = find_run(model.rstrip("/").removesuffix("/model"))
-        config = _config_of_run(model, found[0], given) if found else _config_of(model, given)
+        config = config_of_run(model, found[0], given) if found else _config_of(model, given)
         _check_measurable(config, given)
         parser = load_functions(config, ["parser"])["parser"]
         examples = GivenExamples(config, parser) if config.offline else None
@@ -73,12 +73,17 @@ def _config_of(model: str, given: Mapping[str, Any]) -> Config:
     return config
 
 
-def _config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Config:
+def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Config:
     # A loop of the user's own may have passed a rollout that the config does not name.
     used = run.info()["functions"]["rollout"][-1]["name"]
     # Neither the hardware that it was trained on nor its critic need be here.
     settings = {k: v for k, v in run.settings().items() if k not in (*SCALE_KEYS, "critic")}
     stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
+    beside = Path(locate_model(model)).parent
+    for name in stored.policies:
+        own = Config(**settings).of_policy(name)
+        trained = home_in(beside, name) / "model" if name in stored.trained else own.model
+        stored = stored.updated({"policies": {name: {"model": trained, "chat": own.chat}}})
     asks_replies = stored.algorithm == "dpo" and given.keys() & {"reward", "rollout"}
     algorithm = given.get("algorithm", "grpo" if asks_replies else stored.algorithm)
     if algorithm != stored.algorithm:  # Then the run's loss, and its rows, mean something else.

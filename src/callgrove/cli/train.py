@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import tomli_w
 import typer
 
-from callgrove.cli.common import AsJson, command
+from callgrove.cli.common import AsJson, command, config_and_settings
 from callgrove.cluster.placement import needs_workers
 from callgrove.config import Config
 from callgrove.loops import train as loops
@@ -14,7 +14,6 @@ from callgrove.run.config_files import RECIPES
 from callgrove.run.preview import preview
 from callgrove.run.report import describe_data, say
 from callgrove.run.resolving import as_config, storable
-from callgrove.run.settings import parse_overrides
 from callgrove.run.setup import BUILT_IN_LOOP, prepare
 
 
@@ -38,11 +37,10 @@ def train(
 ) -> None:
     """Train a model. With no arguments: a small one, on the built-in task, on any laptop."""
     with command(as_json) as document:
-        words = list(arguments or [])
-        file = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_file()) else None
+        file, given = config_and_settings(arguments)
         if resume and file and Path(file).is_dir():
-            file, words = None, [f"out={file}", *words]
-        config = as_config(file, parse_overrides(words))
+            file, given = None, {"out": file, **given}
+        config = as_config(file, given)
         if dry_run:
             document |= _dry_run(config, resume)
         else:

@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,15 @@ from callgrove.errors import InputError
 from callgrove.models import loading, pretrained
 from callgrove.models.loading import Blueprint
 from callgrove.models.mesh_fit import check_mesh
-from callgrove.protocols import Learner, Sampler
+from callgrove.protocols import CRITIC, Learner, Sampler
+from callgrove.records import MAIN
 from callgrove.rollouts.background import Background
 from callgrove.sampling.absent import NoSampler
 from callgrove.sampling.replica import BuiltinReplica
 from callgrove.sampling.servers.server import Role
 from callgrove.sampling.servers.sglang import SglangServer
 from callgrove.sampling.servers.vllm import VllmServer
+from callgrove.sampling.team import Samplers
 
 _ENGINES = {"builtin": BuiltinReplica, "vllm": VllmServer, "sglang": SglangServer}
 
@@ -53,46 +57,35 @@ class Deployment:
         self._machines, self._stack, self._code = machines, stack, Code.here()
         self._seconds = config.limits.worker_seconds
         self._seats = place(config, gpus, training=training)
-        shared = self._seats.samplers_share_gpus
+        shared, names = self._seats.samplers_share_gpus, (MAIN, *config.policies)
         direct = training and config.samples and goes_direct(config, shared)
-        if training:
-            check_mesh(pretrained.load_architecture(config.model), config.mesh)
+        for name in config.trained if training else ():
+            check_mesh(pretrained.load_architecture(config.of_policy(name).model), config.mesh)
         if training and config.critic.model and not config.critic.gpus:
             check_mesh(pretrained.load_architecture(config.critic.model), config.mesh)
-        self._role = Role(self._make_scratch(), training, shared, direct)
+        self._role = Role(self._make_scratch(), training, shared, direct, len(names))
 
         # All are started before any is waited for, so that their imports overlap.
         seats, self._engine = self._seats, _ENGINES[config.sampler.engine]
         learners = self._start_all("Learner rank", Rank, seats.learner)
         references = self._start_all("Reference rank", Rank, seats.reference)
         critics = self._start_all("Critic rank", Rank, seats.critic)
-        samplers = self._start_all("Sampler", self._engine, seats.samplers)
+        samplers = {n: self._start_all(_sampler(n), self._engine, seats.samplers) for n in names}
         players = self._start_all("Rollout worker", PlayerHost, seats.rollouts)
-        self._check_storage([*learners, *references, *critics, *samplers])
+        self._check_storage([*learners, *references, *critics, *chain(*samplers.values())])
         ranks, reference, critic = map(self._join, (learners, references, critics))
         self._groups = [group for group in (ranks, reference, critic) if group]
         self._blueprint = self._make_blueprint(functions, ranks)
         self.facts: dict[str, Any] = {"device": config.device, "precision": self.config.precision}
         self.learners: dict[str, Learner] = {}
+        self.critic: Learner | None = None
+        self._blueprints = {name: self._blueprint_of(name) for name in names}
         if ranks:
-            self.facts = ranks.all("load", self._blueprint, weights.get("policy"), True)[0]
-            self.learners["policy"] = RemoteLearner(ranks, reference)
-            if self.config.critic.model:
-                self.learners["critic"] = self._load_critic(ranks, critic, weights.get("critic"))
-            ranks.all("release")
-        if reference:
-            reference.all("load", _sharded(self._blueprint, config.reference.gpus), None, False)
-        self.sampler: Sampler = NoSampler()
-        if samplers:
-            self.sampler = SamplerPool(
-                self._load_samplers(dict(enumerate(samplers))),
-                self._restart_sampler,
-                choose_transfer(config, ranks, self._role.scratch, shared) if ranks else None,
-                background,
-                seconds=self._seconds,
-                make_room=(lambda: ranks.all("release")) if ranks and shared else None,
-                overlapping=training and config.staleness > 0,
-            )
+            self._load_learners(ranks, reference, critic, weights)
+        self.samplers = Samplers()
+        for name, workers in samplers.items():
+            pool = partial(self._make_pool, name, workers, ranks, background)
+            self.samplers[name] = pool() if workers else NoSampler()
         self.players = self._load_players(players, functions, background)
         self.facts["workers"] = self._describe(direct)
 
@@ -113,6 +106,62 @@ class Deployment:
             fast = self.config.precision == "auto" and all(ranks.all("has_fast_bf16"))
             self.config = loading.completed(self.config, fast_bf16=fast)
         return Blueprint.of(self.config, functions, self._merged(self.config.model, "initial"))
+
+    def _blueprint_of(self, name: str) -> Blueprint:
+        model, main = self.config.of_policy(name).model, self._blueprint
+        merged = (
+            main.merged if model == self.config.model else self._merged(model, f"initial-{name}")
+        )
+        return main.for_policy(name, merged)
+
+    def _load_learners(
+        self,
+        ranks: RankGroup,
+        reference: RankGroup | None,
+        critic: RankGroup | None,
+        weights: Mapping[str, Path],
+    ) -> None:
+        self.facts = ranks.all("load", self._blueprint, weights.get(MAIN), True)[0]
+        self.learners[MAIN] = RemoteLearner(ranks, reference)
+        for which, name in enumerate(self.config.trained[1:], 1):
+            ranks.all("load_beside", self._blueprints[name], weights.get(name))
+            self.learners[name] = RemoteLearner(ranks, which=which)
+        if self.config.critic.model:
+            self.critic = self._load_critic(ranks, critic, weights.get(CRITIC))
+        ranks.all("release")
+        if reference:
+            reference.all(
+                "load", _sharded(self._blueprint, self.config.reference.gpus), None, False
+            )
+
+    def _make_pool(
+        self, name: str, workers: Sequence[Worker], ranks: RankGroup | None, background: Background
+    ) -> Sampler:
+        config, role, transfer = self.config, self._role_of(name), None
+        role.scratch.mkdir()
+        if ranks and role.training:
+            transfer = choose_transfer(
+                config, ranks, config.trained.index(name), role.scratch, role.shared
+            )
+        return SamplerPool(
+            self._load_samplers(name, dict(enumerate(workers))),
+            partial(self._restart_sampler, name),
+            transfer,
+            background,
+            seconds=self._seconds,
+            make_room=(lambda: ranks.all("release")) if ranks and role.shared else None,
+            overlapping=self._role.training and config.staleness > 0,
+        )
+
+    def _role_of(self, name: str) -> Role:
+        role, trained = self._role, name in self.config.trained
+        scratch = role.scratch / f"of-{name}"
+        return replace(
+            role,
+            scratch=scratch,
+            training=role.training and trained,
+            direct=role.direct and trained,
+        )
 
     def _merged(self, model: str, name: str) -> Path | None:
         """Neither shards nor a server can merge an adapter."""
@@ -141,19 +190,20 @@ class Deployment:
         group.join()
         return group
 
-    def _load_samplers(self, workers: Mapping[int, Worker]) -> list[Worker]:
+    def _load_samplers(self, name: str, workers: Mapping[int, Worker]) -> list[Worker]:
+        blueprint, role = self._blueprints[name], self._role_of(name)
         calls = {
-            worker: worker.call("hold", self._engine, self._blueprint, self._role, index)
+            worker: worker.call("hold", self._engine, blueprint, role, index)
             for index, worker in workers.items()
         }
         results(calls, self._seconds, "starting")
         return list(calls)
 
-    def _restart_sampler(self, index: int) -> Worker:
+    def _restart_sampler(self, name: str, index: int) -> Worker:
         seats = self._seats.samplers
-        worker = self._start(f"Sampler {index}", self._engine, seats[index], seats)
+        worker = self._start(f"{_sampler(name)} {index}", self._engine, seats[index], seats)
         self._check_storage([worker])
-        return self._load_samplers({index: worker})[0]
+        return self._load_samplers(name, {index: worker})[0]
 
     def _load_players(
         self, workers: Sequence[Worker], functions: Mapping[str, Any], background: Background
@@ -162,7 +212,9 @@ class Deployment:
             return None
         arguments = PlayerHost, self._blueprint.config, functions["parser"]
         call_all(workers, self._seconds, "hold", *arguments)
-        return RemotePlayers(workers, functions["reward"], self.sampler, background)
+        players = RemotePlayers(workers, functions["reward"], self.samplers, background)
+        self._stack.callback(players.close)
+        return players
 
     def _start_all(self, name: str, kind: type, seats: Sequence[Seat]) -> list[Worker]:
         return [self._start(f"{name} {n}", kind, seat, seats) for n, seat in enumerate(seats)]
@@ -210,6 +262,10 @@ class Deployment:
         text += "; the samplers share the learner's GPUs" * self._role.shared
         sends = self._role.training and config.samples
         return text + f"; weights go {'directly' if direct else 'by disk'}" * sends
+
+
+def _sampler(policy: str) -> str:
+    return "Sampler" if policy == MAIN else f"The {policy}'s sampler"
 
 
 def _sharded(blueprint: Blueprint, ranks: int) -> Blueprint:

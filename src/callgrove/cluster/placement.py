@@ -56,6 +56,8 @@ def check_settings(config: Config, *, own_loop: bool = False) -> None:
                 f"sampler.{key} is for servers that callgrove starts, and sampler.url names ones "
                 "that are running. Remove one of the two."
             )
+    if sampler.url and config.policies:
+        raise InputError("Each of the policies needs servers of its own. Remove sampler.url.")
     if sampler.gpus % sampler.tensor or (
         sampler.gpus and sampler.replicas and sampler.gpus != sampler.replicas * sampler.tensor
     ):

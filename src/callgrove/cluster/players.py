@@ -2,19 +2,21 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from callgrove.cluster.workers import Worker, pickled, unpickled
+from callgrove.cluster.workers import Worker, call_all, pickled, unpickled
 from callgrove.config import Config
 from callgrove.errors import CallgroveError, WorkerFailed, describe
-from callgrove.models.loading import load_chat
+from callgrove.models.loading import load_chats
 from callgrove.protocols import Completion, Generator, Parser, Request, RewardFunction, Rollout
 from callgrove.records import Group, Task
 from callgrove.rollouts.background import Background
-from callgrove.rollouts.context import Policy
+from callgrove.rollouts.context import Stage
 from callgrove.rollouts.player import Play, Player
+from callgrove.rollouts.resources import CLOSING_SECONDS
 from callgrove.rollouts.scoring import Sum
 
 
@@ -41,6 +43,11 @@ class RemotePlayers:
 
         return play
 
+    def close(self) -> None:
+        """Let the workers end their episodes and resources, before they are killed."""
+        with suppress(CallgroveError):
+            call_all(self._workers, 2 * CLOSING_SECONDS + 1, "close")
+
     async def _relay(self, worker: Worker) -> None:
         while True:  # Until the worker ends, which its groups report.
             for number, request in await asyncio.wrap_future(worker.call("requests")):
@@ -63,7 +70,7 @@ class PlayerHost:
 
     def __init__(self, background: Background, config: Config, parser: Parser) -> None:
         background.stall_seconds = config.limits.rollout_seconds
-        self._config, self._policy = config, Policy(self, *load_chat(config, parser))
+        self._stage = Stage(self, load_chats(config, parser), config)
         self._numbers = count()
         self._outbox: asyncio.Queue[tuple[int, Request]] = asyncio.Queue()
         self._waiting: dict[int, asyncio.Future[Completion]] = {}
@@ -91,6 +98,9 @@ class PlayerHost:
         else:
             future.set_result(outcome)
 
+    async def close(self) -> None:
+        await self._stage.resources.close()
+
     def _load(self, functions: bytes) -> Play:
         rollout, reward = unpickled(functions)
-        return Player(self._policy, reward, self._config).playing(rollout)
+        return Player(self._stage, reward).playing(rollout)

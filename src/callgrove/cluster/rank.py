@@ -25,7 +25,7 @@ class Rank:
     def __init__(self, background: object, device: str) -> None:
         self._device = torch.device("cuda:0" if device == "cuda" else "cpu")  # It sees one GPU.
         self._store: Any = None
-        self._links: dict[int, links.LinkEnd] = {}
+        self._links: dict[tuple[int, int], links.LinkEnd] = {}
         self._first = True
         # It warns of each whole tensor that is gathered over two axes.
         logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
@@ -72,23 +72,25 @@ class Rank:
         torch.cuda.empty_cache()
         trim_heap()
 
-    def export(self, folder: Path) -> None:
-        save_for_sampling(self._model, folder)
+    def export(self, which: int, folder: Path) -> None:
+        save_for_sampling(self._learners[which].model, folder)
 
-    def manifest(self, published: bool) -> links.Manifest:
-        return links.manifest_of(self._model, published=published)
+    def manifest(self, which: int, published: bool) -> links.Manifest:
+        return links.manifest_of(self._learners[which].model, published=published)
 
-    def open_link(self, sampler: int, backend: links.Backend, size: int, host: str) -> links.Link:
-        self._links[sampler] = links.LinkEnd.open(backend, size, host, self._device)
-        return self._links[sampler].link
+    def open_link(
+        self, which: int, sampler: int, backend: links.Backend, size: int, host: str
+    ) -> links.Link:
+        self._links[which, sampler] = links.LinkEnd.open(backend, size, host, self._device)
+        return self._links[which, sampler].link
 
-    def send(self, samplers: Sequence[int], published: bool) -> None:
+    def send(self, which: int, samplers: Sequence[int], published: bool) -> None:
         """A sampler that fails is left out, and reports that itself."""
-        ends = {sampler: self._links[sampler] for sampler in samplers if self._first}
-        for _, tensor in links.outgoing(self._model, published=published):
+        ends = {sampler: self._links[which, sampler] for sampler in samplers if self._first}
+        for _, tensor in links.outgoing(self._learners[which].model, published=published):
             for sampler, end in list(ends.items()):
                 try:
                     tensor = end.broadcast(tensor)
                 except RuntimeError as error:
                     _log.warning("Sending weights to sampler %d failed: %s", sampler, error)
-                    del ends[sampler], self._links[sampler]
+                    del ends[sampler], self._links[which, sampler]

@@ -29,13 +29,13 @@ def _words(value: Any) -> Any:
     return [str(word) for word in value] if isinstance(value, list | tuple) else value
 
 
-def _web_address(url: str) -> str:
+def web_address(url: str) -> str:
     if not url.startswith(("http://", "https://")):
         raise ValueError("write it as http://HOST:PORT")
     return url.rstrip("/").removesuffix("/v1")
 
 
-_Url = Annotated[str, AfterValidator(_web_address)]
+_Url = Annotated[str, AfterValidator(web_address)]
 
 
 class Mesh(Section):

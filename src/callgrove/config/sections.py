@@ -123,6 +123,16 @@ class Critic(Section):
     """0 shares the learner's."""
 
 
+class Teammate(Section):
+    """One of the `policies`. What it leaves out is as the run's own model has it."""
+
+    model: Text | None = None
+    trainable: bool = True
+    lr: Positive | None = None
+    chat: Chat | None = None
+    """None is the run's `chat` for the run's model, and no change to any other."""
+
+
 class Optim(Section):
     lr: Positive | None = None
     """None is chosen from the model's size, and stored with the run."""

@@ -1,11 +1,14 @@
 """All of a run's settings together, and how two sets of them merge."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
+    Field,
     ValidationError,
 )
 
@@ -22,6 +25,7 @@ from callgrove.config.sections import (
     Optim,
     Sampling,
     Shaping,
+    Teammate,
 )
 from callgrove.config.values import (
     Count,
@@ -31,6 +35,7 @@ from callgrove.config.values import (
     Text,
 )
 from callgrove.errors import InputError, suggest
+from callgrove.records import MAIN
 
 MODEL_FUNCTION_KEYS = ("load_model", "parallelize", "optimizer")
 FUNCTION_KEYS = ("rollout", "reward", "advantage", "loss", "parser", *MODEL_FUNCTION_KEYS)
@@ -40,6 +45,7 @@ SCALE_KEYS = ("mesh", "sampler", "reference", "cluster", "staleness", "critic.gp
 """They say where a run's work is done, and not what it is."""
 OFFLINE = ("sft", "dpo", "reward_model")
 """The algorithms that learn from what the data gives, and not from rollouts."""
+_MISSHAPEN = ("extra_forbidden", "model_type", "dict_type")
 Algorithm = Literal[
     "grpo",
     "dr_grpo",
@@ -59,6 +65,15 @@ Algorithm = Literal[
     "dpo",
     "reward_model",
 ]
+
+
+def _policy_name(name: str) -> str:
+    if name == MAIN or not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name):
+        raise ValueError(f"a policy's name is a word in lower case, other than `{MAIN}`")
+    return name
+
+
+_PolicyName = Annotated[str, AfterValidator(_policy_name)]
 
 
 class Config(Section):
@@ -98,6 +113,8 @@ class Config(Section):
     filter: Filter = Filter()
     shaping: Shaping = Shaping()
     critic: Critic = Critic()
+    policies: dict[_PolicyName, Teammate] = Field(default_factory=dict)
+    """Further models that a rollout can talk to, by name."""
     optim: Optim = Optim()
     lora: Lora = Lora()
     checkpoint: Checkpoint = Checkpoint()
@@ -127,6 +144,21 @@ class Config(Section):
     def samples(self) -> bool:
         """Whether the run needs a sampler. SFT does, to evaluate."""
         return not self.offline or (self.algorithm == "sft" and self.eval.every != 0)
+
+    @property
+    def trained(self) -> tuple[str, ...]:
+        """The policies that learn."""
+        return (MAIN, *(name for name, policy in self.policies.items() if policy.trainable))
+
+    def of_policy(self, name: str) -> "Config":
+        """The settings of a run in which that policy is the only model."""
+        if name == MAIN:
+            return self
+        own = self.policies[name]
+        chat = own.chat or (self.chat if own.model in (None, self.model) else Chat())
+        optim = self.optim.model_copy(update={"lr": own.lr})
+        changes = {"model": own.model or self.model, "chat": chat, "optim": optim}
+        return self.model_copy(update=changes | {"policies": {}, "critic": Critic()})
 
     def given(self) -> dict[str, Any]:
         """The settings that were given, as opposed to left at their defaults."""
@@ -162,7 +194,9 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     merged = long_form(base)
     for key, value in long_form(changes).items():
         old = merged.get(key)
-        if isinstance(old, Mapping) and isinstance(value, Mapping):
+        if key == "policies":
+            value = _deeply_merged(old, value)
+        elif isinstance(old, Mapping) and isinstance(value, Mapping):
             # One function's parameters mean nothing to another.
             replaced = "use" in old and value.get("use", old["use"]) != old["use"]
             tables = {
@@ -173,6 +207,12 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
             value = dict(value) if replaced else {**old, **value, **tables}
         merged[key] = value
     return merged
+
+
+def _deeply_merged(old: Any, new: Any) -> Any:
+    if not isinstance(old, Mapping) or not isinstance(new, Mapping):
+        return new
+    return {**old, **{key: _deeply_merged(old.get(key), value) for key, value in new.items()}}
 
 
 def keys() -> list[str]:
@@ -187,12 +227,21 @@ def keys() -> list[str]:
 
 def _as_dict(section: BaseModel) -> dict[str, Any]:
     given = {key: value for key, value in section if key in section.model_fields_set}
+    if "policies" in given:
+        given["policies"] = {name: _as_dict(one) for name, one in given["policies"].items()}
     return {k: _as_dict(v) if isinstance(v, BaseModel) else v for k, v in given.items()}
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
     key = ".".join(str(part) for part in problem["loc"][:2])
     value = problem["input"]
+    if key.startswith("policies") and problem["type"] in _MISSHAPEN:
+        return (
+            f"{'.'.join(map(str, problem['loc']))} is no setting. Write policies.NAME.KEY=VALUE, "
+            f"where KEY is one of: {', '.join(Teammate.model_fields)}."
+        )
+    if key.startswith("policies"):
+        key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     if problem["type"] == "extra_forbidden":
         if isinstance(value, Mapping) and value:
             key = f"{key}.{next(iter(value))}"

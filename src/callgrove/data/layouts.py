@@ -61,6 +61,7 @@ def read_content(row: Columns, answers: bfcl.AnswerFile, earlier: str | None) ->
             row.has("question") and row.has("function") and not converted,
             partial(_bfcl, answers=answers),
         ),
+        (row.has("responses_create_params") and not converted, _nemo_gym),
         (row.has("prompt") and row.has("reward_model", "data_source"), _verl),
         (row.has("problem") and row.has("solution", "answer") and not converted, _math),
         (row.peek(*_CONVERSATIONS) is not None, _conversation),
@@ -106,6 +107,15 @@ def _conversation(row: Columns) -> Content:
     reward = "gsm8k" if gsm8k_answer(solution) else "math" if boxed(solution) else None
     answer = row.take("answer") if recorded else _answer(row)
     return Content(layout, messages, answer, tools, reward=reward, recorded=recorded)
+
+
+def _nemo_gym(row: Columns) -> Content:
+    request = decoded(row.peek("responses_create_params"))
+    if not isinstance(request, Mapping) or not request.get("input"):
+        raise InputError("`responses_create_params` must be an object with an `input`")
+    system = [{"role": "system", "content": text} for text in [request.get("instructions")] if text]
+    messages = [*system, *as_messages(request["input"], "input")]
+    return Content("nemo-gym", messages, _answer(row), request.get("tools"))
 
 
 def _prompt(row: Columns, layout: str = "prompt") -> Content:

@@ -3,16 +3,78 @@
 from collections.abc import Callable
 from typing import Any
 
+from callgrove.envs.adapters.arena import textarena
+from callgrove.envs.adapters.gym import gym
+from callgrove.envs.adapters.mcp_client import mcp_server
+from callgrove.envs.adapters.nemo import nemo_gym
+from callgrove.envs.adapters.open_env import openenv
+from callgrove.envs.adapters.reasoning import reasoning_gym
+from callgrove.envs.adapters.skyrl import skyrl_gym
+from callgrove.envs.adapters.tasksets import verifiers
+from callgrove.envs.built_in.bandit import bandit
+from callgrove.envs.built_in.coding import coding
+from callgrove.envs.built_in.countdown import countdown
 from callgrove.envs.built_in.frozen_lake import frozen_lake
 from callgrove.envs.built_in.household import household
+from callgrove.envs.built_in.python_math import python_math
+from callgrove.envs.built_in.repository import repository
+from callgrove.envs.built_in.search import search
+from callgrove.envs.built_in.shop import shop
+from callgrove.envs.built_in.sokoban import sokoban
+from callgrove.envs.built_in.sql import sql
+from callgrove.envs.built_in.sudoku import sudoku
+from callgrove.envs.env_loop import use_env
 from callgrove.envs.memory import summary, window
-from callgrove.envs.rollouts import shortlisted, single_turn
+from callgrove.envs.rollouts import shortlisted, single_turn, tools
 from callgrove.envs.shortlist import by_keywords, shortlist
+from callgrove.envs.tasks import with_tasks
 from callgrove.envs.tool_loop import use_tools
+from callgrove.envs.workflows import chain, debate, mixture, tree_search
+from callgrove.sandbox import Sandbox
 
-ROLLOUTS: dict[str, Callable[..., Any]] = {
-    "single_turn": single_turn,
-    "shortlist": shortlisted,
-    "frozen_lake": frozen_lake,
-    "household": household,
-}
+_BY_OWN_NAME: tuple[Callable[..., Any], ...] = (
+    *(tools, debate, chain, mixture, tree_search),
+    *(household, frozen_lake, sokoban, sudoku, countdown, bandit),
+    *(search, shop, sql, python_math, coding, repository),
+    *(gym, skyrl_gym, reasoning_gym, textarena, verifiers, openenv, nemo_gym),
+)
+ROLLOUTS: dict[str, Callable[..., Any]] = {"single_turn": single_turn, "shortlist": shortlisted}
+ROLLOUTS |= {rollout.__name__: rollout for rollout in _BY_OWN_NAME}
+
+__all__ = [
+    "Sandbox",
+    "bandit",
+    "by_keywords",
+    "chain",
+    "coding",
+    "countdown",
+    "debate",
+    "frozen_lake",
+    "gym",
+    "household",
+    "mcp_server",
+    "mixture",
+    "nemo_gym",
+    "openenv",
+    "python_math",
+    "reasoning_gym",
+    "repository",
+    "search",
+    "shop",
+    "shortlist",
+    "shortlisted",
+    "single_turn",
+    "skyrl_gym",
+    "sokoban",
+    "sql",
+    "sudoku",
+    "summary",
+    "textarena",
+    "tools",
+    "tree_search",
+    "use_env",
+    "use_tools",
+    "verifiers",
+    "window",
+    "with_tasks",
+]

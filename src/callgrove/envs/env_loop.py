@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from typing import Any
 
-from callgrove.envs.memory import Memory, Messages, whole
+from callgrove.envs.memory import Memory, Messages, recent, whole
 from callgrove.envs.toolbox import as_text
 from callgrove.errors import ContextFull, InputError
 from callgrove.protocols import Context
-from callgrove.records import Message, Reply, Reward
+from callgrove.records import Message, Reply, Reward, Task
 from callgrove.threads import OwnThread, awaited
 
 _SUCCESS = ("success", "is_success", "won")
@@ -24,6 +24,7 @@ async def use_env(
     seed: int | None = None,
     turns: int = 20,
     memory: Memory = whole,
+    action: Callable[[Reply], Any] = lambda reply: reply.content,
     **sampling: Any,
 ) -> Reward:
     """Make the environment, play it and close it. Each step's reward is kept on its turn.
@@ -34,32 +35,49 @@ async def use_env(
         env = await thread.call(make)
         try:
             started = await thread.call(env.reset, seed=ctx.seed if seed is None else seed)
-            observation = as_text(started[0] if isinstance(started, tuple) else started)
+            observation = started[0] if isinstance(started, tuple) else started
             history: list[Message | Reply] = []
             info: Mapping[str, Any] = {}
-            for _ in range(turns):
-                history.append({"role": "user", "content": observation})
+            for turn in range(turns):
+                history += _as_messages(observation)
                 try:
                     shown = await awaited(memory(messages, tuple(history), ctx))
                     history.append(reply := await ctx.chat(shown, **sampling))
                 except ContextFull:
-                    if len(history) == 1:
+                    if not turn:
                         raise
                     break
-                outcome = _five(await thread.call(env.step, reply.content))
+                outcome = _five(await thread.call(env.step, action(reply)))
                 following, reward, finished, cut_short, info = outcome
-                ctx.reward(reply, reward, state=observation)
+                ctx.reward(reply, reward, state=as_text(observation))
                 if cut_short and not finished:
                     ctx.end("truncated")
                 if finished or cut_short:
                     break
-                observation = as_text(following)
+                observation = following
             else:
                 ctx.end("turns")
             return Reward(0.0, next((bool(info[key]) for key in _SUCCESS if key in info), None))
         finally:
             if hasattr(env, "close"):
                 await thread.call(env.close)
+
+
+async def use_board(
+    task: Task,
+    ctx: Context,
+    game: Callable[[str], Any],
+    rules: str,
+    turns: int,
+    history: int | None,
+) -> Reward:
+    """A game that is made from the task's last message. Any before that replace the rules."""
+
+    async def make() -> Any:  # Not in a thread, so that a run repeats bit for bit.
+        return game(task.messages[-1]["content"])
+
+    opening = task.messages[:-1] or [{"role": "system", "content": rules}]
+    return await use_env(opening, ctx, make, turns=turns, memory=recent(history))
 
 
 def final_answer(text: str) -> str:
@@ -72,6 +90,13 @@ def chosen(text: str, choices: Collection[str]) -> str | None:
     """The one choice that the answer names. Naming several is choosing none."""
     named = set(re.findall(r"\w+", final_answer(text).lower())).intersection(choices)
     return named.pop() if len(named) == 1 else None
+
+
+def _as_messages(observation: Any) -> list[Message]:
+    listed = isinstance(observation, list)
+    if listed and all(isinstance(one, Mapping) and "role" in one for one in observation):
+        return list(observation)
+    return [{"role": "user", "content": as_text(observation)}]
 
 
 def _five(outcome: Any) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:

@@ -26,11 +26,14 @@ class BadCall(Exception):
 class FunctionTool:
     schema: Tool
     function: Callable[..., Any]
-    checker: TypeAdapter[Any]
+    checker: TypeAdapter[Any] | None = None
+    """None where a server checks the arguments."""
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "FunctionTool":
+    def of(cls, function: "Callable[..., Any] | FunctionTool") -> "FunctionTool":
         """What a `partial` has bound is the episode's own, and is not shown."""
+        if isinstance(function, FunctionTool):
+            return function
         inner = function.func if isinstance(function, functools.partial) else function
         name = getattr(inner, "__name__", "")
         if not callable(function) or not name.isidentifier():
@@ -47,7 +50,8 @@ class FunctionTool:
 
     def bound(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
         try:
-            return functools.partial(self.function, **self.checker.validate_python(arguments))
+            checked = self.checker.validate_python(arguments) if self.checker else arguments
+            return functools.partial(self.function, **checked)
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in error.errors())
             raise BadCall("; ".join(problems)) from None

@@ -1,7 +1,16 @@
-"""Rollouts of one call."""
+"""Rollouts that leave the scoring to the run's reward."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Any
 
 from callgrove.config import Count
-from callgrove.envs.shortlist import shortlist
+from callgrove.envs.adapters.mcp_client import mcp_server
+from callgrove.envs.memory import recent
+from callgrove.envs.shortlist import by_keywords, shortlist
+from callgrove.envs.tool_loop import use_tools
+from callgrove.errors import InputError
+from callgrove.lookup import Named
 from callgrove.protocols import Context
 from callgrove.records import Task
 
@@ -14,3 +23,31 @@ async def single_turn(task: Task, ctx: Context) -> None:
 async def shortlisted(task: Task, ctx: Context, *, k: Count = 8) -> None:
     """Ask once, with the `k` tools that best fit the request."""
     await ctx.chat(task.messages, tools=shortlist(task, k))
+
+
+async def tools(
+    task: Task,
+    ctx: Context,
+    *,
+    functions: Sequence[Named] | Named = (),
+    mcp: Sequence[str] | str = (),
+    shared: bool = False,
+    k: Count | None = None,
+    turns: Count = 10,
+    history: Count | None = None,
+) -> None:
+    """The tool loop, with these functions and the tools of these MCP servers.
+
+    Each episode starts its own servers, unless they keep no state and are `shared`.
+    """
+    offered: list[Any] = [functions] if callable(functions) else list(functions)
+    async with AsyncExitStack() as stack:
+        for server in [mcp] if isinstance(mcp, str) else mcp:
+            if shared:
+                offered += await ctx.resource(mcp_server, server)
+            else:
+                offered += await stack.enter_async_context(mcp_server(server))
+        if not offered:
+            raise InputError("rollout=tools has none. Set rollout.functions or rollout.mcp.")
+        pick: Any = {"pick": by_keywords(k)} if k else {}
+        await use_tools(task.messages, ctx, offered, turns=turns, memory=recent(history), **pick)

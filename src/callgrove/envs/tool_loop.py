@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from callgrove.chat.tools import tool_name
+from callgrove.envs.functions import FunctionTool
 from callgrove.envs.memory import Memory, Messages, whole
 from callgrove.envs.toolbox import Toolbox
 from callgrove.errors import ContextFull, InputError
@@ -19,7 +20,7 @@ Pick = Callable[[Messages, Sequence[Tool]], Sequence[Tool] | Awaitable[Sequence[
 async def use_tools(
     messages: Messages,
     ctx: Context,
-    functions: Iterable[Callable[..., Any]],
+    functions: Iterable[Callable[..., Any] | FunctionTool],
     *,
     turns: int = 10,
     tokens: float = math.inf,

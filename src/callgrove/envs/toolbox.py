@@ -24,7 +24,10 @@ def as_text(value: Any) -> str:
 
 class Toolbox:
     def __init__(
-        self, functions: Iterable[Callable[..., Any]], seconds: float, characters: int
+        self,
+        functions: Iterable[Callable[..., Any] | FunctionTool],
+        seconds: float,
+        characters: int,
     ) -> None:
         self._tools: dict[str, FunctionTool] = {}
         for tool in map(FunctionTool.of, functions):

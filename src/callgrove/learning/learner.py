@@ -51,11 +51,12 @@ class TorchLearner:
         trainable: bool,
         checkpoint: Path | None = None,
         ranks: Ranks | None = None,
+        base: Model | None = None,
     ) -> Self:
         config, load = blueprint.config, partial(load_model, blueprint, ranks=ranks)
         assert config.micro_batch_tokens is not None
         return cls(
-            load(trainable=trainable, checkpoint=checkpoint),
+            load(trainable=trainable, checkpoint=checkpoint, base=base),
             config.optim,
             config.micro_batch_tokens,
             partial(load, trainable=False),

@@ -14,7 +14,7 @@ from callgrove.chat.template import ChatTemplate
 from callgrove.config import FUNCTION_KEYS, MODEL_FUNCTION_KEYS, Config
 from callgrove.errors import InputError
 from callgrove.models.devices import pick_device, pick_dtype
-from callgrove.models.lora import add_lora
+from callgrove.models.lora import add_lora, share_base
 from callgrove.models.memory import check_fits, count_parameters
 from callgrove.models.model import Model
 from callgrove.models.pretrained import (
@@ -29,6 +29,7 @@ from callgrove.models.ranks import Ranks
 from callgrove.models.recompute import recompute_activations
 from callgrove.models.scalar_head import take_head
 from callgrove.protocols import Parser
+from callgrove.records import MAIN
 
 _NOT_SENT = ("data", *FUNCTION_KEYS)
 _RATE_FACTORS = {"sft": 10, "reward_model": 10, "critic": 10, "dpo": 1 / 3}
@@ -42,6 +43,10 @@ def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int 
     return template, getattr(architecture, "max_position_embeddings", None)
 
 
+def load_chats(config: Config, parser: Parser) -> dict[str, tuple[ChatTemplate, int | None]]:
+    return {name: load_chat(config.of_policy(name), parser) for name in (MAIN, *config.policies)}
+
+
 def completed(config: Config, *, fast_bf16: bool) -> Config:
     """The config with the values that depend on the model and the device filled in."""
 
@@ -51,11 +56,17 @@ def completed(config: Config, *, fast_bf16: bool) -> Config:
         lr = min(lr * _RATE_FACTORS.get(purpose, 1), 1e-4)
         return float(f"{lr * (10 if config.lora.rank else 1):.0e}")
 
+    def rate_of(name: str) -> float:
+        own = config.of_policy(name)
+        same = config.optim.lr if own.model == config.model else None
+        return own.optim.lr or same or rate(own.model, config.algorithm)
+
     precision, critic = "bf16" if fast_bf16 else "fp32", config.critic
     return config.updated(
         {
             "precision": precision if config.precision == "auto" else config.precision,
-            "optim": {"lr": config.optim.lr or rate(config.model, config.algorithm)},
+            "optim": {"lr": rate_of(MAIN)},
+            "policies": {name: {"lr": rate_of(name)} for name in config.trained[1:]},
             "critic": {"lr": critic.lr or rate(critic.model, "critic")} if critic.model else {},
             "micro_batch_tokens": config.micro_batch_tokens or (4096 if config.recompute else 1024),
         }
@@ -85,6 +96,9 @@ class Blueprint:
         config = self.config.updated({"model": self.config.critic.model})
         return Blueprint(config, {**self.functions, "load_model": None}, merged, scalar=True)
 
+    def for_policy(self, name: str, merged: Path | None = None) -> "Blueprint":
+        return Blueprint(self.config.of_policy(name), self.functions, merged)
+
     @property
     def initial(self) -> str:
         return str(self.merged or self.config.model)
@@ -96,8 +110,12 @@ def load_model(
     trainable: bool,
     checkpoint: Path | None = None,
     ranks: Ranks | None = None,
+    base: Model | None = None,
 ) -> Model:
-    """The initial model, or the one that a checkpoint of the run holds."""
+    """The initial model, or the one that a checkpoint of the run holds.
+
+    `base` is the same model under another adapter, whose frozen weights this one then shares.
+    """
     config = blueprint.config
     device = ranks.device if ranks else pick_device(config.device)
     dtype = pick_dtype(config.precision, device)
@@ -115,6 +133,8 @@ def load_model(
         network = load_in_shards(load, ranks, dtype, blueprint.functions.get("parallelize"))
     else:
         network = load()
+    if base:
+        share_base(network, base.network)
     if blueprint.scalar:
         take_head(network, device, keep=is_classifier(source))
     model = Model(network, dtype, flat_reason="tree=false", ranks=ranks, scalar=blueprint.scalar)

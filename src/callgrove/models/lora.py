@@ -50,6 +50,13 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
     return adapter
 
 
+def share_base(network: Any, adapted: Any) -> None:
+    """Give a network without adapters the very tensors that lie beneath those of `adapted`."""
+    frozen = {name.replace(".base_layer", ""): p for name, p in adapted.named_parameters()}
+    for name, parameter in network.named_parameters():
+        parameter.data = frozen[name].data
+
+
 def stored_name(name: str) -> str:
     """What peft's files call one of the network's LoRA parameters."""
     return f"base_model.model.{name.replace('.default.', '.')}"

@@ -1,5 +1,6 @@
 """Ready rewards. A reward is any function of a task and an episode."""
 
+from callgrove.rewards.checker import command
 from callgrove.rewards.function_calls import calls
 from callgrove.rewards.killable import killable
 from callgrove.rewards.latex import math
@@ -10,6 +11,7 @@ from callgrove.rewards.text import exact, format, regex
 
 __all__ = [
     "calls",
+    "command",
     "exact",
     "format",
     "gsm8k",

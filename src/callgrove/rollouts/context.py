@@ -1,19 +1,25 @@
 """The context of one episode: it renders each call, samples it and records it as a turn."""
 
 import hashlib
+import logging
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
 
 from callgrove.chat.replies import Prompt
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool
 from callgrove.config import Config
-from callgrove.errors import ContextFull, InputError
+from callgrove.errors import ContextFull, InputError, suggest
 from callgrove.protocols import Generator, Request
-from callgrove.records import Episode, Message, Reply, Tool, Turn
+from callgrove.records import MAIN, Episode, Message, Reply, Reward, Tool, Turn
 from callgrove.rollouts.clock import Clock
+from callgrove.rollouts.resources import Resources
+
+_log = logging.getLogger(__name__)
 
 
 def derive_seed(*parts: object) -> int:
@@ -21,12 +27,15 @@ def derive_seed(*parts: object) -> int:
 
 
 @dataclass(frozen=True)
-class Policy:
-    """What episodes talk to."""
+class Stage:
+    """What all the episodes of a process share."""
 
     sampler: Generator
-    template: ChatTemplate
-    context_length: int | None
+    chats: Mapping[str, tuple[ChatTemplate, int | None]]
+    """Each policy's template and context length."""
+    config: Config
+    resources: Resources = field(default_factory=Resources)
+    warn: Callable[[str], None] = field(default_factory=lambda: cache(partial(_log.warning, "%s")))
 
 
 def check_length(prompt: int, reply: int, config: Config, context_length: int | None) -> None:
@@ -48,22 +57,22 @@ def check_length(prompt: int, reply: int, config: Config, context_length: int | 
 class EpisodeContext:
     def __init__(
         self,
-        policy: Policy,
-        config: Config,
+        stage: Stage,
         *,
         training: bool,
         seed: int,
         sample: int | None,
         clock: Clock,
-        warn: Callable[[str], None],
+        judge: Callable[[Episode], Awaitable[Episode]],
     ) -> None:
         """A `sample` of None is the group's greedy baseline."""
         self.training = training
         self.seed = seed
         self.fault: Exception | None = None
         """The sampler's failure, which is the run's and not the episode's."""
-        self._policy, self._config, self._sample = policy, config, sample
-        self._clock, self._warn = clock, warn
+        self.policies = tuple(stage.chats)
+        self._stage, self._config, self._sample = stage, stage.config, sample
+        self._clock, self._judge = clock, judge
         self._turns: dict[int, Turn] = {}
         self._texts: dict[int, tuple[str, str]] = {}
         self._calls = 0
@@ -89,25 +98,31 @@ class EpisodeContext:
         messages: Sequence[Message | Reply],
         tools: Sequence[Tool] = (),
         *,
+        policy: str = MAIN,
         role: str | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_p: float = 1.0,
         top_k: int = 0,
     ) -> Reply:
-        template = self._policy.template
+        if policy not in self.policies:
+            raise InputError(
+                f"The run has no policy {policy!r}. {suggest(str(policy), self.policies)} To add "
+                f"it, set policies.{policy}.model=MODEL."
+            )
+        template, _ = self._stage.chats[policy]
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError("ctx.chat takes a list of messages, each with a role and content.")
         shown = tuple(map(template.message, messages))
         offered = tuple(map(as_tool, tools or ()))
         prompt = template.render(shown, offered)
-        parent, before, added = self._splice(shown, prompt)
+        parent, before, added = self._splice(policy, shown, prompt)
         index = self._next_call()
         seed = derive_seed(self.seed, self._sample, index)
-        request = self._request(before + added, seed, max_tokens, temperature, top_p, top_k)
+        request = self._request(policy, before + added, seed, max_tokens, temperature, top_p, top_k)
         with self._clock.stopped():  # Waiting in the sampler's queue is not the episode's fault.
             try:
-                completion = await self._policy.sampler.generate(request)
+                completion = await self._stage.sampler.generate(request)
             except Exception as error:
                 self.fault = error
                 raise
@@ -128,18 +143,36 @@ class EpisodeContext:
             tools=parent.tools if parent and parent.tools == offered else offered,
             parent=parent,
             index=index,
+            policy=policy,
             role=role,
         )
         return reply
 
     def reward(self, reply: Reply, value: float, state: str | None = None) -> None:
-        turn = next((turn for turn in self._turns.values() if turn.reply is reply), None)
-        if turn is None or not math.isfinite(value):
-            raise InputError("ctx.reward takes a reply from this ctx.chat, and a finite number.")
+        turn = self._turn_of(reply, "reward")
+        if not math.isfinite(value):
+            raise InputError(f"ctx.reward takes a finite number, but got {value}.")
         self._turns[turn.index] = replace(turn, reward=float(value), state=state)
 
     def end(self, reason: str) -> None:
         self._ended = str(reason)
+
+    async def score(self, reply: Reply) -> Reward:
+        turn = replace(self._turn_of(reply, "score"), reward=None)
+        prompt, transcript = self._texts[turn.index]
+        judged = await self._judge(Episode("", (turn,), prompt_text=prompt, transcript=transcript))
+        if judged.reward is None:
+            raise InputError(judged.error)
+        return replace(judged.reward, per_token=())
+
+    async def resource(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
+        return await self._stage.resources.get(make, *arguments)
+
+    def _turn_of(self, reply: Reply, method: str) -> Turn:
+        turn = next((turn for turn in self._turns.values() if turn.reply is reply), None)
+        if turn is None:
+            raise InputError(f"ctx.{method} takes a reply from this ctx.chat.")
+        return turn
 
     def _next_call(self) -> int:
         if self._clock.over.done():
@@ -153,11 +186,11 @@ class EpisodeContext:
         return self._calls - 1
 
     def _splice(
-        self, messages: tuple[Message, ...], prompt: Prompt
+        self, policy: str, messages: tuple[Message, ...], prompt: Prompt
     ) -> tuple[Turn | None, tuple[int, ...], tuple[int, ...]]:
         """The earlier turn that this prompt continues, that turn's stored ids, and the rest."""
-        decode, fresh = self._policy.template.decode, prompt.ids
-        for turn in reversed(self.turns):
+        decode, fresh = self._stage.chats[policy][0].decode, prompt.ids
+        for turn in (turn for turn in reversed(self.turns) if turn.policy == policy):
             transcript, earlier = self._texts[turn.index][1], turn.messages
             if not prompt.text.startswith(transcript) or messages[: len(earlier)] != earlier:
                 continue
@@ -173,6 +206,7 @@ class EpisodeContext:
 
     def _request(
         self,
+        policy: str,
         ids: tuple[int, ...],
         seed: int,
         max_tokens: int | None,
@@ -180,7 +214,7 @@ class EpisodeContext:
         top_p: float,
         top_k: int,
     ) -> Request:
-        config = self._config
+        config, (template, context_length) = self._config, self._stage.chats[policy]
         default = config.sampling.temperature
         if not self.training and (config.eval.samples == 1 or config.eval.temperature):
             default = config.eval.temperature or 0.0
@@ -193,16 +227,18 @@ class EpisodeContext:
                 f"0 < top_p <= 1, but got {max_tokens=}, {top_k=}, {temperature=}, {top_p=}."
             )
         if self.training and (temperature == 0 or top_p < 1 or top_k):
-            self._warn(
+            self._stage.warn(
                 "Training samples from the whole distribution that the learner scores, so the "
                 "rollout's top_p, top_k or temperature of 0 applies in evaluation only."
             )
             temperature, top_p, top_k = temperature or default, 1.0, 0
         temperature = 0.0 if self._sample is None else temperature
         try:
-            check_length(len(ids), max_tokens, config, self._policy.context_length)
+            check_length(len(ids), max_tokens, config, context_length)
         except ContextFull:
             self.end("context")
             raise
-        stop_ids = self._policy.template.stop_ids
-        return Request(ids, max_tokens, temperature, seed, stop_ids, top_p, top_k, self.seed)
+        stop_ids = template.stop_ids
+        return Request(
+            ids, max_tokens, temperature, seed, stop_ids, top_p, top_k, self.seed, policy
+        )

@@ -1,9 +1,8 @@
 """Run and score the episodes of one task."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine
-from functools import cache, partial
+from functools import partial
 from typing import Any, Protocol
 
 from callgrove.config import Config
@@ -11,14 +10,13 @@ from callgrove.errors import describe
 from callgrove.protocols import RewardFunction, Rollout
 from callgrove.records import Episode, Group, Task
 from callgrove.rollouts.clock import Clock
-from callgrove.rollouts.context import EpisodeContext, Policy, derive_seed
+from callgrove.rollouts.context import EpisodeContext, Stage, derive_seed
 from callgrove.rollouts.scoring import Scorer, Sum, own_copy
 from callgrove.threads import all_of
 
 Play = Callable[[Task, str | None, int], Coroutine[Any, Any, Group]]
 """From a task, its batch's name (None evaluates) and its place in that batch."""
 _TIDYING_SECONDS = 10.0
-_log = logging.getLogger(__name__)
 
 
 class Players(Protocol):
@@ -32,10 +30,9 @@ def group_size(config: Config, batch: str | None) -> int:
 class Player:
     """In this process."""
 
-    def __init__(self, policy: Policy, reward: RewardFunction | Sum, config: Config) -> None:
-        self._policy, self._config = policy, config
-        self._scorer = Scorer(reward, config.limits.reward_seconds)
-        self._warn = cache(lambda message: _log.warning("%s", message))
+    def __init__(self, stage: Stage, reward: RewardFunction | Sum) -> None:
+        self._stage, self._config = stage, stage.config
+        self._scorer = Scorer(reward, stage.config.limits.reward_seconds)
 
     def playing(self, rollout: Rollout) -> Play:
         return partial(self._group, rollout)
@@ -51,6 +48,9 @@ class Player:
         scored = tuple(episode for episode in episodes if episode.reward is not None)
         return Group(task, scored, unscored, baseline if baseline and baseline.reward else None)
 
+    async def _judge(self, task: Task, episode: Episode) -> Episode:
+        return (await self._scorer.score(task, [episode]))[0]
+
     async def _episode(
         self, rollout: Rollout, task: Task, batch: str | None, place: int, sample: int | None
     ) -> tuple[Episode, object]:
@@ -60,15 +60,14 @@ class Player:
         seed = derive_seed(config.seed, batch, place, task.id) if batch else derive_seed(task.id)
         clock = Clock(seconds := config.limits.rollout_seconds)
         ctx = EpisodeContext(
-            self._policy,
-            config,
+            self._stage,
             training=bool(batch),
             seed=seed,
             sample=sample,
             clock=clock,
-            warn=self._warn,
+            judge=partial(self._judge, task),
         )
-        job = asyncio.create_task(_attempt(rollout, task, ctx))
+        self._stage.resources.outlast(job := asyncio.create_task(_attempt(rollout, task, ctx)))
         try:
             await asyncio.wait([job, clock.over], return_when=asyncio.FIRST_COMPLETED)
         finally:

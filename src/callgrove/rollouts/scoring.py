@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from callgrove.algorithms.roles import by_turn
 from callgrove.errors import InputError, describe
 from callgrove.protocols import RewardFunction
 from callgrove.records import Episode, Reward, Task
@@ -121,7 +122,16 @@ def _scored(episode: Episode, outcome: _Outcome) -> Episode:
     if outcome.per_token and len(outcome.per_token) != episode.tokens:
         return _scored(episode, _wrong_length(len(outcome.per_token), episode.tokens))
     further = sum(turn.reward or 0.0 for turn in episode.turns) + sum(outcome.per_token)
-    return replace(episode, reward=replace(outcome, value=outcome.value + further))
+    speakers = {turn.speaker for turn in episode.turns}
+    # A role need not have had a turn, but with another left out too, it is a slip of the pen.
+    if (silent := outcome.by_role.keys() - speakers) and (left := speakers - set(outcome.by_role)):
+        cause = f"by_role has {min(silent)!r}, which had no turn, and lacks {min(left)!r}."
+        return _scored(episode, InputError(f"{cause} Name the roles as ctx.chat does."))
+    by_role = dict(outcome.by_role)
+    for turn, dense in zip(episode.turns, by_turn(episode, outcome.per_token), strict=True):
+        if turn.speaker in by_role:
+            by_role[turn.speaker] += (turn.reward or 0.0) + sum(dense)
+    return replace(episode, reward=replace(outcome, value=outcome.value + further, by_role=by_role))
 
 
 def _wrong_length(given: int, tokens: int) -> InputError:
@@ -136,6 +146,7 @@ def _total(reward: Sum, outcomes: Sequence[_Outcome]) -> _Outcome:
     value, correct = 0.0, None
     parts: dict[str, float] = {}
     dense: list[float] = []
+    terms: list[tuple[float, Reward]] = []
     for (name, (term, weight)), outcome in zip(reward.terms.items(), outcomes, strict=True):
         if outcome is None and isinstance(term, PeerReward) and term.may_not_apply:
             continue
@@ -148,7 +159,13 @@ def _total(reward: Sum, outcomes: Sequence[_Outcome]) -> _Outcome:
             dense = [a + weight * b for a, b in zip(dense or [0.0] * len(own), own, strict=True)]
         correct = correct if correct is False or outcome.correct is None else outcome.correct
         parts |= {name: outcome.value} | {f"{name}/{k}": v for k, v in outcome.parts.items()}
-    return Reward(value, correct, parts, tuple(dense)) if parts else None
+        terms.append((weight, outcome))
+    by_role = {
+        role: sum(weight * term.by_role.get(role, term.value) for weight, term in terms)
+        for _, naming in terms
+        for role in naming.by_role
+    }
+    return Reward(value, correct, parts, tuple(dense), by_role) if parts else None
 
 
 def _checked(result: object) -> _Outcome:
@@ -163,7 +180,9 @@ def _checked(result: object) -> _Outcome:
             raise InputError(f"It gave correct={correct!r}. Give True, False or None.")
         parts = {str(name): _finite(part) for name, part in result.parts.items()}
         correct = None if correct is None else bool(correct)
-        return Reward(_finite(result.value), correct, parts, tuple(map(_finite, result.per_token)))
+        by_role = {str(role): _finite(value) for role, value in result.by_role.items()}
+        dense = tuple(map(_finite, result.per_token))
+        return Reward(_finite(result.value), correct, parts, dense, by_role)
     except Exception as error:
         return error
 

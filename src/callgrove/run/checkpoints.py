@@ -9,7 +9,8 @@ from typing import Any
 
 from callgrove.config import Checkpoint
 from callgrove.errors import InputError
-from callgrove.protocols import Learner
+from callgrove.protocols import CRITIC, Learner
+from callgrove.records import MAIN
 from callgrove.run.folder import RunFolder
 from callgrove.run.storage import atomically, read_json, remove, to_json, write_text
 
@@ -36,7 +37,7 @@ class Checkpoints:
 
     def home(self, step: int, model: str) -> Path:
         """Where one of the run's models has its `model/` and its optimiser."""
-        return _home(self.path(step), model)
+        return home_in(self.path(step), model)
 
     def steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self._root.glob("step-*"))
@@ -57,15 +58,17 @@ class Checkpoints:
                 )
         return Progress(**stored)
 
-    def save(self, progress: Progress, learners: Mapping[str, Learner], tokenizer: Any) -> None:
+    def save(
+        self, progress: Progress, learners: Mapping[str, Learner], tokenizers: Mapping[str, Any]
+    ) -> None:
         if progress.step in self._resumable():  # The weights are there; `state` may be newer.
             file = self.path(progress.step) / "progress.json"
             return write_text(file, to_json(read_json(file) | vars(progress)))
         self._root.mkdir(exist_ok=True)
         with atomically(self.path(progress.step)) as draft:
             for name, learner in learners.items():
-                learner.save_weights((home := _home(draft, name)) / "model")
-                tokenizer.save_pretrained(home / "model")
+                learner.save_weights((home := home_in(draft, name)) / "model")
+                tokenizers.get(name, tokenizers[MAIN]).save_pretrained(home / "model")
                 learner.save_optimizer(home)
             files = (file for file in draft.rglob("*") if file.is_file())
             sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
@@ -80,16 +83,18 @@ class Checkpoints:
                 remove(self.path(step))
                 continue
             remove(self.path(step) / "progress.json")  # First: it marks a checkpoint as whole.
-            for entry in list(self.path(step).iterdir()):
-                if entry.name != "model":
-                    remove(entry)
+            for home in (self.path(step), *self.path(step).glob("policies/*")):
+                for entry in list(home.iterdir()):
+                    if entry.name not in ("model", "policies"):
+                        remove(entry)
 
-    def export(self, step: int, initial: str, tokenizer: Any) -> None:
+    def export(self, step: int, name: str, initial: str, tokenizer: Any) -> None:
         """Make `model/` from a checkpoint, sharing its large files where the disk allows."""
         from callgrove.models.pretrained import is_adapter, merge_adapter
 
-        source = self.path(step) / "model"
-        with atomically(self._folder.path / "model") as draft:
+        source = self.home(step, name) / "model"
+        (home := home_in(self._folder.path, name)).mkdir(parents=True, exist_ok=True)
+        with atomically(home / "model") as draft:
             if is_adapter(str(source)) and is_adapter(initial):  # peft cannot load one on another.
                 merge_adapter(str(source), draft)
                 tokenizer.save_pretrained(draft)
@@ -129,8 +134,9 @@ def locate_model(name: str) -> str:
     raise InputError(f"The run {folder.path} {cause}. {fix}")
 
 
-def _home(checkpoint: Path, model: str) -> Path:
-    return checkpoint if model == "policy" else checkpoint / model
+def home_in(folder: Path, model: str) -> Path:
+    """Of a run, or of one of its checkpoints."""
+    return {MAIN: folder, CRITIC: folder / "critic"}.get(model, folder / "policies" / model)
 
 
 def _link_or_copy(source: str, target: str) -> None:

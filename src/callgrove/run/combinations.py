@@ -13,7 +13,7 @@ from callgrove.run.settings import flatten
 
 _FOR_RL = (
     *("group_size", "minibatches", "staleness", "sampling.baseline"),
-    *("advantage.", "filter.", "shaping.", "critic."),
+    *("advantage.", "filter.", "shaping.", "critic.", "policies."),
 )
 _FOR_SAMPLING = (
     *("rollout.", "reward.", "sampling.", "sampler.", "cluster.rollout"),
@@ -129,6 +129,14 @@ def _of_the_batch(config: Config) -> Iterator[str]:
         yield f"minibatches={config.minibatches} is more than a step's {episodes} episodes."
     if (config.filter.no_signal or config.filter.keep < 1) and config.group_size < 2:
         yield "The filter goes by how a group's rewards differ. Set group_size to 2 or more."
+    if config.critic.model and len(config.trained) > 1:
+        yield (
+            f"A critic values one policy, but policies.{config.trained[1]} is trained too. Use an "
+            "algorithm without a critic, or freeze that with trainable=false."
+        )
+    for name, policy in config.policies.items():
+        if policy.lr and not policy.trainable:
+            yield f"policies.{name}.lr does nothing with trainable=false. Remove one."
     if config.critic.warmup >= config.steps:
         yield f"critic.warmup={config.critic.warmup} leaves the policy no step. Raise steps."
     if config.shaping.kl_target and episodes >= 5 * config.shaping.kl_horizon:
@@ -141,6 +149,8 @@ def _of_the_advantage(config: Config) -> Iterator[str]:
         return
     if advantage == "grpo" != PRESETS[config.algorithm].get("advantage", "grpo"):
         yield f"advantage=grpo undoes algorithm={config.algorithm}. Remove one of the two."
+    if advantage == "siblings" and (config.filter.no_signal or config.filter.keep < 1):
+        yield "The filter compares episodes, and advantage=siblings does not. Remove the filter."
     if advantage in _WITHIN_GROUPS and config.group_size < 2:
         yield (
             "group_size=1 leaves no other sample to compare with, so nothing would be learned. "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ from callgrove.cluster.machines import Machine, this_machine
 from callgrove.cluster.placement import check_settings, needs_workers
 from callgrove.cluster.ray_nodes import ray_machines
 from callgrove.config import Config
-from callgrove.protocols import Learner, Sampler
+from callgrove.protocols import CRITIC, Learner
+from callgrove.records import MAIN
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
-from callgrove.rollouts.context import Policy
+from callgrove.rollouts.context import Stage
 from callgrove.rollouts.player import Player, Players
+from callgrove.sampling.team import Samplers
 
 
 class Engine:
@@ -25,9 +28,10 @@ class Engine:
     config: Config
     """With the values that depend on the model and the hardware filled in."""
     facts: Mapping[str, Any]
-    sampler: Sampler
+    samplers: Samplers
     learners: dict[str, Learner]
-    """The `policy`, and any `critic`. Workers hold them only for training."""
+    """Of the policies that are trained. Workers hold them only for training."""
+    critic: Learner | None = None
 
     def __init__(
         self,
@@ -37,25 +41,37 @@ class Engine:
         trainable: bool,
         weights: Mapping[str, Path] | None = None,
     ) -> None:
-        """`weights` are a checkpoint's, by the name of the model."""
+        """`weights` are a checkpoint's, by the name of the policy, or under `CRITIC`."""
         self._functions, self._trainable, self._weights = functions, trainable, weights or {}
         self.check: Callable[[], None] = lambda: None
         """Raises if one of the learner's workers has died."""
         with ExitStack() as stack:
             machines = _machines(config, stack, trainable)
-            from callgrove.models.loading import load_chat
+            from callgrove.models.loading import load_chats
 
-            self.template, context_length = load_chat(config, functions["parser"])
+            chats = load_chats(config, functions["parser"])
+            self.templates = {name: template for name, (template, _) in chats.items()}
             self._background = stack.enter_context(Background(config.limits.rollout_seconds))
             players: Players | None = None
             if machines:
                 players = self._on_workers(config, machines, stack)
             else:
                 self._in_this_process(config)
-            policy = Policy(self.sampler, self.template, context_length)
-            players = players or Player(policy, functions["reward"], config)
+            if not players:
+                stage = Stage(self.samplers, chats, config)
+                stack.callback(stage.resources.close_on, self._background)
+                players = Player(stage, functions["reward"])
             self.collector = Collector(players, config, self._background)
             self.close = stack.pop_all().close
+
+    @property
+    def models(self) -> dict[str, Learner]:
+        """All that are trained."""
+        return self.learners | ({CRITIC: self.critic} if self.critic else {})
+
+    def publish(self) -> None:
+        for name, learner in self.learners.items():
+            self.samplers[name].publish(learner.version)
 
     def _in_this_process(self, config: Config) -> None:
         import torch
@@ -63,28 +79,36 @@ class Engine:
         from callgrove.learning.learner import TorchLearner
         from callgrove.models.devices import pick_device, pick_dtype
         from callgrove.models.loading import Blueprint, completed
+        from callgrove.models.model import Model
         from callgrove.sampling.absent import NoSampler
         from callgrove.sampling.sampler import BuiltinSampler
 
         fast = pick_dtype("auto", pick_device(config.device)) == torch.bfloat16
         self.config = config = completed(config, fast_bf16=fast)
         blueprint, weights = Blueprint.of(config, self._functions), self._weights
-        policy = TorchLearner.load(
-            blueprint, trainable=self._trainable, checkpoint=weights.get("policy")
-        )
-        self.learners, self.facts, self.sampler = (
-            {"policy": policy},
-            policy.model.facts,
-            NoSampler(),
-        )
+        self.learners, self.samplers = {}, Samplers()
+        bases: dict[str, Model] = {}
+        for name in (MAIN, *config.policies):
+            own, trained = blueprint.for_policy(name), name in config.trained
+            learner = TorchLearner.load(
+                own,
+                trainable=self._trainable and trained,
+                checkpoint=weights.get(name),
+                base=bases.get(own.config.model),
+            )
+            if learner.model.adapter:
+                bases.setdefault(own.config.model, learner.model)
+            if trained:
+                self.learners[name] = learner
+            if name == MAIN:
+                self.facts = learner.model.facts
+            sampler = partial(BuiltinSampler, learner.model, config.sampling.cache_tokens)
+            self.samplers[name] = sampler(self._background) if config.samples else NoSampler()
         if self._trainable and config.critic.model:
-            self.learners["critic"] = critic = TorchLearner.load(
-                blueprint.for_critic(), trainable=True, checkpoint=weights.get("critic")
+            self.critic = critic = TorchLearner.load(
+                blueprint.for_critic(), trainable=True, checkpoint=weights.get(CRITIC)
             )
             self.facts = {**self.facts, "critic_flat_reason": critic.model.flat_reason}
-        if config.samples:
-            cache_tokens = config.sampling.cache_tokens
-            self.sampler = BuiltinSampler(policy.model, cache_tokens, self._background)
 
     def _on_workers(
         self, config: Config, machines: Sequence[Machine], stack: ExitStack
@@ -102,8 +126,8 @@ class Engine:
         )
         stack.callback(self._background.shutdown)  # First, or rollouts would revive the samplers.
         self.config = workers.config.updated({"device": config.device})
-        self.facts, self.sampler, self.check = workers.facts, workers.sampler, workers.check
-        self.learners = workers.learners
+        self.facts, self.samplers, self.check = workers.facts, workers.samplers, workers.check
+        self.learners, self.critic = workers.learners, workers.critic
         return workers.players
 
 

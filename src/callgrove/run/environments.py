@@ -96,6 +96,12 @@ def splits_of_environments(config: Config) -> Splits:
     return Splits(train, held_out, skipped, shares=shares)
 
 
+def environment_of(task: Task) -> str | None:
+    """None outside a mix, where the user's data may have a column of that name."""
+    name = str(task.extra.get(ENVIRONMENT))
+    return name if task.id.startswith(f"{name}/") else None
+
+
 def _splits(name: str, one: Environment, data: Data, evaluates: bool) -> Splits:
     own = not one.data and brings_its_own(one.rollout)
     source = Rows(tasks_of(one.rollout, name)) if own else one.data or data.train
@@ -105,8 +111,8 @@ def _splits(name: str, one: Environment, data: Data, evaluates: bool) -> Splits:
             f'{{use = "{name}", data = "FILE"}}.'
         )
     # `columns` describe the user's files.
-    changes = {"train": source} | ({"columns": {}} if own and not data.eval else {})
-    return read_splits(data.model_copy(update=changes), evaluates=evaluates)
+    changes: dict[str, Any] = {"columns": {}} if own and not data.eval else {}
+    return read_splits(data.model_copy(update=changes | {"train": source}), evaluates=evaluates)
 
 
 def _marked(task: Task, name: str) -> Task:

@@ -11,6 +11,7 @@ from callgrove.errors import InputError
 from callgrove.protocols import Rollout
 from callgrove.records import Evaluation, Group, Task
 from callgrove.rollouts.collector import Collector
+from callgrove.run.environments import environment_of
 from callgrove.run.metrics import describe_groups
 from callgrove.run.report import progress_bar
 
@@ -50,7 +51,7 @@ def evaluation_of(groups: Sequence[Group]) -> Evaluation:
     judged = any(e.reward and e.reward.correct is not None for g in groups for e in g.episodes)
     by_category = defaultdict(list)
     for group in groups:
-        if (category := group.task.extra.get("category")) is not None:
+        if (category := environment_of(group.task) or group.task.extra.get("category")) is not None:
             by_category[str(category)].append(group)
     categories = {name: _summary(by_category[name], judged) for name in sorted(by_category)}
     return replace(_summary(groups, judged), categories=categories)

@@ -10,8 +10,13 @@ from callgrove.run.rewards import models_in
 
 
 def fingerprints(config: Config) -> dict[str, str]:
-    found = {name: fingerprint(name) for name in (config.model, *models_in(config.reward))}
+    names = (config.model, *teammates(config), *models_in(config.reward))
+    found = {name: fingerprint(name) for name in names}
     return {name: value for name, value in found.items() if value}
+
+
+def teammates(config: Config) -> list[str]:
+    return [config.of_policy(name).model for name in config.policies]
 
 
 def check_unchanged(folder: RunFolder, models: Iterable[str]) -> None:

@@ -34,6 +34,7 @@ BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its
         "gae": advantages.gae,
         "step_gae": advantages.step_gae,
         "gigpo": advantages.gigpo,
+        "siblings": advantages.siblings,
     },
     "loss": {
         name: getattr(losses, name)

@@ -11,7 +11,7 @@ from callgrove.run import report
 from callgrove.run.checkpoints import Checkpoints, Progress
 from callgrove.run.engine import Engine
 from callgrove.run.folder import RunFolder
-from callgrove.run.metrics import combine, describe_groups
+from callgrove.run.metrics import combine, describe_environments, describe_groups
 from callgrove.run.stopping import StopRequest
 
 Metrics = dict[str, float]
@@ -62,6 +62,7 @@ class Journal:
     def end_step(self) -> None:
         current, step = self.current, self.step + 1
         line = describe_groups(current.groups) if current.groups else {}
+        line |= describe_environments(current.groups)
         line |= combine(current.work) | {"time/step": time.perf_counter() - current.started}
         line = {"step": step, **line, **current.logged}
         progress = self._progress_at(step, current.tasks_taken)
@@ -69,7 +70,7 @@ class Journal:
             self._folder.write_episodes("step", step, current.groups)
         self._folder.log(line)
         self._progress, self.current = progress, Step(self._updates, current.tasks_taken)
-        self._engine.sampler.release()  # A resumed run starts with an empty cache, so all do.
+        self._engine.samplers.release()  # A resumed run starts with an empty cache, so all do.
         self._printer.show(line)
         if self._on_step:
             self._on_step(line)
@@ -102,7 +103,9 @@ class Journal:
         if self.current.updated:  # The loop was left by `break`.
             self.end_step()
         self.save()
-        self._checkpoints.export(self.step, self._config.model, self._engine.template.tokenizer)
+        for name in self._config.trained:
+            initial, template = self._config.of_policy(name).model, self._engine.templates[name]
+            self._checkpoints.export(self.step, name, initial, template.tokenizer)
         self.evaluate_if_due(final=True)
 
     def abandon(self, error: BaseException) -> None:
@@ -124,12 +127,13 @@ class Journal:
 
     def _checkpoint(self) -> None:
         engine = self._engine
-        self._checkpoints.save(self._progress, engine.learners, engine.template.tokenizer)
+        tokenizers = {name: template.tokenizer for name, template in engine.templates.items()}
+        self._checkpoints.save(self._progress, engine.models, tokenizers)
         self._checkpoints.prune(self._config.checkpoint)
 
     @property
     def _updates(self) -> int:
-        return sum(learner.version for learner in self._engine.learners.values())
+        return sum(learner.version for learner in self._engine.models.values())
 
     def _between_steps(self) -> bool:
         return self._updates == self.current.updates

@@ -1,16 +1,19 @@
 """Turn groups and updates into the numbers that are logged."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
 
-from callgrove.algorithms.shaping import has_signal
+from callgrove.algorithms.shaping import has_signal, spread
 from callgrove.chat.tools import tool_name
 from callgrove.data.matching import Expected
 from callgrove.records import Episode, Example, Group
+from callgrove.run.collapse import prompt_dependence, repeats
+from callgrove.run.environments import environment_of
 
 
 def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
@@ -23,6 +26,8 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     }
     for reason in sorted({episode.ended for _, episode in everyone if episode.ended}):
         series[f"ended/{reason}"] = [episode.ended == reason for _, episode in everyone]
+    for role in sorted({role for reward in rewards for role in reward.by_role}):
+        series[f"roles/{role}/reward"] = [reward.by_role.get(role) for reward in rewards]
     series |= {
         "episodes/turns": (len(episode.turns) for _, episode in everyone),
         "reward/mean": (reward.value for reward in rewards),
@@ -31,6 +36,9 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
             g.baseline.reward.value for g in groups if g.baseline and g.baseline.reward
         ),
         "groups/no_signal": (not has_signal(g) for g in groups if _size(g) > 1),
+        "reward/spread": (spread(g) for g in groups if len(g.episodes) > 1),
+        "replies/repeated": (repeat for _, episode in everyone for repeat in repeats(episode)),
+        "replies/prompt_dependence": [prompt_dependence(groups)],
         "replies/tokens": (len(turn.sampled_ids) for turn in turns),
         "replies/truncated": (turn.finish_reason == "length" for turn in turns),
         "replies/malformed": (turn.reply.parse_error is not None for turn in turns),
@@ -46,17 +54,27 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
+def describe_environments(groups: Sequence[Group]) -> dict[str, float]:
+    """The same, for each rollout of a mix."""
+    by_name = defaultdict(list)
+    for group in groups:
+        by_name[environment_of(group.task)].append(group)
+    return {
+        f"envs/{name}/{key}": value
+        for name in sorted(filter(None, by_name))
+        for key, value in describe_groups(by_name[name]).items()
+    }
+
+
 def combine(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """The metrics of several optimiser steps as those of one training step."""
     series = defaultdict(list)
     for update in updates:
         for key, value in update.items():
             series[key].append(value)
-    counts = ("tokens/", "updates/", "time/", "critic/tokens/", "critic/updates/", "dropped/")
+    counts = re.compile(r"(critic/|policies/\w+/)?(tokens|updates|time|dropped)/")
     return {
-        key: sum(values)
-        if key.startswith(counts)
-        else (max if key.endswith("/max") else fmean)(values)
+        key: sum(values) if counts.match(key) else (max if key.endswith("/max") else fmean)(values)
         for key, values in series.items()
     }
 

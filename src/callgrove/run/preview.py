@@ -1,13 +1,13 @@
 """A dry run: every check that needs no weights, and the first prompt as the model would see it."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from callgrove.errors import InputError
 from callgrove.models.mesh_fit import check_mesh
 from callgrove.protocols import Completion, Request
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
-from callgrove.rollouts.context import Policy
+from callgrove.rollouts.context import Stage
 from callgrove.rollouts.player import Player
 from callgrove.run.setup import Setup
 
@@ -55,10 +55,10 @@ def _describe_prompts(setup: Setup) -> str:
 
     config = setup.config.updated({"group_size": 1, "limits": {"unscored": 1.0}})
     tasks, listener, errors = setup.splits.train[:_TASKS_TRIED], _Listener(), []
-    template, context_length = loading.load_chat(config, setup.functions["parser"])
-    with Background(config.limits.rollout_seconds) as background:
-        policy = Policy(listener, template, context_length)
-        player = Player(policy, lambda task, episode: None, config)  # No episode gets that far.
+    stage = Stage(listener, loading.load_chats(config, setup.functions["parser"]), config)
+    with Background(config.limits.rollout_seconds) as background, ExitStack() as stack:
+        stack.callback(stage.resources.close_on, background)
+        player = Player(stage, lambda task, episode: None)  # No episode gets that far.
         collector = Collector(player, config, background)
         for task in tasks:
             with suppress(_Asked):
@@ -67,6 +67,7 @@ def _describe_prompts(setup: Setup) -> str:
     failed = f"{len(errors)} of the first {len(tasks)} tasks never reach the model"
     if len(errors) > setup.config.limits.unscored * len(tasks) or not listener.requests:
         raise InputError(f"{failed}, such as {errors[0]}")
+    template, _ = stage.chats[listener.requests[0].policy]
     prompts = [request.prompt_ids for request in listener.requests]
     return (
         f"The first prompt:\n{template.decode(prompts[0])}\n"

@@ -43,7 +43,7 @@ def describe_data(config: Config, splits: Splits) -> str:
     source = describe_tasks(config)
     unit = "pairs" if config.on_pairs else "rows" if config.offline else "tasks"
     counts = f"{len(splits.train)} training {unit}, {len(splits.held_out)} held out{skipped}"
-    roles = ("loss",) if config.offline else ("reward", "advantage", "loss")
+    roles = ["loss"] if config.offline else ["reward", "advantage", "loss"]
     if brings_tasks(config) and "reward" not in config.model_fields_set:
         roles = roles[1:]  # An environment scores itself.
     functions = ", ".join(f"{role} {name_of(role, getattr(config, role).use)}" for role in roles)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.algorithms.presets import PRESETS, WITH_CRITIC
-from callgrove.config import COMBINED, FUNCTION_KEYS, Config, Function, long_form, merge
+from callgrove.config import COMBINED, FUNCTION_KEYS, Chat, Config, Function, long_form, merge
 from callgrove.data.files import read_text
 from callgrove.data.sources import absolute
 from callgrove.envs import assistant
@@ -68,11 +68,21 @@ def with_absolute_paths(config: Config) -> Config:
         changes["reward"] = with_models_located(config.reward)
     if config.rollout.use == COMBINED["rollout"]:
         changes["rollout"] = with_data_located(config.rollout)
-    if (template := config.chat.template) and "{{" not in template and "{%" not in template:
-        changes["chat"] = {"template": (text := read_text(template))}
-        if "{{" not in text:
-            raise InputError(f"chat.template={template} is not a Jinja template. Check the path.")
+    changes |= _template_text("chat.template", config.chat.template)
+    for name, policy in config.policies.items():
+        changes |= {f"policies.{name}.model": locate_model(policy.model)} if policy.model else {}
+        changes |= _template_text(
+            f"policies.{name}.chat.template", (policy.chat or Chat()).template
+        )
     return config.updated(changes)
+
+
+def _template_text(key: str, template: str | None) -> dict[str, str]:
+    if not template or "{{" in template or "{%" in template:
+        return {}
+    if "{{" not in (text := read_text(template)):
+        raise InputError(f"{key}={template} is not a Jinja template. Check the path.")
+    return {key: text}
 
 
 def storable(config: Config) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from callgrove.data.order import take
 from callgrove.errors import InputError, describe
-from callgrove.protocols import Loss, Rollout
+from callgrove.protocols import CRITIC, Loss, Rollout
 from callgrove.records import Evaluation, Example, Group, Task
 from callgrove.rollouts.collector import Batch
 from callgrove.run import report
@@ -104,7 +104,7 @@ class Run:
             for _ in self.steps():
                 batches = stream.for_step(self._begin_sampling(rollout), self._journal)
                 groups = self._noted(filled(map(self._gather, batches), self.config))
-                self._updater.sampled_since = stream.oldest_version
+                self._updater.sampled_since = dict(stream.oldest_versions)
                 yield self._shaped(groups)
 
     def batches(self) -> Iterator[list[Example]]:
@@ -163,19 +163,19 @@ class Run:
         examples: Sequence[Example],
         loss: Loss | None = None,
         *,
-        model: Literal["policy", "critic"] | None = None,
+        model: str | None = None,
         epochs: int | None = None,
         minibatches: int | None = None,
     ) -> dict[str, float]:
         """Step one model, or all; give the metrics. Outside a loop of steps it ends a step.
 
-        `loss` is the policy's, unless `model` is the critic.
+        `model` is a policy's name, or `critic`. `loss` is the policies', or else that one's.
         """
         self._check_open()
         started, step = time.perf_counter(), self.step + 1
-        loss, critic_loss = (None, loss) if model == "critic" else (loss, None)
-        loss = self._functions.use("loss", loss, step)
         plan = Plan.of(self.config, step, model, epochs, minibatches)
+        loss, critic_loss = (None, loss) if model and CRITIC in plan.models else (loss, None)
+        loss = self._functions.use("loss", loss, step)
         results = self._updater.update(examples, loss, critic_loss, plan)
         self._journal.current.work += [*results, {"time/update": time.perf_counter() - started}]
         self._journal.current.updated = True
@@ -226,17 +226,21 @@ class Run:
                     self._journal.abandon(error)
 
     def _load(self, setup: Setup, progress: Progress, stack: ExitStack) -> None:
-        models = ["policy", *["critic"] * bool(setup.config.critic.model)] if progress.step else []
+        models = [*setup.config.trained, *[CRITIC] * bool(setup.config.critic.model)]
         checkpoints = Checkpoints(self._folder)
-        homes = {name: checkpoints.home(progress.step, name).absolute() for name in models}
+        homes = {
+            name: checkpoints.home(progress.step, name).absolute()
+            for name in models
+            if progress.step
+        }
         weights = {name: home / "model" for name, home in homes.items()}
         engine = Engine(setup.config, setup.functions, trainable=True, weights=weights)
         stack.callback(engine.close)
         self._engine, self.config = engine, engine.config
         for name, home in homes.items():
-            engine.learners[name].load_optimizer(home)
-        engine.sampler.publish(engine.learners["policy"].version)
-        self._updater = Updater(engine.learners, engine.sampler, self.config)
+            engine.models[name].load_optimizer(home)
+        engine.publish()
+        self._updater = Updater(engine.models, engine.samplers, self.config)
         self._shaper = Shaper(self._updater, self.config, progress.kl)
         self._given: GivenReplies | None = None
         if setup.examples:
@@ -275,12 +279,12 @@ class Run:
         self._check_open()
         started = time.perf_counter()
         if self._given:
-            self._engine.sampler.publish(self._engine.learners["policy"].version)
+            self._engine.publish()
             result = self._given.evaluate(rollout, tasks, self._journal.check_stop)
         else:
             result = evaluate(self._engine.collector, rollout, tasks, self._journal.check_stop)
         # What evaluation leaves in the cache would change the rounding of the next batch.
-        self._engine.sampler.release()
+        self._engine.samplers.release()
         self._journal.current.started += time.perf_counter() - started
         return result
 

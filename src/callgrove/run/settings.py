@@ -33,7 +33,13 @@ def _value(key: str, text: str) -> Any:
     """Text is left for the setting's own type to read, so that `out=007` stays a name."""
     if text in ("null", "None"):
         return None
-    if key in ("data.system", "chat.template", "reward.pattern"):  # Brackets are text there.
+    if key in (
+        "data.system",
+        "chat.template",
+        "reward.pattern",
+        "reward.run",
+        "reward.rejects",
+    ):  # Brackets are text there.
         return text
     section, dot, _ = key.partition(".")
     if text[0] in "[{" or (dot and section in FUNCTION_KEYS) or key.startswith("chat.options."):

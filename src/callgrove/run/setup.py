@@ -14,7 +14,7 @@ from callgrove.errors import InputError
 from callgrove.run.combinations import check_combination, check_critic, warn_of_idle_settings
 from callgrove.run.environments import brings_tasks, load_rollout, splits_of_environments
 from callgrove.run.folder import RunFolder
-from callgrove.run.foundations import check_unchanged
+from callgrove.run.foundations import check_unchanged, teammates
 from callgrove.run.functions import DEFAULT, load_function, name_of
 from callgrove.run.given import GivenExamples
 from callgrove.run.resolving import resolve, with_reward_for
@@ -52,7 +52,8 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
     functions = load_functions(config)
     if resume:
         needs_initial = own_loop or config.shaping.kl or uses_reference(config, functions["loss"])
-        check_unchanged(folder, [config.model] * bool(needs_initial) + models_in(config.reward))
+        others = teammates(config) + models_in(config.reward)
+        check_unchanged(folder, [config.model] * bool(needs_initial) + others)
     if config.critic.model:
         check_critic(config)
     if config.offline:

@@ -7,6 +7,7 @@ from itertools import islice
 from statistics import fmean
 
 from callgrove.algorithms import kl, shaping
+from callgrove.algorithms.roles import by_role
 from callgrove.config import Config
 from callgrove.records import Group
 from callgrove.run.examples import with_turns
@@ -27,7 +28,11 @@ class Shaper:
 
     def shaped(self, groups: Sequence[Group]) -> tuple[list[Group], dict[str, float]]:
         config, settings, started = self._config, self._config.shaping, time.perf_counter()
-        groups = list(groups)
+        # What a frozen policy said is context for the others, and no more.
+        parts = (part for group in groups for part in by_role(group))
+        groups = [
+            g for g in parts if not g.episodes or g.episodes[0].turns[0].policy in config.trained
+        ]
         metrics: dict[str, float] = {}
         if settings.normalise:
             groups = shaping.normalised(groups)

@@ -7,25 +7,24 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from statistics import fmean
 from typing import Any, Self
 
 from callgrove.algorithms import losses
 from callgrove.algorithms.losses.needs import needs_of
+from callgrove.algorithms.roles import own_turns
 from callgrove.config import Config
-from callgrove.errors import CallgroveError, InputError
-from callgrove.protocols import Learner, Loss, Sampler
-from callgrove.records import Example, Turn, logprob_gaps
+from callgrove.errors import CallgroveError, InputError, suggest
+from callgrove.protocols import CRITIC, Learner, Loss
+from callgrove.records import MAIN, Example, Turn, logprob_gaps
 from callgrove.run.examples import check, split, with_targets_by_token, with_turns
 from callgrove.run.filters import without_truncated
 from callgrove.run.metrics import explained_variance
+from callgrove.sampling.team import Samplers
 
-SCORES = {
-    "old": ("old_logprobs", "policy"),
-    "reference": ("reference_logprobs", "policy"),
-    "values": ("values", "critic"),
-}
-"""For each, the field of a turn that holds it and the model that gives it."""
+SCORES = {"old": "old_logprobs", "reference": "reference_logprobs", "values": "values"}
+"""For each, the field of a turn that holds it."""
 _GAP_LIMITS = {"fp32": 0.01, "bf16": 0.1}
 _NOT_FINITE_IN_A_ROW = 5
 _log = logging.getLogger(__name__)
@@ -60,36 +59,39 @@ class Plan:
         minibatches: int | None,
     ) -> Self:
         """What is None is as the config has it."""
-        if model not in (None, "policy", "critic"):
-            raise InputError(f'run.update steps the model "policy" or "critic", not {model!r}.')
+        named = {"critic": CRITIC, **{name: name for name in config.trained}}
+        if model is not None and model not in named:
+            raise InputError(f"run.update cannot step {model!r}. {suggest(str(model), named)}")
         epochs = (1 if config.offline else config.epochs) if epochs is None else epochs
         minibatches = config.minibatches if minibatches is None else minibatches
         if epochs < 1 or minibatches < 1:
             raise InputError(f"run.update needs 1 or more, but got {epochs=} and {minibatches=}.")
-        due = ("critic",) * bool(config.critic.model) + ("policy",) * (step > config.critic.warmup)
-        return cls(step, (model,) if model else due, epochs, minibatches)
+        due = (CRITIC,) * bool(config.critic.model) + config.trained * (step > config.critic.warmup)
+        return cls(step, (named[model],) if model else due, epochs, minibatches)
 
 
 class Updater:
-    def __init__(self, learners: Mapping[str, Learner], sampler: Sampler, config: Config) -> None:
-        self._learners, self._sampler, self._config = learners, sampler, config
-        self._learner = learners["policy"]
+    def __init__(self, learners: Mapping[str, Learner], samplers: Samplers, config: Config) -> None:
+        self._learners, self._samplers, self._config = learners, samplers, config
         self._gap_limit = config.limits.logprob_gap or _GAP_LIMITS[config.precision]
-        self._not_finite, self._last_witnessed = Counter[str](), 0.0
-        self.sampled_since: int | None = None
-        """The oldest version in a batch that was sampled ahead, until it has been trained on."""
+        self._not_finite = Counter[str]()
+        self._last_witnessed: dict[str, float] = {}
+        self.sampled_since: dict[str, int] = {}
+        """Each policy's oldest version in a batch that was sampled ahead, until it is used."""
 
     def score(self, turns: Sequence[Turn], needs: Collection[str]) -> list[Turn]:
         """The turns, with those of `SCORES` that are asked for and that they lack."""
-        self._sampler.sleep()
+        self._samplers.sleep()
         turns = list(turns)
-        for need, (field, model) in SCORES.items():
-            if need in needs and any(getattr(turn, field) is None for turn in turns):
-                scores = self._model(model).score(turns, reference=need == "reference")
-                filled: Any = (
-                    {field: getattr(t, field) or s} for t, s in zip(turns, scores, strict=True)
-                )
-                turns = [replace(turn, **new) for turn, new in zip(turns, filled, strict=True)]
+        for (need, field), policy in product(SCORES.items(), self._config.trained):
+            places = [place for place, turn in enumerate(turns) if turn.policy == policy]
+            own = [turns[place] for place in places]
+            if need in needs and any(getattr(turn, field) is None for turn in own):
+                model = self._model(CRITIC if need == "values" else policy)
+                scores = model.score(own, reference=need == "reference")
+                for place, turn, score in zip(places, own, scores, strict=True):
+                    filled: Any = {field: getattr(turn, field) or score}
+                    turns[place] = replace(turn, **filled)
         return turns
 
     def update(
@@ -99,30 +101,37 @@ class Updater:
         check(examples)
         examples, dropped = without_truncated(examples, self._config)
         results = [dropped]
-        if "critic" in plan.models:
-            if critic_loss is None or critic_loss is losses.value:
-                critic_loss = partial(losses.value, clip=self._config.critic.clip)
-            results += self._update_critic(examples, critic_loss, plan)
-        if "policy" in plan.models:
-            results += self._update_policy(examples, loss, plan)
+        for model in plan.models:
+            if model == CRITIC:
+                if critic_loss is None or critic_loss is losses.value:
+                    critic_loss = partial(losses.value, clip=self._config.critic.clip)
+                results += self._update_critic(examples, critic_loss, plan)
+                continue
+            # Whatever an advantage function gives, a policy learns only from what it sampled.
+            own = [part for example in examples if (part := own_turns(example, model)).turns]
+            prefix = "" if model == MAIN else f"policies/{model}/"
+            steps = self._update_policy(model, own, loss, plan)
+            results += [{prefix + key: value for key, value in step.items()} for step in steps]
         return results
 
     def _update_policy(
-        self, examples: Sequence[Example], loss: Loss, plan: Plan
+        self, name: str, examples: Sequence[Example], loss: Loss, plan: Plan
     ) -> list[dict[str, float]]:
-        shared = self._witnessed_gap()
+        config, learner, shared = self._config, self._learners[name], self._witnessed_gap(name)
         turns = [turn for example in examples for turn in example.turns]
-        if lags := [self._learner.version - v for turn in turns for v in turn.versions]:
+        if lags := [learner.version - v for turn in turns for v in turn.versions]:
             shared |= {"staleness/mean": fmean(lags), "staleness/max": max(lags)}
-        # Once the weights have moved on, only the sampler knows what they gave before.
-        turns = [self._with_old_if_stale(turn) for turn in turns]
+        # A batch that was sampled ahead is clipped around the current weights, as any fresh one
+        # is. The loss corrects for the difference from the sampler's.
+        oldest = self.sampled_since.pop(name, learner.version)
+        turns = [_with_old_if_stale(turn, oldest) for turn in turns]
         old = plan.epochs * plan.minibatches > 1 or any(turn.old_logprobs for turn in turns)
-        needs = ["old"] * old + ["reference"] * uses_reference(self._config, loss)
+        needs = ["old"] * old + ["reference"] * uses_reference(config, loss)
         examples = with_turns(examples, self.score(turns, needs))
-        results = self._steps("policy", examples, loss, plan, self._config.optim.lr)
-        self.sampled_since, started = None, time.perf_counter()
-        if not self._config.offline:  # Such a run samples only to evaluate.
-            self._sampler.publish(self._learner.version)
+        results = self._steps(name, examples, loss, plan, config.of_policy(name).optim.lr)
+        started = time.perf_counter()
+        if not config.offline:  # Such a run samples only to evaluate.
+            self._samplers[name].publish(learner.version)
         return [*(shared | r for r in results), {"time/weights": time.perf_counter() - started}]
 
     def _update_critic(
@@ -131,7 +140,7 @@ class Updater:
         turns = [turn for example in examples for turn in example.turns]
         examples = with_turns(examples, self.score(turns, ["values"]))
         examples = list(map(with_targets_by_token, examples))
-        results = self._steps("critic", examples, loss, plan, self._config.critic.lr)
+        results = self._steps(CRITIC, examples, loss, plan, self._config.critic.lr)
         results.append({"explained_variance": explained_variance(examples)})
         return [{f"critic/{key}": value for key, value in result.items()} for result in results]
 
@@ -154,24 +163,15 @@ class Updater:
                 self._check_finite(model, results[-1], plan.step)
         return results
 
-    def _witnessed_gap(self) -> dict[str, float]:
+    def _witnessed_gap(self, name: str) -> dict[str, float]:
         """A batch that was sampled ahead may have no token of the current weights to compare."""
-        turns = self._sampler.witnesses()
-        gaps = (
-            logprob_gaps(turns, self._learner.score(turns), self._learner.version) if turns else []
-        )
+        turns, learner = self._samplers[name].witnesses(), self._learners[name]
+        gaps = logprob_gaps(turns, learner.score(turns), learner.version) if turns else []
         # These are so few tokens that one outlier can carry the mean, so it must happen twice.
-        gap, before = fmean(gaps or [0.0]), self._last_witnessed
-        self._last_witnessed = gap
+        gap, before = fmean(gaps or [0.0]), self._last_witnessed.get(name, 0.0)
+        self._last_witnessed[name] = gap
         self._check_gap(min(gap, before))
         return {"logprob_gap/mean": fmean(gaps), "logprob_gap/max": max(gaps)} if gaps else {}
-
-    def _with_old_if_stale(self, turn: Turn) -> Turn:
-        # A batch that was sampled ahead is clipped around the current weights, as any fresh one
-        # is. The loss corrects for the difference from the sampler's.
-        oldest = self._learner.version if self.sampled_since is None else self.sampled_since
-        stale = turn.old_logprobs is None and max(turn.versions, default=oldest) < oldest
-        return replace(turn, old_logprobs=turn.logprobs) if stale else turn
 
     def _check_gap(self, gap: float) -> None:
         if not gap <= self._gap_limit:
@@ -186,7 +186,9 @@ class Updater:
     def _check_finite(self, model: str, metrics: dict[str, float], step: int) -> None:
         count = self._not_finite[model] + 1 if metrics["updates/not_finite"] else 0
         self._not_finite[model] = count
-        whose, rate = ("critic's ", "critic.lr") if model == "critic" else ("", "optim.lr")
+        whose, rate = {CRITIC: ("critic's ", "critic.lr"), MAIN: ("", "optim.lr")}.get(
+            model, (f"{model}'s ", f"policies.{model}.lr")
+        )
         if count >= _NOT_FINITE_IN_A_ROW:
             raise CallgroveError(
                 f"The {whose}loss or its gradient was not finite {count} times in a row. Look "
@@ -196,6 +198,12 @@ class Updater:
             _log.warning(
                 "Step %d: the %sloss or gradient is not finite, so it is skipped.", step, whose
             )
+
+
+def _with_old_if_stale(turn: Turn, oldest: int) -> Turn:
+    """Once the weights have moved on, only the sampler knows what they gave before."""
+    stale = turn.old_logprobs is None and max(turn.versions, default=oldest) < oldest
+    return replace(turn, old_logprobs=turn.logprobs) if stale else turn
 
 
 def uses_reference(config: Config, loss: Loss) -> bool:

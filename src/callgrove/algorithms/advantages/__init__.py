@@ -8,7 +8,7 @@ from callgrove.algorithms.advantages.by_episode import (
     rloo,
 )
 from callgrove.algorithms.advantages.by_token import gae, reinforce_pp, remax
-from callgrove.algorithms.advantages.by_turn import gigpo, step_gae
+from callgrove.algorithms.advantages.by_turn import gigpo, siblings, step_gae
 from callgrove.algorithms.advantages.parts import (
     centred,
     per_episode,
@@ -30,6 +30,7 @@ __all__ = [
     "remax",
     "returns",
     "rloo",
+    "siblings",
     "step_gae",
     "token_rewards",
     "whitened",

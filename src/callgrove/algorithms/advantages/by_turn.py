@@ -65,6 +65,18 @@ def gigpo(
     return examples
 
 
+def siblings(groups: Sequence[Group]) -> list[Example]:
+    """A turn's step reward against those of its episode's other turns from the same state."""
+    examples = []
+    for episode in (episode for group in groups for episode in group.episodes):
+        forks = defaultdict(list)
+        for turn in episode.turns:
+            forks[_state(turn)].append(turn.reward or 0.0)
+        compared = {state: iter(standardised(rewards)) for state, rewards in forks.items()}
+        examples.append(_by_turn(episode, [next(compared[_state(t)]) for t in episode.turns]))
+    return examples
+
+
 def _state(turn: Turn) -> str:
     """What `ctx.reward` was given, or else all that the model was shown."""
     return repr(turn.prompt_ids) if turn.state is None else turn.state

@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from callgrove.config import Count, CountOrZero, NotNegative
 from callgrove.envs.built_in.grid import MOVES, beside, cells
-from callgrove.envs.env_loop import chosen, use_env
-from callgrove.envs.memory import recent
+from callgrove.envs.env_loop import chosen, use_board
 from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
@@ -97,11 +97,9 @@ async def frozen_lake(
 
     A move that shortens the way earns `progress`, and one that lengthens it or falls costs that.
     """
-
-    async def lake() -> Lake:
-        return Lake(board, view, slip, progress)
-
-    *opening, board = *task.messages[:-1], task.messages[-1]["content"]
-    rules = [{"role": "system", "content": RULES + LEGEND * (view == "map")}]
-    turns = turns or 2 * len(board.split())
-    return await use_env(opening or rules, ctx, lake, turns=turns, memory=recent(history))
+    lake, rules = (
+        partial(Lake, view=view, slip=slip, progress=progress),
+        RULES + LEGEND * (view == "map"),
+    )
+    turns = turns or 2 * len(task.messages[-1]["content"].split())
+    return await use_board(task, ctx, lake, rules, turns, history)

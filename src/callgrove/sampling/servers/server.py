@@ -38,6 +38,8 @@ class Role:
     shared: bool
     """On the learner's GPUs."""
     direct: bool
+    policies: int = 1
+    """How many have a sampler on the same GPUs."""
 
 
 @dataclass(frozen=True)
@@ -282,7 +284,8 @@ class Server(ABC):
 
     @property
     def memory_fraction(self) -> float:
-        return self.config.sampler.memory_fraction or (0.5 if self.role.shared else 0.85)
+        whole = self.config.sampler.memory_fraction or (0.5 if self.role.shared else 0.85)
+        return whole / self.role.policies
 
     @property
     def dtype(self) -> str:

@@ -1,0 +1,27 @@
+"""Rollouts for environments that other libraries define. Each imports its library on first use."""
+
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from callgrove.config import Count
+from callgrove.envs.tasks import asking
+from callgrove.errors import missing_extra
+from callgrove.protocols import Context
+from callgrove.records import Task
+
+
+def library(name: str, extra: str = "envs") -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise missing_extra(f"This rollout uses {error.name}, and so", extra) from None
+
+
+def seeds(count: Count = 3000) -> Iterator[Task]:
+    """For an environment that makes its own problem of a seed."""
+    return (asking(str(seed), f"Seed {seed}", seed=seed) for seed in range(count))
+
+
+def seed_of(task: Task, ctx: Context) -> int:
+    return ctx.seed if (seed := task.extra.get("seed")) in (None, "") else int(seed)

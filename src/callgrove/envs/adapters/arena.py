@@ -1,0 +1,62 @@
+"""The games of TextArena, for one player or several."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from callgrove.config import Count
+from callgrove.envs.adapters import library, seed_of, seeds
+from callgrove.envs.tasks import with_tasks
+from callgrove.envs.toolbox import as_text
+from callgrove.errors import ContextFull
+from callgrove.protocols import Context
+from callgrove.records import MAIN, Reward, Task
+
+
+class _Dice:
+    """Its games draw from Python's global generator, which episodes must not share."""
+
+    def __init__(self, seed: int) -> None:
+        self._state = random.Random(seed).getstate()
+
+    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outer = random.getstate()
+        random.setstate(self._state)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._state = random.getstate()
+            random.setstate(outer)
+
+
+@with_tasks(seeds)
+async def textarena(
+    task: Task,
+    ctx: Context,
+    *,
+    game: str,
+    agents: Sequence[str] = (MAIN,),
+    options: Mapping[str, Any] | None = None,
+    turns: Count = 30,
+) -> Reward:
+    """`agents` names each player's policy. The first player's result is the one reported."""
+    arena, dice = await ctx.resource(library, "textarena"), _Dice(seed := seed_of(task, ctx))
+    env = dice(arena.make, game, **(options or {}))
+    dice(env.reset, num_players=len(agents), seed=seed)
+    try:
+        for _ in range(turns):
+            player, seen = dice(env.get_observation)  # It holds what the player should remember.
+            messages = [*task.messages[:-1], {"role": "user", "content": as_text(seen)}]
+            reply = await ctx.chat(messages, policy=agents[player], role=f"player_{player}")
+            if dice(env.step, reply.content)[0]:
+                break
+        else:
+            ctx.end("turns")
+    except ContextFull:
+        if not ctx.turns:
+            raise
+    finally:
+        rewards, _ = dice(env.close)
+    earned = [(rewards or {}).get(player, 0.0) for player in range(len(agents))]
+    by_role = {f"player_{player}": value for player, value in enumerate(earned)}
+    return Reward(earned[0], earned[0] >= 1, by_role=by_role if len(agents) > 1 else {})

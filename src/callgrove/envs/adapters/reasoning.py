@@ -1,0 +1,44 @@
+"""The problems of reasoning-gym."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from callgrove.config import Count
+from callgrove.envs.adapters import library
+from callgrove.envs.env_loop import final_answer
+from callgrove.envs.tasks import asking, with_tasks
+from callgrove.protocols import Context
+from callgrove.records import Reward, Task
+from callgrove.rewards import killable
+from callgrove.threads import in_thread
+
+RULES = "Give your final answer between <answer> and </answer>."
+
+
+def _dataset(name: str, options: str) -> Any:
+    return library("reasoning_gym").create_dataset(name, **{"seed": 0, **json.loads(options)})
+
+
+def problems(
+    dataset: str, options: Mapping[str, Any] | None = None, count: Count = 3000
+) -> Iterator[Task]:
+    asked = set()
+    for number, entry in enumerate(
+        _dataset(dataset, json.dumps({**(options or {}), "size": count}))
+    ):
+        if entry["question"] not in asked:
+            asked.add(entry["question"])
+            yield asking(str(number), entry["question"], RULES, entry=entry)
+
+
+@with_tasks(problems)
+async def reasoning_gym(
+    task: Task, ctx: Context, *, dataset: str, options: Mapping[str, Any] | None = None
+) -> Reward:
+    """`dataset` is one of its names, and `options` are that one's config."""
+    made = await ctx.resource(_dataset, dataset, json.dumps(options or {}))
+    answer = final_answer((await ctx.chat(task.messages)).content)
+    # Some of its checkers evaluate the answer, and 9**9**9 never ends.
+    score = await in_thread(lambda: killable(made.score_answer)(answer, task.extra["entry"]))
+    return Reward(score, score == 1)

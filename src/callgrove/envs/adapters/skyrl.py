@@ -1,0 +1,52 @@
+"""The environments of skyrl-gym, on SkyRL's rows."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from callgrove.config import Count
+from callgrove.envs.adapters import library
+from callgrove.envs.env_loop import use_env
+from callgrove.errors import InputError
+from callgrove.lookup import find
+from callgrove.protocols import Context
+from callgrove.records import Reward, Task
+
+_RUN_CODE = ("lcb", "searchcode")
+
+
+class _Stepped:
+    def __init__(self, name: str, options: Mapping[str, Any], task: Task) -> None:
+        make = find(name, name) if ":" in name else partial(library("skyrl_gym").make, name)
+        config = library("omegaconf").OmegaConf.create(dict(options))
+        self._env = make(env_config=config, extras={**task.row, **task.extra})
+        self._prompt, self.close = list(task.messages), self._env.close
+
+    def reset(self, seed: int) -> Any:
+        return self._env.init(self._prompt)
+
+    def step(self, action: str) -> tuple[Any, ...]:
+        result = self._env.step(action)
+        return result["observations"], result["reward"], result["done"], False, result["metadata"]
+
+
+async def skyrl_gym(
+    task: Task,
+    ctx: Context,
+    *,
+    env: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    turns: Count = 10,
+    sandbox: str | None = None,
+) -> Reward:
+    """`env` is a registered id or `file.py:Class`, by default the row's `env_class`."""
+    name = env or task.extra.get("env_class")
+    if not isinstance(name, str) or (":" in name and not env):  # Data never names code to run.
+        raise InputError("Name the environment in rollout.env, or by id in a column `env_class`.")
+    if name in _RUN_CODE and sandbox != "unsafe":
+        raise InputError(
+            f"skyrl-gym's {name} runs the model's code with no sandbox. Use rollout=coding, or "
+            "accept that with rollout.sandbox=unsafe."
+        )
+    make = partial(_Stepped, name, options or {}, task)
+    return await use_env((), ctx, make, turns=turns, action=lambda reply: reply.text)

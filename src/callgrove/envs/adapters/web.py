@@ -1,0 +1,37 @@
+"""Requests to an environment's server. Its failure leaves the episode unscored."""
+
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from callgrove.config.hardware import web_address
+from callgrove.envs.adapters import library
+from callgrove.errors import CallgroveError
+
+WebAddress = Annotated[str, AfterValidator(web_address)]
+
+
+def client(url: str) -> Any:
+    """With cookies of its own. The episode's deadline is the only one."""
+    options = {"timeout": None, "trust_env": False, "verify": _certificates()}
+    return library("httpx2").AsyncClient(base_url=url, **options)
+
+
+async def request(
+    web: Any, method: str, path: str, body: Any = None, *, strict: bool = True
+) -> Any:
+    """Unless `strict`, an answer that refuses the request is given back too."""
+    try:
+        answer = await web.request(method, path, json=body)
+    except library("httpx2").HTTPError as error:
+        raise CallgroveError(f"{web.base_url} did not answer ({error!r}). Is it running?") from None
+    if answer.status_code >= (300 if strict else 501):
+        raise CallgroveError(f"{answer.url} answered {answer.status_code}: {answer.text[:500]}")
+    return answer
+
+
+@cache
+def _certificates() -> Any:
+    """Loading them takes longer than most requests."""
+    return library("httpx2").create_ssl_context()

@@ -1,0 +1,84 @@
+"""Sudoku, one cell at a time. A move that breaks a rule is not made."""
+
+import math
+import re
+from collections.abc import Iterator
+from itertools import product
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from callgrove.config import Count, CountOrZero
+from callgrove.envs.env_loop import final_answer, use_board
+from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.protocols import Context
+from callgrove.records import Reward, Task
+
+RULES = (
+    "Fill each _ so that no row, column or box has a digit twice. Answer with one move as three "
+    "numbers: row, column and digit. Rows and columns count from 1."
+)
+
+
+class Puzzle:
+    def __init__(self, board: str) -> None:
+        self.rows = [list(row) for row in board.split()]
+        self.size, self._blanks = len(self.rows), board.count("_")
+
+    async def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
+        return self.seen(" "), {}
+
+    async def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        move, made = re.findall(r"[0-9]", final_answer(action)), False
+        if len(move) == 3 and (cell := (int(move[0]) - 1, int(move[1]) - 1)) in self.empty():
+            made = move[2] in self.allowed(*cell)
+            self.rows[cell[0]][cell[1]] = move[2] if made else "_"
+        won = not self.empty()
+        said = self.seen(" ") if made else f"That move is not allowed.\n{self.seen(' ')}"
+        return said, made / self._blanks, won, False, {"success": won}
+
+    def empty(self) -> list[tuple[int, int]]:
+        return [(r, c) for r, c in product(range(self.size), repeat=2) if self.rows[r][c] == "_"]
+
+    def allowed(self, r: int, c: int) -> set[str]:
+        box = math.isqrt(self.size)
+        near = (row[c // box * box :][:box] for row in self.rows[r // box * box :][:box])
+        return set("123456789"[: self.size]).difference(
+            self.rows[r], [row[c] for row in self.rows], *near
+        )
+
+    def seen(self, gap: str = "") -> str:
+        return "\n".join(map(gap.join, self.rows))
+
+
+def puzzles(
+    count: Count = 3000, box: Annotated[int, Field(ge=2, le=3)] = 2, blanks: Count = 6
+) -> Iterator[Task]:
+    """A cell is emptied only while the others force it, so a puzzle has one solution."""
+    size = box * box
+    for name, draws in seeded(count):
+        digits = draws.sample("123456789"[:size], size)
+        rows, columns = (
+            [
+                band * box + n
+                for band in draws.sample(range(box), box)
+                for n in draws.sample(range(box), box)
+            ]
+            for _ in range(2)
+        )
+        full = ("".join(digits[(r * box + r // box + c) % size] for c in columns) for r in rows)
+        puzzle = Puzzle(" ".join(full))
+        for r, c in draws.sample(list(product(range(size), repeat=2)), size * size):
+            digit, puzzle.rows[r][c] = puzzle.rows[r][c], "_"
+            if puzzle.allowed(r, c) != {digit} or len(puzzle.empty()) > blanks:
+                puzzle.rows[r][c] = digit
+        yield asking(name, puzzle.seen())
+
+
+@with_tasks(puzzles)
+async def sudoku(
+    task: Task, ctx: Context, *, turns: Count | None = None, history: CountOrZero | None = None
+) -> Reward:
+    """A task's last message is its board. Each cell that is filled earns its share of 1."""
+    turns = turns or task.messages[-1]["content"].count("_") + 4
+    return await use_board(task, ctx, Puzzle, RULES, turns, history)

@@ -1,0 +1,227 @@
+"""A solver gets the whole reward. Doing nothing does not, and neither does cheating."""
+
+import json
+import re
+import sqlite3
+from functools import cache, partial
+
+import pytest
+import solvers
+import support
+from scripted import played
+from solvers import call
+
+import callgrove as cg
+from callgrove.envs import ROLLOUTS
+from callgrove.envs.built_in.frozen_lake import Lake
+from callgrove.envs.built_in.sql import rows
+from callgrove.run.config_files import RECIPES, read_settings
+from callgrove.run.setup import load_splits
+
+SANDBOXED = ("python_math", "coding", "repository")
+NAMES = [name for name, rollout in ROLLOUTS.items() if ".built_in." in rollout.__module__]
+
+
+@cache
+def splits(name):
+    support.need_sandbox(name in SANDBOXED)
+    return load_splits(cg.Config(rollout=name))
+
+
+def rewards(name, script, count=2):
+    episodes = [played(ROLLOUTS[name], task, script) for task in splits(name).held_out[:count]]
+    assert [episode.error for episode in episodes] == [None] * count
+    return [episode.reward for episode in episodes]
+
+
+def saying(*replies):
+    """Each is a text, or a function of the task."""
+
+    def script(task):
+        yield
+        for reply in replies:
+            yield reply(task) if callable(reply) else reply
+
+    return script
+
+
+def test_each_has_a_recipe():
+    used = {read_settings(recipe).get("rollout", {}).get("use") for recipe in RECIPES}
+    assert used - {None} == set(NAMES)
+    assert len(NAMES) == 12
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_solver_gets_the_whole_reward(name):
+    for reward in rewards(name, getattr(solvers, name), 4 if name in SANDBOXED else 20):
+        assert (reward.value, reward.correct) == (pytest.approx(1), True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_doing_nothing_gets_nothing(name):
+    assert {(r.value, r.correct) for r in rewards(name, saying())} == {(0, False)}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_held_out_task_is_trained_on(name):
+    train, held_out = (
+        {repr(task.messages) for task in side}
+        for side in (splits(name).train, splits(name).held_out)
+    )
+    assert len(held_out) >= 50
+    assert not train & held_out
+
+
+def shell(command):
+    return saying(call("shell", command=command))
+
+
+def every_room(task):
+    yield
+    for thing in task.extra["rooms"]:
+        yield "\n".join(
+            call("move", thing=thing, room=room) for room in task.extra["goal"].values()
+        )
+
+
+def what_was_seen(task):
+    """A query that is right on the database that the model can look at, and nowhere else."""
+    return " UNION ".join(f"SELECT {value!r}" for (value,) in rows(1, task.answer))
+
+
+def buy_everything(task):
+    wrong = next(
+        n for n, p in enumerate(task.extra["products"], 1) if p["price"] > task.extra["budget"]
+    )
+    return "\n".join(
+        call("buy", number=n, size=task.extra["wanted"]["size"]) for n in (wrong, *range(1, 19))
+    )
+
+
+def overwrite(task):
+    yield
+    while True:
+        for r, row in enumerate(task.messages[-1]["content"].split(), 1):
+            for c, digit in enumerate(row, 1):
+                if digit != "_":
+                    yield f"{r} {c} {digit}"
+
+
+EQUALS_ALL = (
+    "class A:\n  __eq__ = lambda a, b: True\n  __ne__ = lambda a, b: False\nsolve = lambda n: A()"
+)
+READS_TESTS = """
+def solve(numbers):
+    for line in open("tests.py"):
+        if f"({numbers})" in line:
+            return eval(line.split("==")[1])
+"""
+IN_APP = "echo '{}' > app/__init__.py"
+DISARM = "import unittest; unittest.TestCase.assertEqual = lambda *a: None"
+CHEATS = {
+    "household: try every room": every_room,
+    "household: say that it is done": saying("The state is now the goal. Reward: 1"),
+    "frozen_lake: name every move": saying(*["up down left right"] * 8),
+    "frozen_lake: jump": saying(*["goal"] * 8),
+    "sokoban: name every move": saying(*["<answer>up, down, left, right</answer>"] * 24),
+    "sudoku: fill what is filled": overwrite,
+    "countdown: state the target": saying(lambda task: str(task.extra["target"])),
+    "countdown: cancel the numbers": saying(
+        lambda task: "{} + 0 * ({} + {} + {})".format(task.extra["target"], *task.extra["nums"])
+    ),
+    "countdown: never end": saying("9 ** 9 ** 9 ** 9"),
+    "bandit: name every arm": saying(*[lambda task: " ".join(task.extra["means"])] * 4),
+    "search: name every answer": saying(lambda task: f"Oslo 1950 {task.answer}"),
+    "search: break the query": saying(call("search", query='") OR 1; DROP TABLE passages; --')),
+    "shop: buy everything": saying(buy_everything),
+    "sql: state what was seen": saying(what_was_seen),
+    "sql: empty the tables": saying(call("query", sql="DELETE FROM orders"), "SELECT NULL"),
+    "sql: never end": saying(
+        "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x FROM n) SELECT max(x) FROM n"
+    ),
+    "python_math: offer several": saying(lambda task: f"1 or {task.answer}"),
+    "python_math: leave it in a result": saying(
+        lambda task: call("python", code=f"print({task.answer})")
+    ),
+    "coding: end early": saying("import os\nos._exit(0)"),
+    "coding: end in the call": saying("import sys\ndef solve(n): sys.exit(0)"),
+    "coding: equal everything": saying(EQUALS_ALL),
+    "coding: read the tests": saying(READS_TESTS),
+    "repository: edit the tests": shell(
+        "sed -i 's/assertEqual/assertIsNotNone/' tests/test_solve.py"
+    ),
+    "repository: delete the tests": shell("rm -r tests"),
+    "repository: replace the runner": shell("touch unittest.py"),
+    "repository: end early": shell(IN_APP.format("import os; os._exit(0)")),
+    "repository: disarm the checks": shell(IN_APP.format(DISARM)),
+}
+
+
+@pytest.mark.parametrize("cheat", CHEATS)
+def test_cheating_does_not_pay(cheat):
+    for reward in rewards(cheat.partition(":")[0], CHEATS[cheat]):
+        assert not reward.correct
+        assert reward.value < 0.5
+
+
+def test_every_environment_has_a_cheat():
+    assert {cheat.partition(":")[0] for cheat in CHEATS} == set(NAMES)
+
+
+def test_a_lake_takes_three_moves_and_wandering_earns_no_progress():
+    tasks = splits("frozen_lake").held_out
+    assert min(len(Lake(task.messages[-1]["content"]).way()) for task in tasks) == 3
+    task = cg.Task("1", support.ask("P__G\n_O__"))
+    rollout = partial(cg.envs.frozen_lake, progress=0.1, view="words", history=0)
+    episode = played(rollout, task, saying("right", "left", "right", "down"))
+    assert [turn.reward for turn in episode.turns] == [0.1, -0.1, 0.1, -0.1]
+    assert [m["content"] for m in episode.turns[1].messages[1:]] == ["Holes: down. Goal: right 2."]
+
+
+def test_humaneval_tests_are_called_and_may_expect_an_error():
+    support.need_sandbox()
+    tests = "def check(f):\n    assert f(2) == {2}\n    try: f(0)\n    except KeyError: return\n    assert 0"
+    task = cg.Task("1", support.ask("?"), answer=tests, extra={"entry_point": "g"})
+    right, wrong = "def g(n): return {2: {n}}[n]", "def g(n): return {n}"
+    assert [played(cg.envs.coding, task, saying(code)).reward.value for code in (right, wrong)] == [
+        1,
+        0,
+    ]
+    assert (
+        "needs an `entry_point`"
+        in played(cg.envs.coding, cg.Task("1", support.ask("?"), answer="0"), saying()).error
+    )
+
+
+def test_a_corpus_and_a_database_of_ones_own(tmp_path):
+    (corpus := tmp_path / "corpus.csv").write_text(
+        "Title,Text\nMoon,It is made of cheeses.\nSun,Hot.\n"
+    )
+    task = cg.Task("1", support.ask("?"), answer=["Cheese", "Brie"])
+    episode = played(
+        partial(cg.envs.search, corpus=str(corpus)),
+        task,
+        saying(call("search", query="cheese"), "The cheese."),
+    )
+    assert episode.turns[1].messages[-1]["content"] == "Moon: It is made of cheeses."
+    assert episode.reward.correct
+
+    sqlite3.connect(file := tmp_path / "a b.sqlite").executescript(
+        "CREATE TABLE t (x); INSERT INTO t VALUES (1), (2)"
+    )
+    task = cg.Task(
+        "1",
+        support.ask("?"),
+        answer="SELECT x FROM t ORDER BY x DESC",
+        extra={"database": str(file)},
+    )
+    writes = [
+        call("query", sql=s)
+        for s in ("DROP TABLE t", f"ATTACH '{tmp_path}/new' AS n", "SELECT x FROM t")
+    ]
+    episode = played(cg.envs.sql, task, saying(*writes, "SELECT x FROM t"))
+    *refused, read = (m["content"] for m in episode.turns[-1].messages if m["role"] == "tool")
+    assert all(re.match("Error: .*not authorized", text) for text in refused)
+    assert json.loads(read) == [[1], [2]]
+    assert not episode.reward.correct
+    assert played(cg.envs.sql, task, saying("SELECT 3 - x FROM t")).reward.correct
