@@ -2,11 +2,12 @@
 
 import inspect
 
+import numpy as np
 import support
 
 import callgrove as cg
 from callgrove.chat.template import ChatTemplate
-from callgrove.protocols import Completion
+from callgrove.protocols import Completion, Needs
 from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
 from callgrove.rollouts.context import Stage
@@ -59,14 +60,47 @@ def played(rollout, task, script, **settings):
     replies = script(task)
 
     def say(prompt):
-        newest = prompt.rpartition("<|im_start|>user\n")[2].partition("<|im_end|>")[0]
         started = inspect.getgeneratorstate(replies) != inspect.GEN_CREATED
         try:
             if not started:
                 next(replies)  # A script begins with a bare `yield`, to be sent the first message.
-            return replies.send(newest.removeprefix("Result: "))
+            return replies.send(newest(prompt).removeprefix("Result: "))
         except StopIteration:
             return "Done."
 
     (group,) = collected(rollout, Actor(say), [task], config)
     return (*group.episodes, *group.unscored)[0]
+
+
+def saying(*replies):
+    """Each is a text, or a function of the task."""
+
+    def script(task):
+        yield
+        for reply in replies:
+            yield reply(task) if callable(reply) else reply
+
+    return script
+
+
+def newest(prompt):
+    return prompt.rpartition("<|im_start|>user\n")[2].partition("<|im_end|>")[0]
+
+
+def assert_trains_on_just(replies, episode):
+    trained = [TEMPLATE.decode(turn.sampled_ids) for turn in episode.turns]
+    assert trained == [f"{reply}<|im_end|>" for reply in replies]
+
+    size = {"vocab_size": len(TEMPLATE.tokenizer)}
+    plain = support.model(tree=False, **size)
+    for turn in episode.turns:  # transformers' own loss, with everything but the reply ignored.
+        ids = plain.tensor(np.array([turn.prompt_ids + turn.sampled_ids]))
+        labels = ids.clone()
+        labels[:, : len(turn.prompt_ids)] = -100
+        share = len(turn.sampled_ids) / episode.tokens
+        (plain.network(ids, labels=labels).loss * share).backward()
+    for tree in (True, False):
+        model = support.model(tree=tree, **size)
+        examples = [cg.Example.of(episode, 1.0)]
+        support.learner(model).accumulate(examples, cg.losses.nll, Needs(reference=False))
+        support.assert_same(support.gradients(model), support.gradients(plain))

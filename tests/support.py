@@ -111,15 +111,20 @@ def generate(model, requests, cache_tokens=4096):
     return asyncio.run(everything())
 
 
-def real_server(engine):
-    """Settings for a real vLLM or SGLang, which is run only where it can reach no other host."""
-    variable = f"CALLGROVE_{engine.upper()}_PYTHON"
+def python_with(package):
+    """Of another environment. Such servers are run only where they can reach no other host."""
+    variable = f"CALLGROVE_{package.upper()}_PYTHON"
     if variable not in os.environ:
-        pytest.skip(f"set {variable} to a Python that has {engine}")
+        pytest.skip(f"set {variable} to a Python that has {package}")
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
     if any(route.split()[1] == "00000000" for route in routes):
         pytest.skip("run this in a network namespace with no route out")
-    sampler = {"python": os.environ[variable], "args": os.environ.get("CALLGROVE_SERVER_ARGS", "")}
+    return os.environ[variable]
+
+
+def real_server(engine):
+    """Settings for a real vLLM or SGLang."""
+    sampler = {"python": python_with(engine), "args": os.environ.get("CALLGROVE_SERVER_ARGS", "")}
     return {"sampler": sampler, **({"device": "cuda", "precision": "bf16"} if GPUS else {})}
 
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 import pytest
 import solvers
 import support
-from scripted import played
+from scripted import played, saying
 from solvers import call
 
 import callgrove as cg
@@ -32,17 +32,6 @@ def rewards(name, script, count=2):
     episodes = [played(ROLLOUTS[name], task, script) for task in splits(name).held_out[:count]]
     assert [episode.error for episode in episodes] == [None] * count
     return [episode.reward for episode in episodes]
-
-
-def saying(*replies):
-    """Each is a text, or a function of the task."""
-
-    def script(task):
-        yield
-        for reply in replies:
-            yield reply(task) if callable(reply) else reply
-
-    return script
 
 
 def test_each_has_a_recipe():
@@ -180,7 +169,8 @@ def test_a_lake_takes_three_moves_and_wandering_earns_no_progress():
 
 def test_humaneval_tests_are_called_and_may_expect_an_error():
     support.need_sandbox()
-    tests = "def check(f):\n    assert f(2) == {2}\n    try: f(0)\n    except KeyError: return\n    assert 0"
+    tests = "def check(f):\n    assert f(2) == {2}\n"
+    tests += "    try: f(0)\n    except KeyError: return\n    assert 0"
     task = cg.Task("1", support.ask("?"), answer=tests, extra={"entry_point": "g"})
     right, wrong = "def g(n): return {2: {n}}[n]", "def g(n): return {n}"
     assert [played(cg.envs.coding, task, saying(code)).reward.value for code in (right, wrong)] == [

@@ -5,16 +5,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
-import numpy as np
 import pytest
 import scripted
 import support
-from scripted import TEMPLATE, in_turn
+from scripted import in_turn
 
 import callgrove as cg
 from callgrove.chat.tools import tool_name
 from callgrove.envs.functions import FunctionTool
-from callgrove.protocols import Needs
 from callgrove.run.metrics import describe_groups
 
 
@@ -170,22 +168,7 @@ def test_only_replies_carry_a_loss_and_the_tree_equals_flat(options, branches):
     replies = ["echo(n=1)", "echo(n=2)", "echo(n=3)", "Done."]
     episode, _ = play([echo], *replies, **options)
     assert sum(turn.parent is None for turn in episode.turns) == branches
-    trained = [TEMPLATE.decode(turn.sampled_ids) for turn in episode.turns]
-    assert trained == [f"{reply}<|im_end|>" for reply in replies]
-
-    size = {"vocab_size": len(TEMPLATE.tokenizer)}
-    plain = support.model(tree=False, **size)
-    for turn in episode.turns:  # transformers' own loss, with everything but the reply ignored.
-        ids = plain.tensor(np.array([turn.prompt_ids + turn.sampled_ids]))
-        labels = ids.clone()
-        labels[:, : len(turn.prompt_ids)] = -100
-        share = len(turn.sampled_ids) / episode.tokens
-        (plain.network(ids, labels=labels).loss * share).backward()
-    for tree in (True, False):
-        model = support.model(tree=tree, **size)
-        examples = [cg.Example.of(episode, 1.0)]
-        support.learner(model).accumulate(examples, cg.losses.nll, Needs(reference=False))
-        support.assert_same(support.gradients(model), support.gradients(plain))
+    scripted.assert_trains_on_just(replies, episode)
 
 
 def test_512_episodes_with_tools_that_sleep_fail_and_hang_are_all_accounted_for():
