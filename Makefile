@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Installs skip compiling. With this set, each worker process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-gpu test-wheel
+.PHONY: train test test-adapters test-gpu test-wheel
 
 train: .venv/.installed
 	$(BIN)/callgrove train $(ARGS)
@@ -14,6 +14,16 @@ test: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+# These three pin their dependencies, so each gets an environment. NeMo Gym needs Python 3.13.
+# Their servers run with no route out, which takes root, or user namespaces.
+NEMO_PYTHON ?= python3.13
+test-adapters: .venv/.installed-dev .venv/peers/.installed
+	unshare --map-root-user --net sh -ec 'ip link set lo up; \
+	export CALLGROVE_OPENENV_PYTHON=.venv/peers/openenv/bin/python; \
+	export CALLGROVE_NEMO_GYM_PYTHON=.venv/peers/nemo/bin/python; \
+	$(BIN)/pytest tests/envs/test_adapters.py -k "not verifiers"; \
+	.venv/peers/verifiers/bin/pytest tests/envs/test_adapters.py -k verifiers'
 
 # Installs nothing and downloads nothing, so that it runs on a GPU host with no network.
 test-gpu:
@@ -39,3 +49,10 @@ $(BIN)/pip:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --no-compile -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.installed
+
+.venv/peers/.installed: | $(BIN)/pip
+	$(PYTHON) -m venv $(@D)/openenv && $(@D)/openenv/bin/pip install --no-compile openenv
+	$(NEMO_PYTHON) -m venv $(@D)/nemo && $(@D)/nemo/bin/pip install --no-compile nemo-gym
+	$(PYTHON) -m venv $(@D)/verifiers
+	$(@D)/verifiers/bin/pip install --no-compile $$(grep ^torch== constraints.txt) -e '.[verifiers]' pytest hypothesis
+	touch $@

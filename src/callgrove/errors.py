@@ -2,7 +2,7 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 
@@ -44,6 +44,15 @@ def suggest(word: str, known: Iterable[str], *, listing: bool = True) -> str:
     if not choices:
         return "There are none to choose from."
     return f"Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
+
+
+def check_policy(name: str, known: Collection[str]) -> str:
+    if name not in known:
+        raise InputError(
+            f"The run has no policy {name!r}. {suggest(str(name), known)} To add it, set "
+            f"policies.{name}.model=MODEL."
+        )
+    return name
 
 
 def missing_extra(purpose: str, extra: str) -> InputError:

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 import callgrove as cg
 from callgrove.cli import app
 from callgrove.run.collapse import prompt_dependence, repeats
+from callgrove.run.evaluation import evaluation_of
 
 SOURCE = """
 import callgrove as cg
@@ -64,6 +65,15 @@ def test_a_mix_draws_by_weight_and_reports_each(settings, own):
         "rollout": 2,
         "single_turn": 2,
     }
+
+
+def test_an_environment_that_gives_no_verdict_has_no_accuracy():
+    def group(name, reward):
+        task = cg.Task(f"{name}/1", [], extra={"environment": name})
+        return cg.Group(task, (cg.Episode("", (), reward),))
+
+    whole = evaluation_of([group("a", cg.Reward(1, True)), group("b", cg.Reward(0.5))])
+    assert [one.accuracy for one in (whole, *whole.categories.values())] == [None, 1, None]
 
 
 @pytest.mark.parametrize(

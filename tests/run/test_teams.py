@@ -36,7 +36,7 @@ def change(tiny, folder):
 
 @pytest.mark.parametrize("lora", [0, 4], ids=["separate", "adapters"])
 def test_both_learn_their_own_opposite_rewards(settings, lora):
-    settings |= {"steps": 16, "tasks_per_step": 4, "group_size": 8, "sampling.max_tokens": 3}
+    settings |= {"steps": 22, "tasks_per_step": 4, "group_size": 8, "sampling.max_tokens": 3}
     settings |= {"policies": {"critic": {}}, "lora.rank": lora, "optim.lr": 0.02, "eval.every": 0}
     lines = support.training_lines(cg.train(settings, rollout=opposed).out)
     for role in ("policy", "critic"):

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from callgrove.config import Count
 from callgrove.envs.memory import Messages
+from callgrove.errors import check_policy
 from callgrove.protocols import Context
 from callgrove.records import Reply, Reward, Task
 from callgrove.threads import all_of
@@ -97,7 +98,7 @@ def _seats(ctx: Context, agents: Agents) -> dict[str, str]:
     """Each role's policy. By default every policy has a seat, and a lone one has two."""
     agents = list(agents or (ctx.policies if len(ctx.policies) > 1 else ctx.policies * 2))
     return {
-        f"{name}_{place}" if agents.count(name) > 1 else name: name
+        f"{name}_{place}" if agents.count(name) > 1 else name: check_policy(name, ctx.policies)
         for place, name in enumerate(agents, 1)
     }
 

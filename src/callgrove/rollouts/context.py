@@ -13,7 +13,7 @@ from callgrove.chat.replies import Prompt
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool
 from callgrove.config import Config
-from callgrove.errors import ContextFull, InputError, suggest
+from callgrove.errors import ContextFull, InputError, check_policy
 from callgrove.protocols import Generator, Request
 from callgrove.records import MAIN, Episode, Message, Reply, Reward, Tool, Turn
 from callgrove.rollouts.clock import Clock
@@ -105,12 +105,7 @@ class EpisodeContext:
         top_p: float = 1.0,
         top_k: int = 0,
     ) -> Reply:
-        if policy not in self.policies:
-            raise InputError(
-                f"The run has no policy {policy!r}. {suggest(str(policy), self.policies)} To add "
-                f"it, set policies.{policy}.model=MODEL."
-            )
-        template, _ = self._stage.chats[policy]
+        template, _ = self._stage.chats[check_policy(policy, self.policies)]
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError("ctx.chat takes a list of messages, each with a role and content.")
         shown = tuple(map(template.message, messages))

@@ -48,13 +48,22 @@ def check_some(tasks: Sequence[Task]) -> None:
 
 
 def evaluation_of(groups: Sequence[Group]) -> Evaluation:
-    judged = any(e.reward and e.reward.correct is not None for g in groups for e in g.episodes)
-    by_category = defaultdict(list)
+    by_environment, by_category = defaultdict(list), defaultdict(list)
     for group in groups:
-        if (category := environment_of(group.task) or group.task.extra.get("category")) is not None:
+        by_environment[environment := environment_of(group.task)].append(group)
+        if (category := environment or group.task.extra.get("category")) is not None:
             by_category[str(category)].append(group)
-    categories = {name: _summary(by_category[name], judged) for name in sorted(by_category)}
-    return replace(_summary(groups, judged), categories=categories)
+    # One of a mix that never says what is correct has no accuracy, and then nor has the whole.
+    judged = {name: _gives_verdicts(own) for name, own in by_environment.items()}
+    categories = {
+        name: _summary(own, judged[environment_of(own[0].task)])
+        for name, own in sorted(by_category.items())
+    }
+    return replace(_summary(groups, all(judged.values())), categories=categories)
+
+
+def _gives_verdicts(groups: Sequence[Group]) -> bool:
+    return any(e.reward and e.reward.correct is not None for g in groups for e in g.episodes)
 
 
 def _summary(groups: Sequence[Group], judged: bool) -> Evaluation:

@@ -115,6 +115,11 @@ class StepPrinter:
                 "margin": "margin {:.3f}",
             }
         parts += [form.format(line[key]) for key, form in shown.items() if key in line]
+        parts += [
+            f"{found[1]} {value:.3f}"
+            for key, value in line.items()
+            if (found := re.fullmatch(r"(?:roles|envs)/([^/]+)/reward(?:/mean)?", key))
+        ]
         parts += [f"{line['time/step']:4.1f} s", f"{minutes}:{seconds:02d} left"]
         if line.get("episodes/unscored"):
             parts.append(f"{line['episodes/unscored']} unscored")

@@ -58,7 +58,7 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
         check_critic(config)
     if config.offline:
         config = config if resume else _with_steps(config, given, len(splits.train))
-    elif config.data.train and not config.data.eval and config.data.held_out is None:
+    elif config.data.held_out is None and _splits_one_source(config):
         config = config.updated({"data": {"held_out": len(splits.held_out)}})
     # Any other rollout may give the reward itself.
     if not (config.offline or own_loop) and functions["rollout"] is single_turn:
@@ -69,6 +69,11 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
             "as it was, or start a new run from its weights with model=RUN@STEP."
         )
     return Setup(config, functions, splits, folder, examples)
+
+
+def _splits_one_source(config: Config) -> bool:
+    """In a mix, `data.held_out` is the number for each rollout, so their sum cannot be stored."""
+    return bool(config.data.train) and not config.data.eval and not brings_tasks(config)
 
 
 def _with_steps(config: Config, given: Config, rows: int) -> Config:

@@ -8,7 +8,7 @@ from callgrove.config import Count
 from callgrove.envs.adapters import library, seed_of, seeds
 from callgrove.envs.tasks import with_tasks
 from callgrove.envs.toolbox import as_text
-from callgrove.errors import ContextFull
+from callgrove.errors import ContextFull, check_policy
 from callgrove.protocols import Context
 from callgrove.records import MAIN, Reward, Task
 
@@ -40,6 +40,7 @@ async def textarena(
     turns: Count = 30,
 ) -> Reward:
     """`agents` names each player's policy. The first player's result is the one reported."""
+    agents = [check_policy(name, ctx.policies) for name in agents]
     arena, dice = await ctx.resource(library, "textarena"), _Dice(seed := seed_of(task, ctx))
     env = dice(arena.make, game, **(options or {}))
     dice(env.reset, num_players=len(agents), seed=seed)
