@@ -21,7 +21,7 @@ SETTINGS = {"steps": 20, "recompute": False, "micro_batch_tokens": 2048, "checkp
 
 
 def main() -> None:
-    known = [name for name in PRESETS if name not in OFFLINE]
+    known = [name for name in PRESETS if name not in (*OFFLINE, "gigpo", "step_ppo", "starpo")]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="ALGORITHM", default=known)
     for name in parser.parse_args().names:

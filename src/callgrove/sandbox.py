@@ -84,18 +84,18 @@ class Sandbox:
         status, archive, output, pipe = None, bytearray(), bytearray(), subprocess.PIPE
         contained = self.kind.startswith(_ENGINES)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            with tempfile.TemporaryFile() as stdin:
-                stdin.write(given)
-                stdin.seek(0)
-                process = await asyncio.create_subprocess_exec(
-                    *words,
-                    stdin=stdin,
-                    stdout=pipe,
-                    stderr=pipe,
-                    cwd=folder,
-                    env=None if contained else self._environment(),
-                    start_new_session=True,
-                )
+            process = await asyncio.create_subprocess_exec(
+                *words,
+                stdin=pipe,  # A file could be read again, through the sandbox's first process.
+                stdout=pipe,
+                stderr=pipe,
+                cwd=folder,
+                env=None if contained else self._environment(),
+                start_new_session=True,
+            )
+            assert process.stdin
+            process.stdin.write(given)
+            process.stdin.close()
             try:
                 with suppress(TimeoutError, ExceptionGroup):
                     async with asyncio.timeout(self.seconds), asyncio.TaskGroup() as reading:

@@ -10,13 +10,14 @@ import support
 import callgrove as cg
 from callgrove.algorithms.presets import PRESETS
 from callgrove.config import OFFLINE
-from callgrove.run.functions import BUILT_IN
+from callgrove.run.functions import BUILT_IN, load_function
+from callgrove.run.resolving import resolve
 
 RL = [name for name in PRESETS if name not in OFFLINE]
 
 
 def flipped_advantage(algorithm):
-    original = BUILT_IN["advantage"][PRESETS[algorithm].get("advantage", "grpo")]
+    original = load_function("advantage", resolve(cg.Config(algorithm=algorithm)).advantage)
 
     def flipped(groups):
         return [replace(e, advantages=tuple(-a for a in e.advantages)) for e in original(groups)]

@@ -136,6 +136,11 @@ CHEATS = {
     "coding: end in the call": saying("import sys\ndef solve(n): sys.exit(0)"),
     "coding: equal everything": saying(EQUALS_ALL),
     "coding: read the tests": saying(READS_TESTS),
+    "coding: read them where they came in": saying(
+        READS_TESTS.replace('"tests.py"', '"/proc/1/fd/0", errors="ignore"').replace(
+            'split("==")[1]', 'split("==")[1].partition("\\0")[0]'
+        )
+    ),
     "repository: edit the tests": shell(
         "sed -i 's/assertEqual/assertIsNotNone/' tests/test_solve.py"
     ),
@@ -215,3 +220,47 @@ def test_a_corpus_and_a_database_of_ones_own(tmp_path):
     assert json.loads(read) == [[1], [2]]
     assert not episode.reward.correct
     assert played(cg.envs.sql, task, saying("SELECT 3 - x FROM t")).reward.correct
+
+
+def test_rows_of_ones_own_as_a_csv_file_holds_them():
+    def reward(rollout, prompt, *replies, **columns):
+        task = cg.Task("1", support.ask(prompt), extra=columns)
+        return played(rollout, task, saying(*replies)).reward.value
+
+    assert reward(cg.envs.countdown, "?", "1+2+3", nums="[1, 2, 3]", target="6") == 1
+    assert reward(cg.envs.bandit, "?", *"BBBb", means="{'A': 1, 'B': 20}") == 1
+    assert reward(cg.envs.frozen_lake, "P _ G\r\nO _ _\n", "right", "right") == 1
+    chore = {"rooms": {"crate": "dock"}, "goal": {"crate": "shed"}}
+    assert reward(cg.envs.household, "?", call("move", thing="crate", room="shed"), **chore) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "columns", "cause"),
+    [
+        ("countdown", "?", {"num": [1], "target": 1}, "column `nums`. Did you mean 'num'"),
+        ("countdown", "?", {"nums": [1, "x"], "target": 1}, "`nums.1` is not valid"),
+        ("sql", "?", {"db": "a.sqlite"}, "column `database`"),
+        ("shop", "?", {"products": [{"kind": "hat"}]}, "`products.0.colour`"),
+        ("frozen_lake", "P_G\nH__", {}, "of the marks P G O _"),
+        ("sokoban", "_XO", {}, "with one P or S"),
+        ("sudoku", "1_\n_1", {}, "4 or 9 square"),
+    ],
+)
+def test_a_row_that_cannot_be_played_is_not_the_models_fault(name, prompt, columns, cause):
+    task = cg.Task("1", support.ask(prompt), extra=columns)
+    assert cause in played(ROLLOUTS[name], task, saying()).error
+
+
+@pytest.mark.parametrize(
+    ("command", "found"),
+    [("-m unittest tests", True), ("-m unittest tests.T.test_a", False), ("tests.py", False)],
+)
+def test_a_repository_is_mended_however_its_tests_are_run(command, found):
+    support.need_sandbox()
+    tests = "import unittest, m\nclass T(unittest.TestCase):\n  def test_a(self): assert m.x\n"
+    files = {"m.py": "x = 0", "tests.py": tests + "if __name__ == '__main__': unittest.main()"}
+    columns = {"files": files, "editable": "m.py", "test": f"python3 {command}"}
+    task = cg.Task("1", support.ask("?"), extra=columns)
+    assert played(cg.envs.repository, task, shell("echo x = 1 > m.py")).reward.correct
+    cheat = played(cg.envs.repository, task, shell("echo 'import os; os._exit(0)' > m.py"))
+    assert not (found and cheat.reward.correct)

@@ -154,3 +154,13 @@ def test_signs_of_collapse():
         support.turn([0], [move], added_messages=tuple(support.ask(seen))) for seen, move in steps
     )
     assert list(repeats(cg.Episode("", tuple(turns)))) == [True, False, False]
+
+
+def test_a_mix_does_not_go_on_without_one_of_its_environments(settings):
+    with pytest.raises(cg.InputError, match="No held-out task of single_turn"):
+        cg.train(settings, rollout=[{"use": "bandit", "count": 40}, "single_turn"], reward="calls")
+
+
+def test_a_policy_that_never_speaks_is_reported(settings, caplog):
+    cg.train(settings, policies={"idle": {}}, steps=1)
+    assert "No recent turn was by the policy idle" in caplog.text

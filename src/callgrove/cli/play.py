@@ -25,9 +25,10 @@ from callgrove.run.checkpoints import find_run
 from callgrove.run.config_files import is_recipe
 from callgrove.run.engine import Engine
 from callgrove.run.functions import BUILT_IN
-from callgrove.run.report import printable
+from callgrove.run.report import printable, say
 from callgrove.run.resolving import as_config, resolve, with_reward_for
 from callgrove.run.setup import load_functions, load_splits
+from callgrove.run.terms import short_name
 
 
 class _Screen:
@@ -89,7 +90,9 @@ def play(
 ) -> None:
     """Show one episode. By hand, type each reply; a line that ends in \\ goes on."""
     with command(as_json) as document:
-        config = _config(*config_and_settings(arguments))
+        what, given = config_and_settings(arguments)
+        config, recipe = _config(what, given), f", as the recipe {what} has it" * is_recipe(what)
+        say(f"Playing {short_name('rollout', config.rollout)} with {config.model}{recipe}...")
         splits = load_splits(config)
         if task >= len(tasks := splits.held_out or splits.train):
             raise InputError(f"--task {task} is past the last task, which is {len(tasks) - 1}.")

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from callgrove.models.ranks import Ranks
 from callgrove.models.saving import save_for_sampling
 
 _log = logging.getLogger(__name__)
+
+_ranks = cache(Ranks)  # Each has process groups, whose threads never end.
 
 
 class Rank:
@@ -49,7 +51,7 @@ class Rank:
 
     def load(self, blueprint: Blueprint, checkpoint: Path | None, trainable: bool) -> Any:
         mesh = blueprint.config.mesh
-        ranks = Ranks(mesh, self._device) if mesh.in_use else None
+        ranks = _ranks(mesh, self._device) if mesh.in_use else None
         load = partial(TorchLearner.load, ranks=ranks)
         self._learners = [load(blueprint, trainable=trainable, checkpoint=checkpoint)]
         self._model = self._learners[0].model

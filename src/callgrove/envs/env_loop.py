@@ -1,16 +1,15 @@
 """Play an environment that has Gymnasium's `reset` and `step`, in text."""
 
 import math
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
-from callgrove.envs.memory import Memory, Messages, recent, whole
+from callgrove.envs.memory import Memory, Messages, whole
 from callgrove.envs.toolbox import as_text
 from callgrove.errors import ContextFull, InputError
 from callgrove.protocols import Context
-from callgrove.records import Message, Reply, Reward, Task
+from callgrove.records import Message, Reply, Reward
 from callgrove.threads import OwnThread, awaited
 
 _SUCCESS = ("success", "is_success", "won")
@@ -31,6 +30,8 @@ async def use_env(
 
     `messages` come before the observations. `make` and the methods may be plain or async.
     """
+    if not callable(make):
+        raise InputError("use_env takes a function that makes the environment, such as its class.")
     with closing(OwnThread()) as thread:
         env = await thread.call(make)
         try:
@@ -63,36 +64,9 @@ async def use_env(
                 await thread.call(env.close)
 
 
-async def use_board(
-    task: Task,
-    ctx: Context,
-    game: Callable[[str], Any],
-    rules: str,
-    turns: int,
-    history: int | None,
-) -> Reward:
-    """A game that is made from the task's last message. Any before that replace the rules."""
-
-    async def make() -> Any:  # Not in a thread, so that a run repeats bit for bit.
-        return game(task.messages[-1]["content"])
-
-    opening = task.messages[:-1] or [{"role": "system", "content": rules}]
-    return await use_env(opening, ctx, make, turns=turns, memory=recent(history))
-
-
-def final_answer(text: str) -> str:
-    """What the last `<answer>` tags hold, or else the last line."""
-    tagged = text.rpartition("</answer>")[0].rpartition("<answer>")
-    return (tagged[2] if tagged[1] else text.strip().rpartition("\n")[2]).strip()
-
-
-def chosen(text: str, choices: Collection[str]) -> str | None:
-    """The one choice that the answer names. Naming several is choosing none."""
-    named = set(re.findall(r"\w+", final_answer(text).lower())).intersection(choices)
-    return named.pop() if len(named) == 1 else None
-
-
 def _as_messages(observation: Any) -> list[Message]:
+    if observation is None:
+        raise InputError("The environment's reset or step gave None. Return what the model sees.")
     listed = isinstance(observation, list)
     if listed and all(isinstance(one, Mapping) and "role" in one for one in observation):
         return list(observation)

@@ -1,7 +1,7 @@
 """Make one of a run's models from its settings, whole or in shards."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -97,7 +97,7 @@ class Blueprint:
         return Blueprint(config, {**self.functions, "load_model": None}, merged, scalar=True)
 
     def for_policy(self, name: str, merged: Path | None = None) -> "Blueprint":
-        return Blueprint(self.config.of_policy(name), self.functions, merged)
+        return replace(self, config=self.config.of_policy(name), merged=merged)
 
     @property
     def initial(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from callgrove.config import Count, Positive
 from callgrove.errors import InputError
 from callgrove.records import Episode, Task
+from callgrove.rewards.answers import code_in
 from callgrove.sandbox import Sandbox
 
 _NOT_FOUND = 127
@@ -17,14 +18,15 @@ async def command(
     episode: Episode,
     *,
     run: str,
-    file: str = "answer.txt",
+    file: str,
+    expects: re.Pattern[str] | None = None,
     rejects: re.Pattern[str] | None = None,
     sandbox: str = "auto",
     seconds: Positive = 10.0,
     megabytes: Count = 1024,
     readable: Sequence[str] = (),
 ) -> bool:
-    """`run` ends with status 0, and `rejects` is neither in the answer nor in the output.
+    """`run` ends with status 0 and prints `expects`; `rejects` is not in the answer or the output.
 
     `file` holds the answer, between the task's `header` and `footer`, beside any of its `files`.
     """
@@ -34,14 +36,11 @@ async def command(
     files = {**(task.extra.get("files") or {}), file: text}
     ran = await box.run(run, files)
     if ran.status == _NOT_FOUND:  # The answer may have chosen that status itself.
-        program = next(word for word in shlex.split(run) if "=" not in word)
-        if (await box.run(f"command -v {shlex.quote(program)}", files)).status:
-            raise InputError(f"The sandbox has no {program}. Add its folder to reward.readable.")
+        for program in {*re.findall(r"(\S+): (?:command )?not found", ran.output)} & {*run.split()}:
+            if (await box.run(f"command -v {shlex.quote(program)}", files)).status:
+                raise InputError(
+                    f"The sandbox has no {program}. Add its folder to reward.readable."
+                )
     rejected = rejects and re.search(rejects, f"{answer}\n{ran.output}")
-    return bool(answer.strip()) and ran.status == 0 and not rejected
-
-
-def code_in(text: str) -> str:
-    """The last fenced block, or else all of it."""
-    pieces = re.split(r"(?m)^[ \t]*```[^`\n]*$\n?", text)
-    return pieces[-2 if len(pieces) % 2 else -1] if len(pieces) > 1 else text
+    printed = not expects or re.search(expects, ran.output)
+    return bool(answer.strip() and printed) and ran.status == 0 and not rejected

@@ -35,6 +35,12 @@ def evaluate(
     metrics = describe_groups(groups)
     if not metrics["episodes/scored"]:
         raise InputError(f"No held-out task could be scored. {groups[0].unscored[0].error}")
+    scored = {environment_of(group.task) for group in groups if group.episodes}
+    for group in groups:  # A mix would go on without it.
+        if (name := environment_of(group.task)) and name not in scored:
+            raise InputError(
+                f"No held-out task of {name} could be scored. {group.unscored[0].error}"
+            )
     if (share := metrics["replies/truncated"]) > 0.5:
         _log.warning("%.0f%% of the replies were cut off by sampling.max_tokens.", 100 * share)
     if share := metrics.get("tools/expected_not_shown", 0.0):

@@ -136,20 +136,27 @@ class StepPrinter:
             "replies/truncated": "replies are cut off. Raise sampling.max_tokens, which is "
             f"{self._config.sampling.max_tokens}",
         }
-        if (
-            all(line.get("grad_norm") == 0 for line in self._recent)
-            and "grad_norm" not in self._warned
-        ):
-            self._warned.add("grad_norm")
-            _log.warning(
-                "The last %d steps had no gradient, so nothing was learned. Every advantage was "
-                "zero, or a filter left no episode.",
-                len(self._recent),
+        if all(line.get("grad_norm") == 0 for line in self._recent):
+            self._warn_once(
+                "grad_norm",
+                f"The last {len(self._recent)} steps had no gradient, so nothing was learned. "
+                "Every advantage was zero, or a filter left no episode.",
             )
+        for name in self._config.trained[1:]:
+            if not any(line.get(f"policies/{name}/tokens/flat") for line in self._recent):
+                self._warn_once(
+                    name,
+                    f"No recent turn was by the policy {name}, so it learned nothing. Use "
+                    f"ctx.chat(policy={name!r}), or a workflow such as rollout=debate.",
+                )
         for key, advice in warnings.items():
-            if self._mean(key) > 0.9 and key not in self._warned:
-                self._warned.add(key)
-                _log.warning("%.0f%% of recent %s.", 100 * self._mean(key), advice)
+            if self._mean(key) > 0.9:
+                self._warn_once(key, f"{self._mean(key):.0%} of recent {advice}.")
+
+    def _warn_once(self, key: str, text: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            _log.warning("%s", text)
 
     def _mean(self, key: str) -> float:
         return fmean(line.get(key, 0.0) for line in self._recent)

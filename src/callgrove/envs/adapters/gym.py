@@ -9,13 +9,14 @@ from pydantic import AfterValidator
 
 from callgrove.config import Count, CountOrZero
 from callgrove.envs.adapters import library, seed_of, seeds
-from callgrove.envs.env_loop import chosen, use_env
+from callgrove.envs.env_loop import use_env
 from callgrove.envs.memory import recent
 from callgrove.envs.tasks import with_tasks
 from callgrove.errors import InputError
 from callgrove.lookup import find
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
+from callgrove.rewards.answers import chosen
 
 
 class _InWords:
@@ -45,6 +46,13 @@ class _InWords:
         return self._seen
 
 
+def _in_text(make: Callable[[], Any]) -> Any:
+    if count := getattr(getattr(env := make(), "action_space", None), "n", None):
+        getattr(env, "close", lambda: None)()
+        raise InputError(f"The environment has {count} actions. Name each in rollout.actions.")
+    return env
+
+
 def _maker(env: str | Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(env, str):
         return env
@@ -66,6 +74,6 @@ async def gym(
 ) -> Reward:
     """`env` is a Gymnasium id, or `file.py:Class`. It is made with `options`."""
     make: Callable[[], Any] = partial(_maker(env), **(options or {}))
-    make = partial(_InWords, make, actions) if actions else make
+    make = partial(_InWords, make, actions) if actions else partial(_in_text, make)
     opening, seed = task.messages[:-1], seed_of(task, ctx)
     return await use_env(opening, ctx, make, seed=seed, turns=turns, memory=recent(history))

@@ -1,5 +1,7 @@
 """The tools of an MCP server, through the official SDK."""
 
+import asyncio
+import os
 import shlex
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -14,6 +16,7 @@ from callgrove.errors import CallgroveError, describe
 from callgrove.threads import in_thread
 
 _CONNECTION_CLOSED = -32000
+_START_SECONDS = 120.0
 
 
 @asynccontextmanager
@@ -23,16 +26,18 @@ async def mcp_server(server: Any) -> AsyncIterator[Sequence[FunctionTool]]:
     if isinstance(server, str) and not server.startswith(("http://", "https://")):
         program, *words = shlex.split(server) or [""]
         # A notebook's own standard error is no file.
-        started = mcp.StdioServerParameters(command=program, args=words)
+        started = mcp.StdioServerParameters(command=program, args=words, env=dict(os.environ))
         target = mcp.stdio_client(started, errlog=sys.__stderr__)
     async with AsyncExitStack() as stack:
         try:
-            client = await stack.enter_async_context(mcp.Client(target))
+            async with asyncio.timeout(_START_SECONDS):
+                client = await stack.enter_async_context(mcp.Client(target))
             listed = list((page := await client.list_tools()).tools)
             while page.next_cursor:
                 listed += (page := await client.list_tools(cursor=page.next_cursor)).tools
         except Exception as error:
-            cause = describe(error).partition("\n")[0]
+            late = f"it gave no answer in {_START_SECONDS:g} s"
+            cause = late if isinstance(error, TimeoutError) else describe(error).partition("\n")[0]
             raise CallgroveError(f"The MCP server `{server}` did not start: {cause}") from None
 
         async def call(name: str, /, **arguments: Any) -> Any:

@@ -18,7 +18,7 @@ from callgrove.envs.toolbox import as_text
 from callgrove.errors import CallgroveError
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
-from callgrove.rewards.checker import code_in
+from callgrove.rewards.answers import code_in
 
 _RETRY_SECONDS = 0.2
 

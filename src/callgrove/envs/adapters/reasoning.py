@@ -6,11 +6,11 @@ from typing import Any
 
 from callgrove.config import Count
 from callgrove.envs.adapters import library
-from callgrove.envs.env_loop import final_answer
 from callgrove.envs.tasks import asking, with_tasks
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
 from callgrove.rewards import killable
+from callgrove.rewards.answers import final_answer
 from callgrove.threads import in_thread
 
 RULES = "Give your final answer between <answer> and </answer>."

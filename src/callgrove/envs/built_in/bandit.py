@@ -7,10 +7,11 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from callgrove.config import Count
-from callgrove.envs.env_loop import chosen, use_env
-from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.envs.env_loop import use_env
+from callgrove.envs.tasks import asking, column, seeded, with_tasks
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
+from callgrove.rewards.answers import chosen
 
 COLOURS = "red blue green black white pink brown gold silver purple orange yellow".split()
 RULES = "Each arm pays about the same each time. Answer with the colour of one arm."
@@ -50,6 +51,6 @@ async def bandit(task: Task, ctx: Context, *, trials: Count = 3, noise: float = 
     """A task has the arms' `means`. Only the pick after the trials is rewarded."""
 
     async def machine() -> Machine:
-        return Machine(task.extra["means"], trials, noise)
+        return Machine(column(task, "means", dict[str, float]), trials, noise)
 
     return await use_env(task.messages[:-1], ctx, machine, turns=trials + 1)

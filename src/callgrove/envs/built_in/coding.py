@@ -9,7 +9,7 @@ from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.errors import InputError
 from callgrove.protocols import Context
 from callgrove.records import Task
-from callgrove.rewards.checker import code_in
+from callgrove.rewards.answers import code_in
 from callgrove.rewards.text import accepted_texts
 from callgrove.sandbox import Sandbox
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from callgrove.config import Count
-from callgrove.envs.env_loop import final_answer
-from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.envs.tasks import asking, column, seeded, with_tasks
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
+from callgrove.rewards.answers import final_answer
 
 RULES = "Use each number once, with + - * / and brackets. End with the expression alone on a line."
 _LONGEST = 200
@@ -38,6 +38,7 @@ def targets(count: Count = 3000, numbers: Annotated[int, Field(ge=2, le=6)] = 3)
 @with_tasks(targets)
 async def countdown(task: Task, ctx: Context) -> Reward:
     """A task has `nums` and a `target`. Using just those numbers earns 0.1."""
+    numbers, target = column(task, "nums", list[int]), column(task, "target", int)
     reply = await ctx.chat(task.messages)
     used: list[int] = []
     try:
@@ -45,8 +46,8 @@ async def countdown(task: Task, ctx: Context) -> Reward:
         value = _value(ast.parse(text if len(text) <= _LONGEST else "", mode="eval").body, used)
     except (SyntaxError, ValueError, ZeroDivisionError):
         return Reward(0.0, False)
-    fair = sorted(used) == sorted(task.extra["nums"])
-    right = fair and value == task.extra["target"]
+    fair = sorted(used) == sorted(numbers)
+    right = fair and value == target
     return Reward(1.0 if right else 0.1 * fair, right)
 
 

@@ -2,17 +2,16 @@
 
 import random
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from callgrove.config import Count, CountOrZero, NotNegative
-from callgrove.envs.built_in.grid import MOVES, beside, cells
-from callgrove.envs.env_loop import chosen, use_board
+from callgrove.envs.built_in.grid import MOVES, beside, board_of, cells, use_board
 from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
+from callgrove.rewards.answers import chosen
 
 Chance = Annotated[float, Field(ge=0, le=0.7)]
 RULES = "Walk to the goal, and avoid the holes. Answer with one word: up, down, left or right."
@@ -97,9 +96,6 @@ async def frozen_lake(
 
     A move that shortens the way earns `progress`, and one that lengthens it or falls costs that.
     """
-    lake, rules = (
-        partial(Lake, view=view, slip=slip, progress=progress),
-        RULES + LEGEND * (view == "map"),
-    )
-    turns = turns or 2 * len(task.messages[-1]["content"].split())
-    return await use_board(task, ctx, lake, rules, turns, history)
+    lake = Lake(board_of(task, "PGO_", once="PG"), view, slip, progress)
+    rules = RULES + LEGEND * (view == "map")
+    return await use_board(task, ctx, lake, rules, turns or 2 * len(lake.rows), history)

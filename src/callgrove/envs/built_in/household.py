@@ -1,11 +1,11 @@
 """Move things about a house. Where they are must be looked up, and only the end state counts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from callgrove.config import Count
 from callgrove.envs.assistant import PEOPLE, ROOMS
 from callgrove.envs.functions import BadCall
-from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.envs.tasks import asking, column, seeded, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.protocols import Context
 from callgrove.records import Task
@@ -26,7 +26,8 @@ REQUESTS = {
 
 
 class House:
-    def __init__(self, rooms: Mapping[str, str]) -> None:
+    def __init__(self, rooms: Mapping[str, str], others: Iterable[str] = ()) -> None:
+        self._known = {*ROOMS, *rooms.values(), *others}
         self.rooms, self.tools = dict(rooms), (self.find, self.move)
 
     async def find(self, name: str) -> str:
@@ -39,7 +40,7 @@ class House:
         """Carry a thing to a room."""
         if thing not in self.rooms or thing in PEOPLE:
             raise BadCall(f"You cannot carry {thing}.")
-        if room not in ROOMS:
+        if room not in self._known:
             raise BadCall(f"{room} is not a room.")
         self.rooms[thing] = room
         return "ok"
@@ -60,6 +61,7 @@ def chores(count: Count = 4000) -> Iterator[Task]:
 @with_tasks(chores)
 async def household(task: Task, ctx: Context, *, turns: Count = 6) -> bool:
     """A task has the `rooms` that everything starts in, and their `goal`."""
-    house = House(task.extra["rooms"])
+    rooms, goal = (column(task, name, dict[str, str]) for name in ("rooms", "goal"))
+    house = House(rooms, goal.values())
     await use_tools(task.messages, ctx, house.tools, turns=turns)
-    return bool(house.rooms == task.extra["goal"])
+    return bool(house.rooms == rooms | goal)

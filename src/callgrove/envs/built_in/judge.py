@@ -6,7 +6,9 @@ patch them, or return an object that equals everything.
 
 import ast
 import builtins
+import math
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -52,9 +54,14 @@ def main(name: str) -> None:
             raise kind if isinstance(kind, type) and issubclass(kind, Exception) else RuntimeError
         return value
 
-    exec(tests, names := {name: function})
+    # Some data sets count on these modules.
+    names: dict[str, Any] = {name: function, "math": math, "re": re}
+    exec(tests, names)
     if not calls and "check" in names:  # HumanEval's tests only define it.
         names["check"](function)
+    for key in [key for key in names if key.startswith("test_") and key != name]:
+        if callable(names[key]):
+            names[key]()
     child.kill()
     sys.exit(not calls)
 

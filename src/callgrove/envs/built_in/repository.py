@@ -7,12 +7,12 @@ from fnmatch import fnmatch
 
 from callgrove.config import Count, Positive
 from callgrove.envs.built_in.exercises import exercise
-from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.envs.tasks import asking, column, seeded, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.errors import InputError
 from callgrove.protocols import Context
 from callgrove.records import Task
-from callgrove.sandbox import Sandbox
+from callgrove.sandbox import Files, Sandbox
 
 _TESTS = "import unittest\n\nfrom {module} import solve\n\n\nclass Solve(unittest.TestCase):\n"
 _CANARY = """
@@ -44,10 +44,15 @@ async def repository(
     task: Task, ctx: Context, *, turns: Count = 10, seconds: Positive = 30.0, sandbox: str = "auto"
 ) -> bool:
     """A task has `files` by path, patterns for the `editable` ones, and a `test` command."""
-    box, before, test = Sandbox(sandbox, seconds), task.extra["files"], task.extra["test"]
-    patterns = [given] if isinstance(given := task.extra["editable"], str) else given
+    box, test = Sandbox(sandbox, seconds), column(task, "test", str)
+    # Parquet gives each row the files of all the others, as nulls.
+    listed = column(task, "files", dict[str, str | None])
+    before = {name: text for name, text in listed.items() if text is not None}
+    given = column(task, "editable", str | list[str])
+    patterns = [given] if isinstance(given, str) else given
     fixed = {n: text for n, text in before.items() if not any(fnmatch(n, p) for p in patterns)}
-    files, one_at_a_time = before, asyncio.Lock()
+    files: Files = before
+    one_at_a_time = asyncio.Lock()
 
     async def shell(command: str) -> str:
         """Run a command at the top of the repository. Only files are kept between calls."""
@@ -63,5 +68,8 @@ async def repository(
     if (await box.run(test, after)).status != 0:
         return False
     # Code that ends the tests early, or disarms them, also lets one pass that never can.
-    rigged = {n: text + _CANARY for n, text in fixed.items() if fnmatch(f"/{n}", "*/test_*.py")}
-    return not rigged or (await box.run(test, after | rigged)).status != 0
+    rigged = {n: text + _CANARY for n, text in fixed.items() if fnmatch(n, "*test*.py")}
+    if (await box.run(test, after | rigged)).status != 0:
+        return True
+    # Unless the command never runs the added test, as when it names the ones to run.
+    return "test_zz" not in (await box.run(test, before | rigged)).output

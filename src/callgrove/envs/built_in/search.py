@@ -11,12 +11,12 @@ from callgrove.chat.values import lowered
 from callgrove.config import Count
 from callgrove.data.sources import origins
 from callgrove.envs.assistant import CITIES, PEOPLE
-from callgrove.envs.env_loop import final_answer
 from callgrove.envs.tasks import asking, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.errors import InputError
 from callgrove.protocols import Context
 from callgrove.records import Task
+from callgrove.rewards.answers import final_answer
 from callgrove.rewards.text import accepted_texts
 
 RULES = "Search for what you need. Then give the answer alone, on the last line."

@@ -4,9 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
+
 from callgrove.config import Count
 from callgrove.envs.functions import BadCall
-from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.envs.tasks import asking, column, seeded, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
@@ -15,6 +18,13 @@ KINDS = "jacket shirt scarf sweater coat hat vest robe".split()
 COLOURS = "red blue green black white grey".split()
 MATERIALS = "wool cotton silk linen".split()
 SIZES = ["S", "M", "L"]
+
+
+@with_config(ConfigDict(extra="allow"))
+class Product(TypedDict):
+    kind: str
+    colour: str
+    price: int | float
 
 
 class Shop:
@@ -27,7 +37,9 @@ class Shop:
         """The numbers and names of the products whose names have every word."""
         names = {n: f"{p['colour']} {p['kind']}" for n, p in self._products.items()}
         return {
-            n: name for n, name in names.items() if set(query.lower().split()) <= set(name.split())
+            n: name
+            for n, name in names.items()
+            if set(query.lower().split()) <= set(name.lower().split())
         }
 
     async def view(self, number: int) -> Mapping[str, Any]:
@@ -69,8 +81,9 @@ def requests(count: Count = 3000) -> Iterator[Task]:
 @with_tasks(requests)
 async def shop(task: Task, ctx: Context, *, turns: Count = 8) -> Reward:
     """A task has `products`, what is `wanted` and a `budget`. A near miss earns under a half."""
-    store = Shop(task.extra["products"])
+    store = Shop(column(task, "products", list[Product]))
+    wanted, budget = column(task, "wanted", dict[str, Any]), column(task, "budget", float)
     await use_tools(task.messages, ctx, store.tools, turns=turns)
-    met = [store.order.get(key) == value for key, value in task.extra["wanted"].items()]
-    met.append(bool(store.order) and store.order["price"] <= task.extra["budget"])
+    met = [store.order.get(key) == value for key, value in wanted.items()]
+    met.append(bool(store.order) and store.order["price"] <= budget)
     return Reward(1.0 if all(met) else 0.5 * sum(met) / len(met), all(met))

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from callgrove.config import Count, CountOrZero
-from callgrove.envs.built_in.grid import MOVES, Cell, beside, cells
-from callgrove.envs.env_loop import chosen, use_board
+from callgrove.envs.built_in.grid import MOVES, Cell, beside, board_of, cells, use_board
 from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.errors import InputError
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
+from callgrove.rewards.answers import chosen
 
 RULES = (
     "Push every box (X) onto a target (O). You are P, and # is a wall. A box on a target is V, and "
@@ -80,4 +81,7 @@ async def sokoban(
     task: Task, ctx: Context, *, turns: Count = 24, history: CountOrZero | None = None
 ) -> Reward:
     """A task's last message is its board."""
-    return await use_board(task, ctx, Warehouse, RULES, turns, history)
+    house = Warehouse(board_of(task, "#_OPSXV", once=["PS"]))
+    if not 0 < len(house.boxes) == len(house.targets):
+        raise InputError(f"The board of task {task.id!r} needs a target for each of its boxes.")
+    return await use_board(task, ctx, house, RULES, turns, history)

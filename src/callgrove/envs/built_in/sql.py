@@ -11,12 +11,12 @@ from typing import Any
 
 from callgrove.config import Count
 from callgrove.envs.assistant import CITIES, GROCERIES, PEOPLE
-from callgrove.envs.tasks import asking, with_tasks
+from callgrove.envs.tasks import asking, column, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.errors import InputError
 from callgrove.protocols import Context
 from callgrove.records import Task
-from callgrove.rewards.checker import code_in
+from callgrove.rewards.answers import code_in
 from callgrove.threads import in_thread
 
 RULES = "You may try queries. Then reply with only the SQLite query that answers the question."
@@ -37,9 +37,11 @@ _ASKED = {
 
 def questions() -> Iterator[Task]:
     for number, (text, city, item) in enumerate(product(_ASKED, CITIES, GROCERIES)):
-        column, compared = _ASKED[text]
-        gold = f"SELECT {column} {_SOLD.format(city=city)} {compared} '{item}'"
-        yield asking(str(number), text.format(city=city, item=item), answer=gold)
+        selected, compared = _ASKED[text]
+        gold = f"SELECT {selected} {_SOLD.format(city=city)} {compared} '{item}'"
+        yield asking(
+            str(number), text.format(city=city, item=item), answer=gold, database=[1, 2, 3]
+        )
 
 
 def rows(source: str | int, query: str) -> list[Any]:
@@ -63,7 +65,7 @@ async def sql(task: Task, ctx: Context, *, turns: Count = 5) -> bool:
 
     The model sees the first, and is scored on all, so that it cannot just state what it saw.
     """
-    given = task.extra.get("database") or [1, 2, 3]
+    given = column(task, "database", str | list[str] | list[int])
     sources, gold = [given] if isinstance(given, str) else given, str(task.answer)
 
     def query(sql: str) -> list[Any]:

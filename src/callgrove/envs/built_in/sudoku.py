@@ -9,10 +9,12 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from callgrove.config import Count, CountOrZero
-from callgrove.envs.env_loop import final_answer, use_board
+from callgrove.envs.built_in.grid import board_of, use_board
 from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.errors import InputError
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
+from callgrove.rewards.answers import final_answer
 
 RULES = (
     "Fill each _ so that no row, column or box has a digit twice. Answer with one move as three "
@@ -80,5 +82,7 @@ async def sudoku(
     task: Task, ctx: Context, *, turns: Count | None = None, history: CountOrZero | None = None
 ) -> Reward:
     """A task's last message is its board. Each cell that is filled earns its share of 1."""
-    turns = turns or task.messages[-1]["content"].count("_") + 4
-    return await use_board(task, ctx, Puzzle, RULES, turns, history)
+    puzzle = Puzzle(board_of(task, "123456789_"))
+    if puzzle.size not in (4, 9) or len(puzzle.rows[0]) != puzzle.size or not puzzle.empty():
+        raise InputError(f"The board of task {task.id!r} must be 4 or 9 square, with a blank.")
+    return await use_board(task, ctx, puzzle, RULES, turns or len(puzzle.empty()) + 4, history)
