@@ -227,7 +227,7 @@ def test_rows_of_ones_own_as_a_csv_file_holds_them():
         task = cg.Task("1", support.ask(prompt), extra=columns)
         return played(rollout, task, saying(*replies)).reward.value
 
-    assert reward(cg.envs.countdown, "?", "1+2+3", nums="[1, 2, 3]", target="6") == 1
+    assert reward(cg.envs.countdown, "?", "1+2+3", Nums="[1, 2, 3]", target="6") == 1
     assert reward(cg.envs.bandit, "?", *"BBBb", means="{'A': 1, 'B': 20}") == 1
     assert reward(cg.envs.frozen_lake, "P _ G\r\nO _ _\n", "right", "right") == 1
     chore = {"rooms": {"crate": "dock"}, "goal": {"crate": "shed"}}

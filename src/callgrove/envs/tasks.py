@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from callgrove.chat.values import decoded
+from callgrove.chat.values import decoded, lowered
 from callgrove.data.tasks import SPLIT_KEY
 from callgrove.errors import InputError, describe, suggest
 from callgrove.records import Task
@@ -60,11 +60,10 @@ def tasks_of(rollout: Any, name: str) -> list[Any]:
 
 def column(task: Task, name: str, kind: Any) -> Any:
     """A column that a rollout needs, as that type. A CSV file holds lists and numbers as text."""
-    if task.extra.get(name) in (None, ""):
-        hint = suggest(name, task.extra, listing=False)
+    if (given := (columns := lowered(task.extra)).get(name, "")) == "":
+        hint = suggest(name, columns.keys() - {name}, listing=False)
         raise InputError(f"Task {task.id!r} needs the column `{name}`. {hint}".strip())
     try:
-        given = task.extra[name]
         return _checker(kind).validate_python(given if kind is str else decoded(given, python=True))
     except ValidationError as error:
         problem = error.errors()[0]

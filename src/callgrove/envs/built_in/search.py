@@ -65,7 +65,9 @@ def index(corpus: str | None) -> Iterator[sqlite3.Connection]:
     """In a temporary file, so that a corpus need not fit in memory."""
     with closing(sqlite3.connect("", check_same_thread=False)) as database:
         database.execute("CREATE VIRTUAL TABLE passages USING fts5(text, tokenize=porter)")
-        database.executemany("INSERT INTO passages VALUES (?)", zip(_passages(corpus)))
+        added = database.executemany("INSERT INTO passages VALUES (?)", zip(_passages(corpus)))
+        if added.rowcount < 1:
+            raise InputError(f"The corpus {corpus} has no passages. Check the file.")
         yield database
 
 
