@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Installs skip compiling. With this set, each worker process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-adapters test-gpu test-wheel
+.PHONY: train test test-adapters test-frameworks test-gpu test-wheel
 
 train: .venv/.installed
 	$(BIN)/callgrove train $(ARGS)
@@ -24,6 +24,14 @@ test-adapters: .venv/.installed-dev .venv/peers/.installed
 	export CALLGROVE_NEMO_GYM_PYTHON=.venv/peers/nemo/bin/python; \
 	$(BIN)/pytest tests/envs/test_adapters.py -k "not verifiers"; \
 	.venv/peers/verifiers/bin/pytest tests/envs/test_adapters.py -k verifiers'
+
+# CrewAI conflicts with the others. The model is fetched first, since they run with no route out.
+test-frameworks: .venv/.installed-dev .venv/peers/.frameworks
+	$(BIN)/callgrove play >/dev/null
+	unshare --map-root-user --net sh -ec 'ip link set lo up; export HF_HUB_OFFLINE=1; \
+	export CALLGROVE_FRAMEWORKS_PYTHON=.venv/peers/frameworks/bin/python; \
+	export CALLGROVE_CREWAI_PYTHON=.venv/peers/crewai/bin/python; \
+	$(BIN)/pytest tests/endpoint/test_agents.py -k framework -rP'
 
 # Installs nothing and downloads nothing, so that it runs on a GPU host with no network.
 test-gpu:
@@ -55,4 +63,11 @@ $(BIN)/pip:
 	$(NEMO_PYTHON) -m venv $(@D)/nemo && $(@D)/nemo/bin/pip install --no-compile nemo-gym
 	$(PYTHON) -m venv $(@D)/verifiers
 	$(@D)/verifiers/bin/pip install --no-compile $$(grep ^torch== constraints.txt) -e '.[verifiers]' pytest hypothesis
+	touch $@
+
+.venv/peers/.frameworks: | $(BIN)/pip
+	$(PYTHON) -m venv $(@D)/crewai && $(@D)/crewai/bin/pip install --no-compile crewai
+	$(PYTHON) -m venv $(@D)/frameworks
+	$(@D)/frameworks/bin/pip install --no-compile openai-agents langchain langchain-openai langgraph \
+		autogen-agentchat 'autogen-ext[openai]' agent-framework-openai
 	touch $@

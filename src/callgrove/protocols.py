@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -43,6 +43,14 @@ class Context(Protocol):
     def policies(self) -> tuple[str, ...]:
         """`policy`, which is the run's model, and then the names in the `policies` setting."""
 
+    @property
+    def base_url(self) -> str:
+        """For a client of OpenAI, Anthropic or Gemini. Each call through it becomes a turn."""
+
+    @property
+    def api_key(self) -> str:
+        """This episode's key for `base_url`."""
+
     async def chat(
         self,
         messages: Sequence[Message | Reply],
@@ -54,6 +62,7 @@ class Context(Protocol):
         temperature: float | None = None,
         top_p: float = 1.0,
         top_k: int = 0,
+        stop: Sequence[str] = (),
     ) -> Reply:
         """Sample one reply. Training overrides `top_p`, `top_k` and a temperature of 0."""
 
@@ -97,6 +106,11 @@ class Request:
     group: int = 0
     """Requests with the same number share their beginning, and go to the same cache."""
     policy: str = MAIN
+    listener: Callable[[Sequence[int]], bool] | None = field(default=None, compare=False)
+    """A sampler in this process shows it the ids so far, and may stop when it gives True."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"listener": None}
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
-from weakref import WeakKeyDictionary
 
+from callgrove.deadlines import in_turn
 from callgrove.errors import CallgroveError, InputError
 
 Files = Mapping[str, str | bytes]
@@ -31,7 +31,6 @@ _SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /etc/alternatives /etc/ld.so.cache
 _START = 'tar xof - && ulimit -v "$2" && ulimit -f "$3" && ulimit -c 0 && printf + || exit; '
 _RUN = 'exec sh -c "$1" </dev/null >&2'
 _RUN_AND_KEEP = 'sh -c "$1" </dev/null >&2; status=$?; tar cf - . 2>/dev/null; exit $status'
-_slots: WeakKeyDictionary[object, asyncio.Semaphore] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,7 @@ class Sandbox:
         words = [*self._launcher(name), "sh", "-c", script, "sh", command]
         words += [str(self.megabytes * 1024), str(DISK_BYTES // 512)]
         # One for each core, or the time limit would measure the crowd and not the command.
-        loop = asyncio.get_running_loop()
-        async with _slots.setdefault(loop, asyncio.Semaphore(_cores())):
+        async with in_turn("sandbox", _cores()):
             status, archive, output = await self._watch(words, _packed(files), name)
         text = output[: self.output_bytes].decode(errors="replace")
         if not archive.startswith(b"+"):
@@ -191,7 +189,7 @@ def _packed(files: Files) -> bytes:
     with io.BytesIO() as packed:
         with tarfile.open(fileobj=packed, mode="w") as archive:
             for name, content in files.items():
-                if not _is_inside(name):
+                if not is_inside(name):
                     raise InputError(f"The file {name!r} is outside the sandbox's folder.")
                 data = content.encode(errors="replace") if isinstance(content, str) else content
                 entry = tarfile.TarInfo(name)
@@ -202,12 +200,12 @@ def _packed(files: Files) -> bytes:
 
 def _unpacked(packed: bytes | bytearray) -> dict[str, bytes]:
     with tarfile.open(fileobj=io.BytesIO(packed), mode="r:") as archive:
-        entries = [e for e in archive if e.isfile() and _is_inside(e.name)]
+        entries = [e for e in archive if e.isfile() and is_inside(e.name)]
         if sum(entry.size for entry in entries) > DISK_BYTES:  # Sparse files are that large.
             raise ValueError
         found = {str(PurePosixPath(e.name)): archive.extractfile(e) for e in entries}
         return {name: file.read() for name, file in found.items() if file}
 
 
-def _is_inside(name: str) -> bool:
+def is_inside(name: str) -> bool:
     return bool(name) and not name.startswith("/") and ".." not in name.split("/")

@@ -61,17 +61,6 @@ async def awaited(result: T | Awaitable[T]) -> T:
     return await result if inspect.isawaitable(result) else result
 
 
-async def within(seconds: float, work: Awaitable[T], too_late: Exception) -> T:
-    """Raises `too_late` at the deadline. A TimeoutError of the work's own passes through."""
-    try:
-        async with asyncio.timeout(seconds) as deadline:
-            return await work
-    except TimeoutError:
-        if deadline.expired():
-            raise too_late from None
-        raise
-
-
 def resolve(future: Future[T], function: Callable[[], T]) -> None:
     if not future.set_running_or_notify_cancel():
         return

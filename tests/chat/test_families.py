@@ -17,9 +17,9 @@ from callgrove.chat.template import ChatTemplate
 from callgrove.data.examples import ExampleMaker
 from callgrove.data.splits import read_tasks
 from callgrove.data.tasks import Recording
+from callgrove.deadlines import Clock
 from callgrove.models.loading import load_chat
 from callgrove.protocols import Completion
-from callgrove.rollouts.clock import Clock
 from callgrove.rollouts.context import EpisodeContext, Stage
 
 TYPES = {"city": "string", "days": "integer", "hot": "boolean", "tags": "array", "box": "object"}

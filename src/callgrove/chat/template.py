@@ -7,7 +7,7 @@ from callgrove.chat import parsing, syntaxes
 from callgrove.chat.abilities import QUESTION, find_abilities
 from callgrove.chat.fitting import fit
 from callgrove.chat.messages import as_message, assistant_message
-from callgrove.chat.replies import Prompt, ReplyReader, decode
+from callgrove.chat.replies import Prompt, ReplyReader, decode, encode
 from callgrove.errors import InputError
 from callgrove.protocols import Parser
 from callgrove.records import Message, Reply, Tool
@@ -21,6 +21,7 @@ class ChatTemplate:
         self._ids([QUESTION], [])  # A template that fails on this has nothing to probe.
         self._can = find_abilities(self._try)
         self._reader = ReplyReader(tokenizer, self._try, self._can, parser)
+        self._parses_itself = parser is parsing.auto
         self.read = self._reader.read
         ends = {*end_ids, tokenizer.eos_token_id, *self._reader.end_ids}
         self.stop_ids = frozenset(token for token in ends if token is not None)
@@ -38,6 +39,11 @@ class ChatTemplate:
             ids = self._ids(*self._fitted(messages, tools))
             self._last = key, Prompt(ids, self.decode(ids), tools)
         return self._last[1]
+
+    def begins_with_content(self, prompt: Prompt) -> bool:
+        """Whether plain words at the start of a reply are its content, and not its thinking."""
+        said = (*encode(self.tokenizer, "Yes"), min(self.stop_ids))
+        return self._parses_itself and self.read(prompt, said, stopped=True).content == "Yes"
 
     def transcript(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[int, ...]:
         """A finished conversation, which asks for no reply."""

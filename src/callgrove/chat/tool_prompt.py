@@ -58,13 +58,15 @@ def _describe(function: Mapping[str, Any]) -> str:
         kind = _TYPES.get(str(details.get("type")))
         arguments.append(f"{key}: {kind or 'any'}")
         # Whatever the signature cannot say (choices, items, defaults) is kept as JSON.
-        said = {"description", "type"} if kind else {"description"}
+        said = {"description", "title", *["type"] * bool(kind)}
         rest = {name: value for name, value in details.items() if name not in said}
         note = [details.get("description"), _json(rest) if rest else None]
         note.append(None if key in (schema.get("required") or ()) else "Optional.")
         if any(note):
             notes.append(f"  {key}: {' '.join(str(part) for part in note if part)}")
-    if rest := {k: v for k, v in schema.items() if k not in ("type", "properties", "required")}:
+    implied = ["type", "properties", "required", "title"]
+    implied += ["additionalProperties"] * (schema.get("additionalProperties") is False)
+    if rest := {key: value for key, value in schema.items() if key not in implied}:
         notes.append(f"  {_json(rest)}")
     comment = f"  # {function['description']}" if function.get("description") else ""
     return "\n".join([f"{function['name']}({', '.join(arguments)}){comment}", *notes])

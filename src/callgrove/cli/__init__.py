@@ -5,7 +5,9 @@ import typer
 from callgrove.cli import data
 from callgrove.cli.evaluate import evaluate
 from callgrove.cli.play import play
+from callgrove.cli.prompt import prompt
 from callgrove.cli.score import score
+from callgrove.cli.serve import serve
 from callgrove.cli.train import train
 
 app = typer.Typer(
@@ -19,4 +21,6 @@ app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("play")(play)
 app.command("score")(score)
+app.command("serve")(serve)
+app.command("prompt")(prompt)
 app.add_typer(data.app, name="data")

@@ -8,21 +8,20 @@ from typing import Annotated, Any
 import typer
 
 from callgrove.cli.common import AsJson, Overrides, command
-from callgrove.config import SCALE_KEYS, Config
+from callgrove.config import Config
 from callgrove.data.sources import describe_source, entries
 from callgrove.errors import InputError
 from callgrove.records import Task
 from callgrove.run import evaluation
-from callgrove.run.checkpoints import find_run, home_in, locate_model
+from callgrove.run.checkpoints import find_run
 from callgrove.run.engine import Engine
 from callgrove.run.folder import RunFolder
-from callgrove.run.foundations import check_unchanged
 from callgrove.run.given import GivenExamples, GivenReplies
 from callgrove.run.report import describe_evaluation, describe_model, describe_tasks, printable, say
 from callgrove.run.resolving import resolve, with_reward_for
-from callgrove.run.rewards import models_in
 from callgrove.run.settings import parse_overrides
 from callgrove.run.setup import load_functions, load_splits
+from callgrove.run.trained import config_of_run
 
 
 def evaluate(
@@ -70,35 +69,6 @@ def _config_of(model: str, given: Mapping[str, Any]) -> Config:
     config = resolve(Config(model=model).updated(given))
     if config.algorithm == "dpo":
         raise InputError("DPO's accuracy is against the model that it began with. Name its run.")
-    return config
-
-
-def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Config:
-    # A loop of the user's own may have passed a rollout that the config does not name.
-    used = run.info()["functions"]["rollout"][-1]["name"]
-    # Neither the hardware that it was trained on nor its critic need be here.
-    settings = {k: v for k, v in run.settings().items() if k not in (*SCALE_KEYS, "critic")}
-    stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
-    beside = Path(locate_model(model)).parent
-    for name in stored.policies:
-        own = Config(**settings).of_policy(name)
-        trained = home_in(beside, name) / "model" if name in stored.trained else own.model
-        stored = stored.updated({"policies": {name: {"model": trained, "chat": own.chat}}})
-    asks_replies = stored.algorithm == "dpo" and given.keys() & {"reward", "rollout"}
-    algorithm = given.get("algorithm", "grpo" if asks_replies else stored.algorithm)
-    if algorithm != stored.algorithm:  # Then the run's loss, and its rows, mean something else.
-        kept = {key: value for key, value in stored.given().items() if key != "loss"}
-        if not given.get("data", {}).get("eval"):
-            raise InputError(
-                f"{run.path} held out rows for {stored.algorithm}. To measure it in another way, "
-                "name the tasks with data.eval=FILE."
-            )
-        stored = Config(**kept).updated(
-            {"algorithm": algorithm, "data.train": None, "data.weights": None}
-        )
-    config = resolve(stored.updated(given))
-    initial = [settings["model"]] * (config.algorithm == "dpo")
-    check_unchanged(run, initial + models_in(config.reward) * ("reward" not in given))
     return config
 
 

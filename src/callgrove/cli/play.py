@@ -12,7 +12,6 @@ import typer
 from callgrove.chat.replies import encode
 from callgrove.chat.template import ChatTemplate
 from callgrove.cli.common import AsJson, command, config_and_settings
-from callgrove.cli.evaluate import config_of_run
 from callgrove.config import SCALE_KEYS, Config, merge
 from callgrove.errors import CallgroveError, InputError
 from callgrove.protocols import Completion, Request
@@ -29,6 +28,7 @@ from callgrove.run.report import printable, say
 from callgrove.run.resolving import as_config, resolve, with_reward_for
 from callgrove.run.setup import load_functions, load_splits
 from callgrove.run.terms import short_name
+from callgrove.run.trained import config_of_run
 
 
 class _Screen:

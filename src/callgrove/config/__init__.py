@@ -1,7 +1,7 @@
 """The settings of a run: their types, defaults and meaning."""
 
 from callgrove.config.hardware import Mesh, Sampler
-from callgrove.config.sections import Chat, Checkpoint, Data, Optim
+from callgrove.config.sections import Chat, Checkpoint, Data, Limits, Optim
 from callgrove.config.values import (
     PYTHON_ROWS,
     Count,
@@ -38,6 +38,7 @@ __all__ = [
     "CountOrZero",
     "Data",
     "Function",
+    "Limits",
     "Mesh",
     "NotNegative",
     "Optim",

@@ -186,3 +186,6 @@ class Limits(Section):
     """The largest mean gap between sampler and learner. None is 0.01 in fp32, 0.1 in bf16."""
     worker_seconds: Positive = 1800.0
     """For one call to a worker, loading the model included."""
+    requests: Count = 1024
+    """That the endpoint of one process works on at a time."""
+    request_bytes: Count = 8 * 2**20

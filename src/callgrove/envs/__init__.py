@@ -11,6 +11,7 @@ from callgrove.envs.adapters.open_env import openenv
 from callgrove.envs.adapters.reasoning import reasoning_gym
 from callgrove.envs.adapters.skyrl import skyrl_gym
 from callgrove.envs.adapters.tasksets import verifiers
+from callgrove.envs.agents import agent, program
 from callgrove.envs.built_in.bandit import bandit
 from callgrove.envs.built_in.coding import coding
 from callgrove.envs.built_in.countdown import countdown
@@ -33,7 +34,7 @@ from callgrove.envs.workflows import chain, debate, mixture, tree_search
 from callgrove.sandbox import Sandbox
 
 _BY_OWN_NAME: tuple[Callable[..., Any], ...] = (
-    *(tools, debate, chain, mixture, tree_search),
+    *(tools, agent, program, debate, chain, mixture, tree_search),
     *(household, frozen_lake, sokoban, sudoku, countdown, bandit),
     *(search, shop, sql, python_math, coding, repository),
     *(gym, skyrl_gym, reasoning_gym, textarena, verifiers, openenv, nemo_gym),
@@ -43,6 +44,7 @@ ROLLOUTS |= {rollout.__name__: rollout for rollout in _BY_OWN_NAME}
 
 __all__ = [
     "Sandbox",
+    "agent",
     "bandit",
     "by_keywords",
     "chain",
@@ -56,6 +58,7 @@ __all__ = [
     "mixture",
     "nemo_gym",
     "openenv",
+    "program",
     "python_math",
     "reasoning_gym",
     "repository",

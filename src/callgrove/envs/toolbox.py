@@ -8,10 +8,11 @@ from typing import Any
 from pydantic_core import to_json
 
 from callgrove.chat.tools import tool_name
+from callgrove.deadlines import within
 from callgrove.envs.functions import BadCall, FunctionTool
 from callgrove.errors import CallgroveError, InputError, suggest
 from callgrove.records import Message, ToolCall
-from callgrove.threads import awaited, in_thread, within
+from callgrove.threads import awaited, in_thread
 
 
 def as_text(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 from callgrove.rewards.checker import command
 from callgrove.rewards.function_calls import calls
+from callgrove.rewards.judges import judge, judge_group
 from callgrove.rewards.killable import killable
 from callgrove.rewards.latex import math
 from callgrove.rewards.lengths import length, truncated
@@ -15,6 +16,8 @@ __all__ = [
     "exact",
     "format",
     "gsm8k",
+    "judge",
+    "judge_group",
     "killable",
     "length",
     "math",

@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import regex
 
 from callgrove.chat.tools import parameters_of
 from callgrove.chat.values import decoded
@@ -23,7 +25,7 @@ def schema(task: Task, episode: Episode) -> Reward:
             value = json.loads(re.sub(r"\A```(json)?|```\Z", "", reply.content))
         except (ValueError, RecursionError):
             return Reward(0.0, False)
-        return Reward(float(fits := _fits(value, wanted)), fits)
+        return Reward(float(right := fits(value, wanted)), right)
     if expected == []:
         return abstained(episode)
     tools, made = episode.turns[-1].tools, reply.tool_calls
@@ -31,19 +33,32 @@ def schema(task: Task, episode: Episode) -> Reward:
     for call in made:
         if parameters := parameters_of(tools, call.name):
             # An argument that the tool does not declare would break a real call.
-            fitting += _fits(call.arguments, {"additionalProperties": False, **parameters})
+            fitting += fits(call.arguments, {"additionalProperties": False, **parameters})
     # Calls beyond those expected earn nothing and dilute the rest.
     share = min(fitting, len(expected or made)) / max(1, len(made))
     return Reward(share, share == 1)
 
 
-def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
-    from jsonschema import Draft202012Validator, SchemaError
+def fits(value: Any, schema: Mapping[str, Any]) -> bool:
+    from jsonschema import Draft202012Validator, SchemaError, validators
     from referencing import Registry
+    from referencing.exceptions import Unresolvable
 
     try:
         Draft202012Validator.check_schema(dict(schema))
     except SchemaError as error:
         raise InputError(f"A schema is not valid at {error.json_path}: {error.message}") from None
     # With an empty registry, a `$ref` is never fetched from the network.
-    return bool(Draft202012Validator(schema, registry=Registry()).is_valid(value))
+    checker = validators.extend(Draft202012Validator, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+    try:
+        return bool(checker(schema, registry=Registry()).is_valid(value))
+    except (Unresolvable, RecursionError, TimeoutError, regex.error) as error:
+        raise InputError(f"A schema cannot be checked: {error!r:.200}") from None
+
+
+def _pattern(checker: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
+    """With a deadline, since some patterns take for ever on some texts."""
+    from jsonschema import ValidationError
+
+    if isinstance(value, str) and not regex.search(pattern, value, timeout=1):
+        yield ValidationError("It does not match the pattern.")

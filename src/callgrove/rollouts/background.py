@@ -2,19 +2,27 @@
 
 import asyncio
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from callgrove.errors import InputError
 from callgrove.threads import resolve
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
+DEADLOCK_SECONDS = 10.0
+LOOPS_THAT_SERVE: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+"""Those on which a rollout has asked for the endpoint."""
+_WAITING = ("socket", "sync", "selectors", "subprocess", "threading")
+"""The modules in which HTTP clients, commands and threads are waited for."""
 
 
 class Background(Executor):
@@ -52,6 +60,12 @@ class Background(Executor):
                         "an await, which holds up every episode. Move blocking work into `await "
                         "asyncio.to_thread(...)`, or raise limits.rollout_seconds."
                     )
+                elif time.monotonic() - asked > DEADLOCK_SECONDS and self._waits_for_itself():
+                    raise InputError(
+                        "A rollout is waiting without an await, so its endpoint cannot answer. "
+                        "Use the client's async class, `await asyncio.to_thread(...)`, or "
+                        "rollout=agent, which gives a plain function a thread."
+                    )
                 with suppress(queue.Empty):
                     self._work.get(timeout=_POLL_SECONDS)()
                 poll()
@@ -68,6 +82,14 @@ class Background(Executor):
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(timeout=2)
+
+    def _waits_for_itself(self) -> bool:
+        """A loop that is busy, as with an import, is in none of these."""
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        if not frame or not asyncio.current_task(self._loop):
+            return False
+        waiting = Path(frame.f_code.co_filename).stem in _WAITING
+        return waiting and self._loop in LOOPS_THAT_SERVE
 
     def _serve(self) -> None:
         self._loop.run_forever()

@@ -6,19 +6,31 @@ import math
 from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
-from callgrove.chat.replies import Prompt
+from callgrove.chat.replies import Prompt, encode
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool
 from callgrove.config import Config
+from callgrove.deadlines import Clock
 from callgrove.errors import ContextFull, InputError, check_policy
+from callgrove.keys import new_key
 from callgrove.protocols import Generator, Request
 from callgrove.records import MAIN, Episode, Message, Reply, Reward, Tool, Turn
-from callgrove.rollouts.clock import Clock
+from callgrove.rollouts.asking import (
+    Listener,
+    Settings,
+    check_characters,
+    check_length,
+    up_to_a_stop,
+)
+from callgrove.rollouts.conversation import Conversation
+from callgrove.rollouts.endpoint import Endpoint
 from callgrove.rollouts.resources import Resources
 
+_LONGEST = 2**15
+"""Stands for the context of a model that states none."""
 _log = logging.getLogger(__name__)
 
 
@@ -35,23 +47,10 @@ class Stage:
     """Each policy's template and context length."""
     config: Config
     resources: Resources = field(default_factory=Resources)
-    warn: Callable[[str], None] = field(default_factory=lambda: cache(partial(_log.warning, "%s")))
-
-
-def check_length(prompt: int, reply: int, config: Config, context_length: int | None) -> None:
-    """Refuse a prompt that is too long. Nothing is ever cut."""
-    limit = config.sampling.max_prompt_tokens
-    shorter = "Show fewer tools (rollout=shortlist rollout.k=8), shorten the messages"
-    if limit is not None and prompt > limit:
-        raise ContextFull(
-            f"The prompt has {prompt} tokens, over sampling.max_prompt_tokens={limit}. "
-            f"{shorter}, or raise the limit."
-        )
-    if context_length is not None and prompt + reply > context_length:
-        raise ContextFull(
-            f"The prompt has {prompt} tokens, so a reply of {reply} does not fit the model's "
-            f"context of {context_length}. {shorter}, or lower sampling.max_tokens."
-        )
+    endpoint: Endpoint = field(default_factory=Endpoint)
+    warn: Callable[[str], None] = field(
+        default_factory=lambda: lru_cache(1024)(partial(_log.warning, "%s"))
+    )
 
 
 class EpisodeContext:
@@ -63,7 +62,7 @@ class EpisodeContext:
         seed: int,
         sample: int | None,
         clock: Clock,
-        judge: Callable[[Episode], Awaitable[Episode]],
+        judge: Callable[[Episode], Awaitable[Episode]] | None = None,
     ) -> None:
         """A `sample` of None is the group's greedy baseline."""
         self.training = training
@@ -77,10 +76,28 @@ class EpisodeContext:
         self._texts: dict[int, tuple[str, str]] = {}
         self._calls = 0
         self._ended: str | None = None
+        self._loop, self._key = clock.over.get_loop(), new_key()
 
     @property
     def turns(self) -> tuple[Turn, ...]:
         return tuple(self._turns[index] for index in sorted(self._turns))
+
+    @property
+    def base_url(self) -> str:
+        stage = self._stage
+        return stage.endpoint.base_url(self._loop, self._config.limits, stage.resources.outlast)
+
+    @property
+    def api_key(self) -> str:
+        episodes = self._stage.endpoint.episodes
+        if self._key not in episodes and not self._clock.over.done():
+            episodes.setdefault(self._key, Conversation(self, self._stage))
+        return self._key
+
+    def close(self) -> None:
+        """Its key is no longer known, and the requests that it has waiting are dropped."""
+        if conversation := self._stage.endpoint.episodes.pop(self._key, None):
+            conversation.close()
 
     def episode(self, name: str, error: str | None) -> Episode:
         prompt, transcript = self._texts[max(self._texts)] if self._texts else ("", "")
@@ -104,17 +121,42 @@ class EpisodeContext:
         temperature: float | None = None,
         top_p: float = 1.0,
         top_k: int = 0,
+        stop: Sequence[str] = (),
     ) -> Reply:
-        template, _ = self._stage.chats[check_policy(policy, self.policies)]
+        settings = Settings(max_tokens, temperature, top_p, top_k, stop)
+        return (await self.sample(messages, tools, policy, role, settings))[0].reply
+
+    async def sample(
+        self,
+        messages: Sequence[Message | Reply],
+        tools: Sequence[Tool],
+        policy: str,
+        role: str | None,
+        settings: Settings,
+        on_text: Callable[[str], None] | None = None,
+    ) -> tuple[Turn, str | None]:
+        """The turn, and the one of `settings.stop` that ended it."""
+        template, context_length = self._stage.chats[check_policy(policy, self.policies)]
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError("ctx.chat takes a list of messages, each with a role and content.")
         shown = tuple(map(template.message, messages))
         offered = tuple(map(as_tool, tools or ()))
-        prompt = template.render(shown, offered)
-        parent, before, added = self._splice(policy, shown, prompt)
+        settings = self._completed(settings, policy)
+        try:
+            check_characters(sum(len(message["content"]) for message in shown), context_length)
+            prompt = template.render(shown, offered)
+            parent, before, added = self._splice(policy, shown, prompt)
+            request = self._request(policy, before + added, settings)
+        except ContextFull:
+            self.end("context")
+            raise
         index = self._next_call()
-        seed = derive_seed(self.seed, self._sample, index)
-        request = self._request(policy, before + added, seed, max_tokens, temperature, top_p, top_k)
+        own = (self.seed, self._sample, index) if settings.seed is None else (settings.seed,)
+        # With tools on offer, or thinking that the prompt opens, any text may prove no content.
+        plain = on_text and not offered and template.begins_with_content(prompt)
+        listener = Listener(template.decode, settings.stop, on_text if plain else None)
+        heard = settings.stop or plain
+        request = replace(request, seed=derive_seed(*own), listener=listener if heard else None)
         with self._clock.stopped():  # Waiting in the sampler's queue is not the episode's fault.
             try:
                 completion = await self._stage.sampler.generate(request)
@@ -122,7 +164,12 @@ class EpisodeContext:
                 self.fault = error
                 raise
 
-        reply = template.read(prompt, completion.ids, stopped=completion.finish_reason == "stop")
+        completion, stopped_by = up_to_a_stop(completion, settings.stop, template.decode)
+        read = completion.ids
+        if stopped_by:  # Only to parse it. What is trained on is what was sampled.
+            text = template.decode(read).partition(stopped_by)[0]
+            read = (*encode(template.tokenizer, text), min(template.stop_ids))
+        reply = template.read(prompt, read, stopped=completion.finish_reason == "stop")
         if self._ended == "context":  # The rollout caught that, and went on with less.
             self._ended = None
         self._texts[index] = prompt.text, template.decode(request.prompt_ids + completion.ids)
@@ -141,7 +188,7 @@ class EpisodeContext:
             policy=policy,
             role=role,
         )
-        return reply
+        return self._turns[index], stopped_by
 
     def reward(self, reply: Reply, value: float, state: str | None = None) -> None:
         turn = self._turn_of(reply, "reward")
@@ -155,6 +202,7 @@ class EpisodeContext:
     async def score(self, reply: Reply) -> Reward:
         turn = replace(self._turn_of(reply, "score"), reward=None)
         prompt, transcript = self._texts[turn.index]
+        assert self._judge
         judged = await self._judge(Episode("", (turn,), prompt_text=prompt, transcript=transcript))
         if judged.reward is None:
             raise InputError(judged.error)
@@ -162,6 +210,10 @@ class EpisodeContext:
 
     async def resource(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
         return await self._stage.resources.get(make, *arguments)
+
+    def forget(self, turn: Turn) -> None:
+        """Of one that no other continues."""
+        del self._turns[turn.index], self._texts[turn.index]
 
     def _turn_of(self, reply: Reply, method: str) -> Turn:
         turn = next((turn for turn in self._turns.values() if turn.reply is reply), None)
@@ -199,41 +251,21 @@ class EpisodeContext:
                 return turn, stored, fresh[cut:]
         return None, (), fresh
 
-    def _request(
-        self,
-        policy: str,
-        ids: tuple[int, ...],
-        seed: int,
-        max_tokens: int | None,
-        temperature: float | None,
-        top_p: float,
-        top_k: int,
-    ) -> Request:
-        config, (template, context_length) = self._config, self._stage.chats[policy]
-        default = config.sampling.temperature
-        if not self.training and (config.eval.samples == 1 or config.eval.temperature):
-            default = config.eval.temperature or 0.0
-        temperature = default if temperature is None else temperature
-        max_tokens = config.sampling.max_tokens if max_tokens is None else max_tokens
-        whole = isinstance(max_tokens, int) and isinstance(top_k, int)
-        if not (whole and max_tokens >= 1 and top_k >= 0 and temperature >= 0 and 0 < top_p <= 1):
-            raise InputError(
-                "ctx.chat needs whole numbers max_tokens >= 1 and top_k >= 0, temperature >= 0 and "
-                f"0 < top_p <= 1, but got {max_tokens=}, {top_k=}, {temperature=}, {top_p=}."
-            )
-        if self.training and (temperature == 0 or top_p < 1 or top_k):
-            self._stage.warn(
-                "Training samples from the whole distribution that the learner scores, so the "
-                "rollout's top_p, top_k or temperature of 0 applies in evaluation only."
-            )
-            temperature, top_p, top_k = temperature or default, 1.0, 0
+    def _completed(self, settings: Settings, policy: str) -> Settings:
+        config, trained = self._config, self.training and policy in self._config.trained
+        return settings.completed(
+            config, training=self.training, trained=trained, warn=self._stage.warn
+        )
+
+    def _request(self, policy: str, ids: tuple[int, ...], settings: Settings) -> Request:
+        """It has no seed yet."""
+        template, context_length = self._stage.chats[policy]
+        max_tokens, temperature = settings.max_tokens or 1, settings.temperature or 0.0
+        if settings.as_fits:
+            max_tokens = max(1, min(max_tokens, (context_length or _LONGEST) - len(ids)))
+        check_length(len(ids), max_tokens, self._config, context_length)
         temperature = 0.0 if self._sample is None else temperature
-        try:
-            check_length(len(ids), max_tokens, config, context_length)
-        except ContextFull:
-            self.end("context")
-            raise
-        stop_ids = template.stop_ids
+        truncation = settings.top_p, settings.top_k
         return Request(
-            ids, max_tokens, temperature, seed, stop_ids, top_p, top_k, self.seed, policy
+            ids, max_tokens, temperature, 0, template.stop_ids, *truncation, self.seed, policy
         )

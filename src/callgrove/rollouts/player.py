@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from callgrove.config import Config
+from callgrove.deadlines import Clock
 from callgrove.errors import describe
+from callgrove.keys import without_keys
 from callgrove.protocols import RewardFunction, Rollout
 from callgrove.records import Episode, Group, Task
-from callgrove.rollouts.clock import Clock
 from callgrove.rollouts.context import EpisodeContext, Stage, derive_seed
 from callgrove.rollouts.scoring import Scorer, Sum, own_copy
 from callgrove.threads import all_of
@@ -30,12 +31,22 @@ def group_size(config: Config, batch: str | None) -> int:
 class Player:
     """In this process."""
 
-    def __init__(self, stage: Stage, reward: RewardFunction | Sum) -> None:
-        self._stage, self._config = stage, stage.config
+    def __init__(
+        self,
+        stage: Stage,
+        reward: RewardFunction | Sum,
+        context: Callable[..., EpisodeContext] = EpisodeContext,
+    ) -> None:
+        self._stage, self._config, self._context = stage, stage.config, context
         self._scorer = Scorer(reward, stage.config.limits.reward_seconds)
 
     def playing(self, rollout: Rollout) -> Play:
         return partial(self._group, rollout)
+
+    async def alone(self, rollout: Rollout, task: Task, batch: str, sample: int) -> Episode:
+        """One episode of a group whose others are played apart."""
+        episode, given = await self._episode(rollout, task, batch, 0, sample)
+        return (await self._scorer.score(task, [episode], [given]))[0]
 
     async def _group(self, rollout: Rollout, task: Task, batch: str | None, place: int) -> Group:
         samples: list[int | None] = [*range(group_size(self._config, batch))]
@@ -59,7 +70,7 @@ class Player:
         # Evaluation is the same whatever the run's seed and step, so that results pair up.
         seed = derive_seed(config.seed, batch, place, task.id) if batch else derive_seed(task.id)
         clock = Clock(seconds := config.limits.rollout_seconds)
-        ctx = EpisodeContext(
+        ctx = self._context(
             self._stage,
             training=bool(batch),
             seed=seed,
@@ -67,11 +78,13 @@ class Player:
             clock=clock,
             judge=partial(self._judge, task),
         )
-        self._stage.resources.outlast(job := asyncio.create_task(_attempt(rollout, task, ctx)))
+        with clock.timing():
+            self._stage.resources.outlast(job := asyncio.create_task(_attempt(rollout, task, ctx)))
         try:
             await asyncio.wait([job, clock.over], return_when=asyncio.FIRST_COMPLETED)
         finally:
             clock.close()
+            ctx.close()
             late = job.cancel()
         if late:  # It may tidy up, but one that hangs in doing so is left behind.
             await asyncio.wait([job], timeout=min(seconds, _TIDYING_SECONDS))
@@ -80,7 +93,8 @@ class Player:
         if ctx.fault is not None:
             raise ctx.fault
         if error is None and not ctx.turns:
-            error = "The rollout never called the model. It must `await ctx.chat(...)`."
+            error = "The rollout never called the model. It must `await ctx.chat(...)`, "
+            error += "or give a client ctx.base_url and ctx.api_key."
         name = f"{batch or 'eval'}/{place}/{'baseline' if sample is None else sample}"
         return ctx.episode(name, error), given
 
@@ -89,4 +103,4 @@ async def _attempt(rollout: Rollout, task: Task, ctx: EpisodeContext) -> tuple[o
     try:
         return await rollout(own_copy(task), ctx), None
     except (Exception, SystemExit, asyncio.CancelledError) as failure:
-        return None, f"The rollout failed: {describe(failure)}"
+        return None, without_keys(f"The rollout failed: {describe(failure)}")

@@ -50,6 +50,10 @@ def check_advantage(config: Config) -> None:
     _refuse(_of_the_advantage(config))
 
 
+def compares_episodes(config: Config) -> bool:
+    return name_of("advantage", config.advantage.use) in _WITHIN_GROUPS
+
+
 def check_critic(config: Config) -> None:
     from callgrove.models.pretrained import load_tokenizer  # Imports torch.
 

@@ -49,9 +49,9 @@ class Engine:
             machines = _machines(config, stack, trainable)
             from callgrove.models.loading import load_chats
 
-            chats = load_chats(config, functions["parser"])
+            self.chats = chats = load_chats(config, functions["parser"])
             self.templates = {name: template for name, (template, _) in chats.items()}
-            self._background = stack.enter_context(Background(config.limits.rollout_seconds))
+            self.background = stack.enter_context(Background(config.limits.rollout_seconds))
             players: Players | None = None
             if machines:
                 players = self._on_workers(config, machines, stack)
@@ -59,9 +59,9 @@ class Engine:
                 self._in_this_process(config)
             if not players:
                 stage = Stage(self.samplers, chats, config)
-                stack.callback(stage.resources.close_on, self._background)
+                stack.callback(stage.resources.close_on, self.background)
                 players = Player(stage, functions["reward"])
-            self.collector = Collector(players, config, self._background)
+            self.collector = Collector(players, config, self.background)
             self.close = stack.pop_all().close
 
     @property
@@ -103,7 +103,7 @@ class Engine:
             if name == MAIN:
                 self.facts = learner.model.facts
             sampler = partial(BuiltinSampler, learner.model, config.sampling.cache_tokens)
-            self.samplers[name] = sampler(self._background) if config.samples else NoSampler()
+            self.samplers[name] = sampler(self.background) if config.samples else NoSampler()
         if self._trainable and config.critic.model:
             self.critic = critic = TorchLearner.load(
                 blueprint.for_critic(), trainable=True, checkpoint=weights.get(CRITIC)
@@ -119,12 +119,12 @@ class Engine:
             config,
             self._functions,
             machines,
-            self._background,
+            self.background,
             stack,
             training=self._trainable,
             weights=self._weights,
         )
-        stack.callback(self._background.shutdown)  # First, or rollouts would revive the samplers.
+        stack.callback(self.background.shutdown)  # First, or rollouts would revive the samplers.
         self.config = workers.config.updated({"device": config.device})
         self.facts, self.samplers, self.check = workers.facts, workers.samplers, workers.check
         self.learners, self.critic = workers.learners, workers.critic

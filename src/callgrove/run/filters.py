@@ -25,6 +25,13 @@ def filled(batches: Iterator[list[Group]], config: Config) -> tuple[list[Group],
     }
 
 
+def thinned(groups: Sequence[Group], config: Config) -> tuple[list[Group], dict[str, float]]:
+    """The same for groups that were played elsewhere, in whose place none can be sampled."""
+    kept = [group for group in groups if has_signal(group) or not config.filter.no_signal]
+    kept = most_varied(kept, config.filter.keep) if config.filter.keep < 1 else kept
+    return kept, {"dropped/groups": len(groups) - len(kept)}
+
+
 def _refilled(batches: Iterator[list[Group]], config: Config) -> tuple[list[Group], int]:
     """DAPO's dynamic sampling (arXiv:2503.14476), and how many batches it took."""
     wanted, rounds = config.tasks_per_step, 0

@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 from callgrove.cluster.placement import SCRATCH_PREFIX
 from callgrove.data.expected import plain_answer
 from callgrove.errors import InputError
-from callgrove.records import Episode, Evaluation, Group
+from callgrove.records import Evaluation, Group
 from callgrove.run.config_files import read_settings
+from callgrove.run.episodes import stored
 from callgrove.run.storage import read_json, remove, to_json, write_text
 
 FORMAT = 1
@@ -138,7 +139,7 @@ class RunFolder:
                 {
                     "task": group.task.id,
                     "answer": plain_answer(group.task.answer),
-                    **_stored(episode),
+                    **stored(episode),
                 }
             )
             + "\n"
@@ -156,14 +157,3 @@ class RunFolder:
 
     def _episode_file(self, kind: str, step: int) -> Path:
         return self.path / "episodes" / f"{kind}-{step:06d}.jsonl"
-
-
-def _stored(episode: Episode) -> dict[str, Any]:
-    turns = []
-    for turn in episode.turns:
-        stored = vars(turn) | {"parent": turn.parent.index if turn.parent else None}
-        if turn.parent and turn.parent.tools == turn.tools:
-            del stored["tools"]
-        turns.append({key: value for key, value in stored.items() if value is not None})
-    outcome = {"reward": episode.reward, "error": episode.error, "ended": episode.ended}
-    return {"id": episode.id, "turns": turns, **outcome}

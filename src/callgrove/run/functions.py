@@ -156,6 +156,6 @@ def _typed(function: AnyFunction, role: str, key: str, value: Any) -> Any:
     try:
         return adapter.validate_python(value)
     except ValidationError as error:
-        raise InputError(
-            f"{role}.{key}={value!r} is not valid. {error.errors()[0]['msg']}."
-        ) from None
+        shown = "" if key == "url" else f"={value!r}"  # It may hold a password.
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InputError(f"{role}.{key}{shown} is not valid. {cause}.") from None

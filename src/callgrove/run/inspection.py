@@ -14,7 +14,7 @@ from callgrove.data.tasks import Recording, content_key
 from callgrove.errors import InputError
 from callgrove.records import Task
 from callgrove.rewards.function_calls import calls_in
-from callgrove.rollouts.context import check_length
+from callgrove.rollouts.asking import check_length
 from callgrove.run.functions import load_function
 from callgrove.run.given import GivenExamples
 

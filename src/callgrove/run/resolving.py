@@ -28,14 +28,14 @@ def as_config(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
     return config
 
 
-def resolve(config: Config) -> Config:
+def resolve(config: Config, *, has_tasks: bool = True) -> Config:
     """Put the algorithm's and the built-in task's settings beneath these; make paths absolute."""
     preset, given = long_form(PRESETS[config.algorithm]), config.given()
     for role in ("advantage", "loss"):
         # The preset's own function, though passed as an object, keeps the preset's parameters.
         if (use := given.get(role, {}).get("use")) and name_of(role, use) in BUILT_IN[role]:
             given[role]["use"] = name_of(role, use)
-    own_task = not (config.data.train or config.data.eval or brings_tasks(config))
+    own_task = has_tasks and not (config.data.train or config.data.eval or brings_tasks(config))
     beneath = merge(assistant.SETTINGS if own_task else {}, preset)
     config = Config(**merge(beneath, given))
     if config.algorithm in WITH_CRITIC and not config.critic.model:

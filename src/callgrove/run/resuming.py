@@ -43,7 +43,8 @@ def folder_to_resume(out: str | None, loop: str) -> RunFolder:
     if folder.info()["loop"] != loop:
         raise InputError(
             f"The run in {folder.path} was made by another training loop. Resume it the way it "
-            "was started: your own loop with resume=True, or else the command with --resume."
+            "was started: your own loop with resume=True, serve --train, or else "
+            "train --resume."
         )
     return folder
 

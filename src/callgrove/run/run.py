@@ -83,7 +83,8 @@ class Run:
         )
         self._functions = Functions(self.config, setup.functions, self._folder, self.step + 1)
         report.say(report.describe_model(self.config.model, self._engine.facts))
-        report.say(report.describe_data(self.config, setup.splits))
+        if self.tasks:
+            report.say(report.describe_data(self.config, setup.splits))
         report.say(f"{'Resuming' if resume else 'Writing'} {self._folder.path}")
 
     @property

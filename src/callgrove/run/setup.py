@@ -23,6 +23,8 @@ from callgrove.run.rewards import check_answers, load_reward, models_in
 from callgrove.run.updating import uses_reference
 
 BUILT_IN_LOOP = "built-in"
+SERVICE_LOOP = "service"
+"""Its clients bring the episodes, so it has no tasks."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,16 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
     if config.data.eval and not (config.data.train or resume or brings_tasks(config)):
         raise InputError("data.eval is set, but there is nothing to train on. Set data.train too.")
     given, own_loop = config, loop != BUILT_IN_LOOP
-    config = continued(folder, config) if resume else resolve(config)
+    config = (
+        continued(folder, config) if resume else resolve(config, has_tasks=loop != SERVICE_LOOP)
+    )
     config = config.updated({"out": str(folder.path)})
-    check_combination(config, own_loop=own_loop)
+    check_combination(config, own_loop=own_loop and loop != SERVICE_LOOP)
     check_settings(config, own_loop=own_loop)
     if not resume:
         warn_of_idle_settings(config, own_loop=own_loop)
     examples = GivenExamples(config, _load_role(config, "parser")) if config.offline else None
-    splits = load_splits(config, examples)
+    splits = Splits([], []) if loop == SERVICE_LOOP else load_splits(config, examples)
     config = with_reward_for(config, splits.reward)
     functions = load_functions(config)
     if resume:

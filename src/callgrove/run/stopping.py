@@ -5,10 +5,12 @@ import signal
 import threading
 from typing import Any
 
+_NOTICE = "Stopping after a checkpoint. Ctrl-C again stops now, without one."
+
 
 class StopRequest:
-    def __init__(self) -> None:
-        self.made = False
+    def __init__(self, notice: str = _NOTICE) -> None:
+        self.made, self._notice = False, notice
         self._previous: dict[signal.Signals, Any] = {}
 
     def listen(self) -> None:
@@ -25,4 +27,4 @@ class StopRequest:
             raise KeyboardInterrupt
         self.made = True
         # Not through sys.stderr, whose buffer the interrupted code may be using.
-        os.write(2, b"\nStopping after a checkpoint. Ctrl-C again stops now, without one.\n")
+        os.write(2, f"\n{self._notice}\n".encode())

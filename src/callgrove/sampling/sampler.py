@@ -126,6 +126,8 @@ class BuiltinSampler:
     def _retire(self) -> None:
         for job in self._running:
             stopped = job.row.tokens[-1] in job.request.stop_ids
+            if (listener := job.request.listener) and not stopped and not job.result.done():
+                stopped = listener(job.row.tokens[len(job.request.prompt_ids) :])
             if not job.result.done() and (stopped or len(job.row.tokens) == job.row.limit):
                 ids = tuple(job.row.tokens[len(job.request.prompt_ids) :])
                 values = tuple(job.logprobs), tuple(job.versions)

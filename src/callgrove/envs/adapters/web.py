@@ -1,10 +1,10 @@
 """Requests to an environment's server. Its failure leaves the episode unscored."""
 
-from functools import cache
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
+from callgrove.api_model import certificates
 from callgrove.config.hardware import web_address
 from callgrove.envs.adapters import library
 from callgrove.errors import CallgroveError
@@ -14,7 +14,7 @@ WebAddress = Annotated[str, AfterValidator(web_address)]
 
 def client(url: str) -> Any:
     """With cookies of its own. The episode's deadline is the only one."""
-    options = {"timeout": None, "trust_env": False, "verify": _certificates()}
+    options = {"timeout": None, "trust_env": False, "verify": certificates()}
     return library("httpx2").AsyncClient(base_url=url, **options)
 
 
@@ -29,9 +29,3 @@ async def request(
     if answer.status_code >= (300 if strict else 501):
         raise CallgroveError(f"{answer.url} answered {answer.status_code}: {answer.text[:500]}")
     return answer
-
-
-@cache
-def _certificates() -> Any:
-    """Loading them takes longer than most requests."""
-    return library("httpx2").create_ssl_context()

@@ -1,0 +1,68 @@
+"""`callgrove prompt`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from callgrove.api_model import ApiModel, base_url
+from callgrove.cli.common import AsJson, command, config_and_settings
+from callgrove.errors import InputError
+from callgrove.prompts.search import Search, improve_prompt
+from callgrove.run.report import describe_evaluation, printable, say
+from callgrove.run.resolving import as_config, resolve
+from callgrove.run.storage import write_text
+
+
+def _count(help: str) -> Any:
+    return typer.Option(min=1, help=help)
+
+
+def prompt(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="As for `train`."),
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="An API that has `model`.")] = None,
+    proposer: Annotated[str | None, typer.Option(help="The model that writes prompts.")] = None,
+    proposer_url: Annotated[str | None, typer.Option(help="Its API. By default --url.")] = None,
+    key_variable: Annotated[str, typer.Option(help="Holds the key of --url.")] = "OPENAI_API_KEY",
+    proposer_key_variable: Annotated[str | None, typer.Option(help="If it has another.")] = None,
+    rounds: Annotated[int, _count("Rounds of proposals.")] = Search.rounds,
+    beam: Annotated[int, _count("Prompts that each round starts from.")] = Search.beam,
+    proposals: Annotated[int, _count("New prompts for each of those.")] = Search.proposals,
+    validation: Annotated[int, _count("Tasks to choose on.")] = Search.validation,
+    as_json: AsJson = False,
+) -> None:
+    """Improve the system prompt, with no training. It is printed, and written to out=FILE."""
+    with command(as_json) as document:
+        config = as_config(*config_and_settings(arguments))
+        if config.out and (Path(config.out).exists() or not Path(config.out).parent.is_dir()):
+            raise InputError(f"out={config.out} must be a new file, in a folder that exists.")
+        if url and ("model" not in config.model_fields_set or config.policies):
+            raise InputError("With --url, set model= to its name there, and no other policies.")
+        if bool(proposer) != bool(proposer_url or (proposer and url)):
+            raise InputError("A proposer needs its name as --proposer, and --proposer-url.")
+        api = ApiModel(_checked(url), config.model, key_variable) if url else None
+        variable = proposer_key_variable or key_variable
+        writer = ApiModel(_checked(proposer_url or url), proposer, variable) if proposer else None
+        # An API's name for a model is no path.
+        config = resolve(config.updated({"model": "api"}) if api else config)
+        found = improve_prompt(config, Search(rounds, beam, proposals, validation), api, writer)
+        say(f"Held out, before: {describe_evaluation(found.before)}")
+        say(f"Held out, after:  {describe_evaluation(found.after)}")
+        if found.gain:
+            say("The gain is {:.3f} (paired 95%: {:.3f} to {:.3f}).".format(*found.gain))
+        if len(found.tried) == 1:
+            say("No other prompt was written. If some tasks fail, name a stronger --proposer.")
+        print(printable(found.prompt))
+        if config.out:
+            write_text(Path(config.out), found.prompt)
+        document |= vars(found)
+
+
+def _checked(url: str | None) -> str:
+    try:
+        return base_url(url or "")
+    except ValueError as error:
+        raise InputError(f"The API's address is not valid: {error}.") from None

@@ -1,0 +1,1 @@
+"""A module for each web API. Each has `Body`, `whole`, `events` and `error`."""

@@ -1,0 +1,67 @@
+"""The one form that every dialect's request and answer is translated to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from callgrove.records import Message, Reply, Tool
+
+
+class Refused(Exception):
+    """An answer with an HTTP error's status. Each dialect gives it its own shape."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask:
+    model: str
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    strict: Sequence[str] = ()
+    """The tools whose calls must fit their schemas."""
+    one_call: bool = False
+    sampling: Mapping[str, float | None] = field(default_factory=dict)
+    """Any of `max_tokens`, `temperature`, `top_p`, `top_k` and `seed`."""
+    stop: Sequence[str] = ()
+    previous: str | None = None
+    """The id of an answer whose messages come before these."""
+    instructions: str | None = None
+    """A system message that a later request does not inherit."""
+    keep: bool = False
+    """Whether a later request may name this one's answer as `previous`."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One sending of a request, and what its client says of whether it was sent before."""
+
+    id: str
+    """For its answer."""
+    key: str | None = None
+    is_retry: bool | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: str
+    reply: Reply
+    prompt_tokens: int
+    reply_tokens: int
+    cut_off: bool
+    stopped_by: str | None = None
+
+
+class Answerer(Protocol):
+    @property
+    def models(self) -> Sequence[str]: ...
+
+    async def answer(
+        self, ask: Ask, attempt: Attempt, on_text: Callable[[str], None] | None = None
+    ) -> Answer:
+        """`on_text` may be given the beginning of the reply's content, piece by piece."""
+
+    def refused(self, message: str) -> None:
+        """Told of a request that got an error, which an agent may hide."""

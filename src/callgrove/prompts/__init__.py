@@ -1,0 +1,1 @@
+"""Improve a system prompt, and leave the weights as they are."""

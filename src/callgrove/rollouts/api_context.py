@@ -1,0 +1,75 @@
+"""Episodes with a model behind an API. With no ids, they can be scored and not trained on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from callgrove.api_model import ApiModel
+from callgrove.chat.messages import as_call, as_message, assistant_message
+from callgrove.chat.tools import as_tool
+from callgrove.endpoint.dialects.parts import compact
+from callgrove.errors import InputError
+from callgrove.records import Message, Reply, Tool, Turn
+from callgrove.rollouts.asking import Settings
+from callgrove.rollouts.context import EpisodeContext
+
+
+class ApiContext(EpisodeContext):
+    def __init__(self, model: ApiModel, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._model = model
+
+    async def sample(
+        self,
+        messages: Sequence[Message | Reply],
+        tools: Sequence[Tool],
+        policy: str,
+        role: str | None,
+        settings: Settings,
+        on_text: Callable[[str], None] | None = None,
+    ) -> tuple[Turn, str | None]:
+        shown = tuple(
+            assistant_message(m.content, m.tool_calls) if isinstance(m, Reply) else as_message(m)
+            for m in messages
+        )
+        offered, index = tuple(map(as_tool, tools)), self._next_call()
+        used = self._completed(settings, policy)
+        body: dict[str, Any] = {"messages": list(map(_sent, shown)), "max_tokens": used.max_tokens}
+        body |= {"temperature": used.temperature}
+        optional = {"tools": offered, "stop": used.stop, "top_p": used.top_p < 1 and used.top_p}
+        body |= {key: value for key, value in optional.items() if value}
+        with self._clock.stopped():
+            choice = await self._model.complete(body)
+        self._texts[index] = "", ""
+        self._turns[index] = Turn(
+            added_ids=(),
+            sampled_ids=(),
+            finish_reason="length" if choice.get("finish_reason") == "length" else "stop",
+            reply=_reply(choice["message"]),
+            added_messages=shown,
+            tools=offered,
+            index=index,
+            policy=policy,
+            role=role,
+        )
+        return self._turns[index], None
+
+
+def _sent(message: Message) -> Message:
+    calls = [
+        {
+            **call,
+            "function": {**call["function"], "arguments": compact(call["function"]["arguments"])},
+        }
+        for call in message.get("tool_calls", ())
+    ]
+    kept = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
+    return kept | ({"tool_calls": calls} if calls else {})
+
+
+def _reply(message: Message) -> Reply:
+    content = str(message.get("content") or "")
+    try:
+        calls = list(map(as_call, message.get("tool_calls") or ()))
+    except InputError as error:
+        return Reply(content, content=content.strip(), parse_error=str(error))
+    return Reply(content, calls, content.strip())

@@ -1,0 +1,51 @@
+"""The settings with which to use what a run has trained."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from callgrove.config import SCALE_KEYS, Config
+from callgrove.errors import InputError
+from callgrove.run.checkpoints import home_in, locate_model
+from callgrove.run.folder import RunFolder
+from callgrove.run.foundations import check_unchanged
+from callgrove.run.resolving import resolve
+from callgrove.run.rewards import models_in
+from callgrove.run.setup import SERVICE_LOOP
+
+
+def teammates_of(stored: Config, model: str) -> dict[str, Any]:
+    """Its other policies, as they were when `model` was saved."""
+    beside, found = Path(locate_model(model)).parent, {}
+    for name, policy in stored.policies.items():
+        own = stored.of_policy(name)
+        weights = home_in(beside, name) / "model" if policy.trainable else own.model
+        found[name] = {"model": weights, "chat": own.chat, "trainable": policy.trainable}
+    return found
+
+
+def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Config:
+    if run.info()["loop"] == SERVICE_LOOP and not given.get("data", {}).get("eval"):
+        raise InputError(f"Clients brought {run.path} its tasks. Name some with data.eval=FILE.")
+    # A loop of the user's own may have passed a rollout that the config does not name.
+    used = run.info()["functions"]["rollout"][-1]["name"]
+    # Neither the hardware that it was trained on nor its critic need be here.
+    settings = {k: v for k, v in run.settings().items() if k not in (*SCALE_KEYS, "critic")}
+    stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
+    stored = stored.updated({"policies": teammates_of(Config(**settings), model)})
+    asks_replies = stored.algorithm == "dpo" and given.keys() & {"reward", "rollout"}
+    algorithm = given.get("algorithm", "grpo" if asks_replies else stored.algorithm)
+    if algorithm != stored.algorithm:  # Then the run's loss, and its rows, mean something else.
+        kept = {key: value for key, value in stored.given().items() if key != "loss"}
+        if not given.get("data", {}).get("eval"):
+            raise InputError(
+                f"{run.path} held out rows for {stored.algorithm}. To measure it in another way, "
+                "name the tasks with data.eval=FILE."
+            )
+        stored = Config(**kept).updated(
+            {"algorithm": algorithm, "data.train": None, "data.weights": None}
+        )
+    config = resolve(stored.updated(given))
+    initial = [settings["model"]] * (config.algorithm == "dpo")
+    check_unchanged(run, initial + models_in(config.reward) * ("reward" not in given))
+    return config

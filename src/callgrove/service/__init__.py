@@ -1,0 +1,1 @@
+"""`callgrove serve`: a model for use, and episodes and updates for clients in other processes."""

@@ -1,0 +1,119 @@
+"""Judges, against a server that stands for a model."""
+
+import json
+import threading
+import time
+from functools import partial
+
+import pytest
+import scripted
+import support
+from scripted import Actor, in_turn
+from web import api
+
+import callgrove as cg
+from callgrove import api_model
+from callgrove.rewards.verdicts import Verdicts
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    Verdicts.at.cache_clear()
+    monkeypatch.setattr(api_model, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setenv("OPENAI_API_KEY", "the-judges-key")
+
+
+def replies_in(body):
+    return [one[-1]["content"] for one in json.loads(body["messages"][1]["content"])["attempts"]]
+
+
+def fair(body, headers):
+    scores = [int(reply) / 100 for reply in replies_in(body)]
+    return f'One said {{"scores": [1]}}.\n```json\n{json.dumps({"scores": scores})}\n```'
+
+
+def judged(judge, url, *replies, seconds=60, **options):
+    config = cg.Config(group_size=len(replies), limits={"unscored": 1.0, "reward_seconds": seconds})
+    reward, task = partial(judge, url=url, model="m", **options), cg.Task("1", support.ask("Q"))
+    actor = Actor(in_turn(*map(str, replies)))
+    return scripted.collected(cg.envs.single_turn, actor, [task], config, reward=reward)[0]
+
+
+def test_a_group_is_shuffled_and_each_gets_its_own_score():
+    shown = []
+
+    def noting(body, headers):
+        shown.append(replies_in(body))
+        return fair(body, headers)
+
+    with api(noting) as url:
+        for low in range(0, 80, 4):
+            group = judged(
+                cg.rewards.judge_group, url, low, low + 1, "<think>9</think>" + str(low), low + 2
+            )
+            assert group.rewards == [n / 100 for n in (low, low + 1, low, low + 2)]
+    assert {len(one) for one in shown} == {3}
+    assert {one.index(min(one, key=int)) for one in shown} == {0, 1, 2}
+
+
+def test_concurrency_is_bounded_its_queue_is_not_timed_and_verdicts_are_kept(tmp_path):
+    inside, most, lock = [], [], threading.Lock()
+
+    def slow(body, headers):
+        with lock:
+            inside.append(1)
+            most.append(len(inside))
+        time.sleep(0.4)
+        inside.pop()
+        assert "Be kind." in body["messages"][0]["content"]
+        return fair(body, headers)
+
+    options = {"at_once": 2, "cache": str(tmp_path / "cache"), "rubric": "Be kind.", "seconds": 2}
+    with api(slow) as url:
+        for _ in range(2):
+            group = judged(cg.rewards.judge, url, *range(14), 3, **options)
+            assert group.rewards == [n / 100 for n in (*range(14), 3)]
+            Verdicts.at.cache_clear()
+    assert (len(most), max(most)) == (14, 2)
+
+
+def test_retry_after_is_honoured():
+    times, answers = [], iter([(429, {"Retry-After": "1"}, ""), (503, {}, ""), '{"scores": [1]}'])
+
+    def busy(body, headers):
+        times.append(time.monotonic())
+        return next(answers)
+
+    with api(busy) as url:
+        assert judged(cg.rewards.judge, url, 1).rewards == [1]
+    assert times[1] - times[0] >= 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "asked", "cause"),
+    [
+        ("Both are fine.", 1, "did not end with 2 scores"),
+        ('{"scores": [1]}', 1, "did not end with 2 scores"),
+        ('{"scores": [7, 0]}', 1, "from 0 to 1"),
+        ('{"scores": [NaN, 0]}', 1, "from 0 to 1"),
+        ((200, {}, "<html>"), 1, "answered 200"),
+        ((401, {}, "Bad key the-judges-key"), 1, "OPENAI_API_KEY. Bad key [key]"),
+        ((429, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, ""), 1, "answered 429"),
+        ((500, {}, ""), 5, "answered 500"),
+    ],
+)
+def test_a_failed_judgement_is_unscored_and_not_kept(answer, asked, cause):
+    keys = []
+    with api(lambda body, headers: keys.append(headers["authorization"]) or answer) as url:
+        for _ in range(2):
+            group = judged(cg.rewards.judge_group, url, 1, 2)
+            assert [cause in episode.error for episode in group.unscored] == [True, True]
+    assert keys == ["Bearer the-judges-key"] * 2 * asked
+
+
+def test_a_key_in_the_address_is_refused(settings):
+    with pytest.raises(cg.InputError, match="environment variable") as error:
+        cg.train(
+            settings, reward={"use": "judge", "model": "m", "url": "http://me:secret@127.0.0.1"}
+        )
+    assert "secret" not in str(error.value)
