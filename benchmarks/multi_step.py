@@ -1,7 +1,7 @@
 """Does RL teach tasks of several steps? Each starts from a short supervised run.
 
-    python benchmarks/agents.py                     # all of them, and then the plot
-    python benchmarks/agents.py frozen-lake:gigpo
+    python benchmarks/multi_step.py                     # all of them, and then the plot
+    python benchmarks/multi_step.py frozen-lake:gigpo
 
 Running it again continues it. Results go to docs/curves/agents.json.
 """
