@@ -26,6 +26,8 @@ class Ask:
     sampling: Mapping[str, float | None] = field(default_factory=dict)
     """Any of `max_tokens`, `temperature`, `top_p`, `top_k` and `seed`."""
     stop: Sequence[str] = ()
+    brevity: bool = False
+    """It asks for a short reply, or no thinking, which the run's own settings decide."""
     previous: str | None = None
     """The id of an answer whose messages come before these."""
     instructions: str | None = None

@@ -94,6 +94,11 @@ class Conversation:
     def _settings(self, ask: Ask, policy: str) -> Settings:
         config = self._stage.config
         wanted: Any = {key: value for key, value in ask.sampling.items() if value is not None}
+        if ask.brevity:  # The OpenAI Agents SDK asks for it by default, so it cannot be refused.
+            self._stage.warn(
+                "An agent asks for low verbosity or reasoning effort. Here sampling.max_tokens and "
+                "chat.options, such as enable_thinking=false, decide that."
+            )
         if self._serving:
             return Settings(**wanted, stop=ask.stop, as_fits=True)
         limit = config.sampling.max_tokens

@@ -66,6 +66,8 @@ class Body(Parameters):
     logprobs: Literal[False] = False
     logit_bias: Json = Field(default_factory=dict, max_length=0)
     response_format: parts.Plain | None = None
+    verbosity: Literal["low", "medium"] = "medium"
+    reasoning_effort: Literal["none", "low"] | None = None
     # These have no bearing on the reply.
     user: Any = None
     metadata: Any = None
@@ -85,6 +87,7 @@ class Body(Parameters):
             one_call=not self.parallel_tool_calls,
             sampling=sampling | {"max_tokens": self.max_completion_tokens or self.max_tokens},
             stop=self.stop,
+            brevity=self.verbosity == "low" or bool(self.reasoning_effort),
         )
 
 

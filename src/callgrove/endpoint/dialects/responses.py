@@ -56,6 +56,11 @@ class _Tool(Function):
 
 class _Text(Parameters):
     format: parts.Plain | None = None
+    verbosity: Literal["low", "medium"] = "medium"
+
+
+class _Reasoning(Parameters):
+    effort: Literal["none", "low"] | None = None
 
 
 _Item = Annotated[_Said | _Call | _Result, Field(discriminator="type")]
@@ -74,7 +79,8 @@ class Body(Parameters):
     temperature: parts.Temperature | None = None
     top_p: parts.TopP | None = None
     stream: bool = False
-    text: _Text | None = None
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
     include: list[Literal["reasoning.encrypted_content"]] = Field(default_factory=list)
@@ -94,6 +100,7 @@ class Body(Parameters):
             **parts.offered(self.tools, allowed=self.tool_choice == "auto"),
             one_call=not self.parallel_tool_calls,
             sampling=sampling | {"max_tokens": self.max_output_tokens},
+            brevity=self.text.verbosity == "low" or bool(self.reasoning.effort),
             previous=self.previous_response_id and self.previous_response_id.removeprefix("resp_"),
             instructions=self.instructions,
             keep=self.store,
