@@ -21,7 +21,8 @@ def main() -> None:
     sys.path.insert(0, str(AGENTS))
     example = runpy.run_path(str(AGENTS / "train.py"))
     settings = example["settings"](f"{AGENTS / 'with_openai_agents.py'}:run")
-    finish(out := Path("runs", "existing-agent"), settings | SETTINGS)
+    finish(warm := Path("runs", "existing-agent-warm"), example["warm_start"]() | SETTINGS)
+    finish(out := Path("runs", "existing-agent"), settings | SETTINGS | {"model": warm})
     print(json.dumps(report(out, [strict])))
 
 

@@ -3,6 +3,7 @@
 python examples/agents/train.py examples/agents/with_openai_agents.py:run
 """
 
+import random
 import re
 import sys
 from itertools import product
@@ -17,6 +18,7 @@ potatoes tomatoes peppers beans peas lentils rice pasta flour sugar salt honey j
 milk yogurt eggs bread cake cookies coffee tea juice water soap shampoo towels candles batteries
 pencils paper tape glue nails screws paint brushes gloves socks hats scarves boots plates cups forks
 spoons knives pans bowls lamps pillows blankets mirrors clocks baskets ropes seeds""".split()
+ITEM = {"type": "object", "properties": {"item": {"type": "string"}}, "required": ["item"]}
 QUESTIONS = {
     "price": ["How much are the {}?", "What do you charge for {}?", "Tell me the cost of {}."],
     "stock": ["How many {} are left?", "What quantity of {} is there?", "Count the {} for me."],
@@ -27,30 +29,48 @@ QUESTIONS = {
 def tasks() -> list[dict[str, Any]]:
     """By `split_key`, no held-out item is ever trained on."""
     return [
-        {"prompt": q.format(item), "answer": tool(item), "tool": tool.__name__, "split_key": item}
+        {"prompt": q.format(item), "answer": tool(item), "split_key": item}
         for item, tool in product(ITEMS, store.TOOLS)
         for q in QUESTIONS[tool.__name__]
     ]
 
 
-def reward(task: cg.Task, episode: cg.Episode) -> cg.Reward:
-    """Right is to end with that number and no other. A small model needs credit on the way."""
-    first = [call.name for call in episode.turns[0].reply.tool_calls]
-    found = any(
-        m["role"] == "tool" and m["content"] == task.answer for m in episode.turns[-1].messages
-    )
+def demonstrations() -> list[dict[str, Any]]:
+    """A model of 135M needs to see the form first. The tool is a random one, for other items."""
+    draws, rows = random.Random(0), []
+    tools = [
+        {"name": f.__name__, "description": f.__doc__, "parameters": ITEM} for f in store.TOOLS
+    ]
+    for item in ["kettles", "chairs", "nuts", "figs", "maps", "toys", "rugs", "oil"] * 4:
+        tool, asked = draws.choice(store.TOOLS), draws.choice(draws.choice([*QUESTIONS.values()]))
+        call = {"name": tool.__name__, "arguments": {"item": item}}
+        messages = [
+            {"role": "system", "content": store.INSTRUCTIONS},
+            {"role": "user", "content": asked.format(item)},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": tool(item)},
+            {"role": "assistant", "content": tool(item)},
+        ]
+        rows.append({"messages": messages, "tools": tools})
+    return rows
+
+
+def reward(task: cg.Task, episode: cg.Episode) -> bool:
+    """The agent ends with that number, and no other."""
     said = set(re.findall(r"\d+", episode.reply.text))
-    right = said == {task.answer} and not episode.reply.tool_calls
-    steps = [bool(first), first == [task.extra["tool"]], found]
-    return cg.Reward(0.5 * sum(steps) / len(steps) + 0.5 * right, right)
+    return said == {task.answer} and not episode.reply.tool_calls
+
+
+def warm_start() -> dict[str, Any]:
+    return {"algorithm": "sft", "data": demonstrations(), "tasks_per_step": 4, "eval.every": 0}
 
 
 def settings(function: str) -> dict[str, Any]:
     rollout = {"use": "agent", "function": function, "failure": 0}
     sampling = {"max_tokens": 20, "temperature": 0.8}
     data = {"train": tasks(), "held_out": 207}
-    return {"rollout": rollout, "reward": reward, "data": data, "sampling": sampling, "steps": 20}
+    return {"rollout": rollout, "reward": reward, "data": data, "sampling": sampling, "steps": 15}
 
 
 if __name__ == "__main__":
-    cg.train(settings(sys.argv[1]))
+    cg.train(settings(sys.argv[1]), model=cg.train(warm_start()).out)
