@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator
 
 from callgrove.deadlines import in_turn, off_the_clock
-from callgrove.errors import CallgroveError
+from callgrove.errors import CallgroveError, InputError
 from callgrove.keys import without_keys
 
 ATTEMPTS = 5
@@ -31,7 +32,16 @@ def base_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/chat/completions") + "/v1" * (not parts.path.strip("/"))
 
 
+def variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]{0,63}", name):
+        raise InputError(
+            "A key's variable has a name such as OPENAI_API_KEY. Never give the key itself."
+        )
+    return name
+
+
 BaseUrl = Annotated[str, AfterValidator(base_url)]
+Variable = Annotated[str, AfterValidator(variable_name)]
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,9 @@ class ApiModel:
     model: str
     key_variable: str = "OPENAI_API_KEY"
     at_once: int = 8
+
+    def __post_init__(self) -> None:
+        variable_name(self.key_variable)
 
     async def complete(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """The first choice. Neither the queue nor a pause counts against a deadline."""
@@ -74,7 +87,9 @@ class ApiModel:
                 (choice := answer.json()["choices"][0])["message"], dict
             ):
                 return choice, "", None
-        hint = f"Its key is read from {self.key_variable}. " * (status in (401, 403))
+        hint = f"Its key is read from {self.key_variable}{', which is not set' * (not key)}. " * (
+            status in (401, 403)
+        )
         pause = _pause(answer.headers) if status in (408, 409, 429) or status >= 500 else None
         return None, f"answered {status}. {hint}{answer.text}", pause
 

@@ -46,9 +46,9 @@ class Client:
     def status(self) -> dict[str, Any]:
         return self.call("GET", "status")
 
-    def submit(self, tasks: Mapping[str, Mapping[str, Any]]) -> None:
-        """Rows for the server's own rollout and reward to play, each by a new group's name."""
-        self.call("POST", "tasks", {"tasks": tasks})
+    def submit(self, tasks: Mapping[str, Mapping[str, Any]]) -> list[str]:
+        """Rows for the server to play, each by a group's name. Gives the names that it had."""
+        return list(self.call("POST", "tasks", {"tasks": tasks})["skipped"])
 
     def episodes(self, group: str | None = None, after: int = 0) -> Iterator[dict[str, Any]]:
         """The finished ones, token by token. For a `group`, it waits for those that are open."""
@@ -67,7 +67,10 @@ class Client:
             else:
                 time.sleep(_PAUSE_SECONDS)
 
-    def call(self, method: str, route: str, body: Any = None) -> dict[str, Any]:
+    def call(
+        self, method: str, route: str, body: Any = None, *, patient: bool = True
+    ) -> dict[str, Any]:
+        """Any route beneath `/v1/`."""
         data = None if body is None else json.dumps(body, allow_nan=False).encode()
         request = urllib.request.Request(f"{self.base_url}/{route}", data, method=method)
         request.add_unredirected_header("Authorization", f"Bearer {self._key}")
@@ -86,7 +89,8 @@ class Client:
                 failure = ServiceError(None, f"{self.base_url} did not answer: {error}")
             failing_since = failing_since or time.monotonic()
             if (
-                failure.status not in (None, 429, 503)
+                not patient
+                or failure.status not in (None, 429, 503)
                 or time.monotonic() - failing_since >= self._patience
             ):
                 raise failure
@@ -104,8 +108,10 @@ class Episode:
         self, value: float, correct: bool | None = None, parts: Mapping[str, float] | None = None
     ) -> None:
         """When this returns, the episode is on the server's disk. A bool is also `correct`."""
-        correct = value if correct is None and isinstance(value, bool) else correct
-        body = {"reward": float(value), "correct": correct, "parts": parts or {}}
+        if correct is None and type(value).__name__ in ("bool", "bool_"):  # NumPy's too.
+            correct = bool(value)
+        body: Any = {"reward": float(value), "correct": None if correct is None else bool(correct)}
+        body["parts"] = {name: float(part) for name, part in (parts or {}).items()}
         self._client.call("POST", f"episodes/{self.id}/reward", body)
         self._rewarded = True
 
@@ -115,4 +121,4 @@ class Episode:
     def __exit__(self, *error: object) -> None:
         if not self._rewarded:
             with suppress(ServiceError):  # It expires in any case.
-                self._client.call("DELETE", f"episodes/{self.id}")
+                self._client.call("DELETE", f"episodes/{self.id}", patient=False)

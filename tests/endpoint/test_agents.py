@@ -1,6 +1,7 @@
 """Agents that know nothing of callgrove. `make test-frameworks` installs the frameworks."""
 
 import os
+import runpy
 import shlex
 import sys
 from functools import partial
@@ -37,7 +38,7 @@ def play(rollout, prompt="Hi", say=newest, answer=None, **columns):
     return (*group.episodes, *group.unscored)[0]
 
 
-def test_a_function_gets_what_it_names():
+def test_a_function_gets_what_it_names(caplog):
     def clerk(prompt, base_url, api_key, city, mood="calm"):
         client = openai.OpenAI(base_url=base_url, api_key=api_key)
         client.responses.create(model="gpt", input=f"{prompt} {city} {mood}")
@@ -50,6 +51,14 @@ def test_a_function_gets_what_it_names():
     assert "ValueError: lost" in play(agent, city="Rome").error
     failed = play(partial(agent, failure=-1), city="Rome")
     assert (failed.reward, failed.ended) == (cg.Reward(-1, False), "failed")
+    assert "earns rollout.failure for ValueError: lost" in caplog.text
+    assert play(
+        partial(
+            agent, function=lambda **all: clerk(all["prompt"], all["base_url"], all["api_key"], "")
+        )
+    ).turns
+    with pytest.raises(cg.InputError, match="your real provider"):
+        cg.train(rollout={"use": "agent", "function": lambda prompt: 0})
 
 
 def test_a_program_works_in_a_new_folder_and_its_prompt_stays_text(tmp_path):
@@ -61,13 +70,18 @@ def test_a_program_works_in_a_new_folder_and_its_prompt_stays_text(tmp_path):
     assert not Path((tmp_path / "where").read_text().strip()).exists()
 
 
-def test_a_program_that_fails_or_never_ends(tmp_path):
+def test_a_program_that_fails_or_never_ends(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("OTHER_TOKEN", "a-secret-of-the-users")
+
     def program(run, **more):
         return play(partial(cg.envs.program, run=run, **more))
 
     assert "status 3, after 1 turns. [key]" in program(f"{ASK}; echo $GEMINI_API_KEY; exit 3").error
     assert program(f"{ASK}; exit 3", failure=0).reward == cg.Reward(0, False)
     assert "not found" in program("no-such-agent", failure=0).error
+    assert program("echo $OTHER_TOKEN").error.endswith("[key]")
+    assert not program(ASK, check="cat missing.txt").reward.correct
+    assert "missing.txt: No such file" in caplog.text
     assert "could not be run" in program(ASK, check="no-such-check").error
     slow = program(
         f"{ASK}; setsid sleep 999 & echo $! > {tmp_path}/pid; wait", seconds=5, check="true"
@@ -111,11 +125,22 @@ def test_a_framework_calls_a_tool_and_its_history_is_spliced(framework):
     assert [m["content"].isdecimal() for m in second.messages if m["role"] == "tool"] == [True]
 
 
+@pytest.fixture(scope="module")
+def clerk(tmp_path_factory):
+    """SmolLM2, after it has been shown the form of a call."""
+    support.python_with("frameworks")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(AGENTS)
+        warm_start = runpy.run_path(AGENTS / "train.py")["warm_start"]()
+    return cg.train(warm_start, recompute=False, out=tmp_path_factory.mktemp("warm")).out
+
+
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_a_framework_on_the_real_model_passes_the_guard(framework, tmp_path):
+def test_a_framework_on_the_real_model_passes_the_guard(framework, clerk, tmp_path):
     rollout = {"use": "program", "run": command(framework), "failure": 0, "at_once": 2}
     settings = {"data": [{"prompt": "What is the price of tea?"}], "rollout": rollout, "steps": 1}
     settings |= {"tasks_per_step": 1, "group_size": 2, "sampling.max_tokens": 16, "eval.every": 0}
+    settings |= {"model": clerk, "sampling.temperature": 0.5}
     # With a gradient for every episode, so that the guard sees each turn.
     settings |= {"advantage": lambda groups: [cg.Example.of(e, 1) for e in groups[0].episodes]}
     result = cg.train(
@@ -124,4 +149,5 @@ def test_a_framework_on_the_real_model_passes_the_guard(framework, tmp_path):
     (line,) = support.training_lines(result.out)
     print(framework, line["episodes/turns"], line["logprob_gap/max"])
     assert (line["episodes/scored"], line.get("ended/failed")) == (2, None)
+    assert line["episodes/turns"] > 1
     assert line["logprob_gap/max"] < 1e-3

@@ -10,9 +10,9 @@ RULES = {"Shout.": str.upper, "Shout short words.": lambda t: t.upper() if len(t
 
 @pytest.fixture
 def words(tmp_path):
-    rows = [{"prompt": f"word {n}", "answer": f"WORD {n}"} for n in range(60)]
+    rows = [{"prompt": f"word {n}", "answer": f"WORD {n}"} for n in range(80)]
     data = support.write_lines(tmp_path / "words.jsonl", rows)
-    return [f"data.train={data}", "data.system=Repeat.", "data.held_out=12", "reward=exact"]
+    return [f"data.train={data}", "data.system=Repeat.", "data.held_out=30", "reward=exact"]
 
 
 def agent(prompt, system, base_url, api_key):
@@ -46,8 +46,8 @@ def test_prompts_are_proposed_from_failures_and_chosen_without_the_held_out_task
         [1, 1, 1],
     )
     assert found["tried"]["Repeat."] == 0 < found["tried"]["Shout short words."] < 1
-    held_out, validation = ({entry[-1] for entry in part} for part in (log[-12:], log[:20]))
-    assert not held_out & {entry[-1] for entry in log[:-24]}
+    held_out, validation = ({entry[-1] for entry in part} for part in (log[-30:], log[:20]))
+    assert not held_out & {entry[-1] for entry in log[:-60]}
     requests = "".join(entry[-1] for entry in log if entry[0] == "writer")
     assert '"expected": "\\"WORD' in requests
     assert not any(json.dumps(task) in requests for task in held_out | validation)
@@ -75,3 +75,14 @@ def test_tools_reach_a_model_behind_an_api(tmp_path):
         data = support.write_lines(tmp_path / "calls.jsonl", rows)
         found = support.document("prompt", f"data.train={data}", "model=m", "--url", url)
     assert (found["prompt"], found["after"]["accuracy"]) == ("", 1)
+
+
+def test_a_prompt_that_never_reaches_the_model_is_not_searched_for(words):
+    with api(lambda body, headers: "Hm.") as url:
+        deaf = ["rollout=agent", f"rollout.function={__file__}:deaf", "--validation=2"]
+        result = support.callgrove("prompt", *words, *deaf, "model=m", "--url", url)
+    assert (result.exit_code, "never shows" in result.stderr) == (2, True)
+
+
+def deaf(prompt, base_url, api_key):
+    agent(prompt, "Other.", base_url, api_key)

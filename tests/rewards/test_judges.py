@@ -117,3 +117,14 @@ def test_a_key_in_the_address_is_refused(settings):
             settings, reward={"use": "judge", "model": "m", "url": "http://me:secret@127.0.0.1"}
         )
     assert "secret" not in str(error.value)
+    with pytest.raises(cg.InputError, match="Never give the key") as error:
+        cg.train(
+            settings,
+            reward={
+                "use": "judge",
+                "model": "m",
+                "url": "http://127.0.0.1",
+                "key_variable": "sk-secret",
+            },
+        )
+    assert "secret" not in str(error.value)

@@ -12,6 +12,7 @@ from statistics import fmean
 
 import httpx2
 import hypothesis
+import numpy as np
 import openai
 import pytest
 import schemathesis
@@ -100,8 +101,8 @@ def test_a_reward_is_given_once_and_an_abandoned_episode_expires(server):
     given, silent, left = (client.episode("once") for _ in range(3))
     for episode in (given, left):
         ask(episode.base_url, episode.api_key)
-    given.reward(True)
-    given.reward(True)
+    given.reward(True, parts={"a": 1})
+    given.reward(np.True_, parts={"a": np.float32(1)})
     assert (status_of(given.reward, 0), status_of(silent.reward, 1)) == (409, 410)
     errors = [episode["error"] for episode in client.episodes("once")]
     assert errors == [
@@ -114,8 +115,11 @@ def test_a_reward_is_given_once_and_an_abandoned_episode_expires(server):
 
 def test_a_trainer_submits_tasks_and_gets_exact_tokens(server):
     client = Client(server.url, KEY)
-    for _ in range(2):
-        client.submit({"given": {"prompt": "hello there"}})
+    assert [client.submit({"given": {"prompt": "hello there"}}) for _ in range(2)] == [
+        [],
+        ["given"],
+    ]
+    assert status_of(list, client.episodes("givn")) == 404
     episodes = list(client.episodes("given"))
     assert len(episodes) == 3
     for episode in episodes:

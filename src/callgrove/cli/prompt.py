@@ -44,7 +44,10 @@ def prompt(
         if bool(proposer) != bool(proposer_url or (proposer and url)):
             raise InputError("A proposer needs its name as --proposer, and --proposer-url.")
         api = ApiModel(_checked(url), config.model, key_variable) if url else None
-        variable = proposer_key_variable or key_variable
+        # One provider's key must not go to another.
+        variable = proposer_key_variable or (
+            ApiModel.key_variable if proposer_url else key_variable
+        )
         writer = ApiModel(_checked(proposer_url or url), proposer, variable) if proposer else None
         # An API's name for a model is no path.
         config = resolve(config.updated({"model": "api"}) if api else config)

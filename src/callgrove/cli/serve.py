@@ -43,6 +43,8 @@ def serve(
         config = Config(**merge(merge(usual, _of_the_run(model)), given), model=model)
         if config.offline or config.sampling.baseline or config.algorithm == "remax":
             raise InputError(f"Clients' episodes cannot serve {config.algorithm}. Choose another.")
+        if config.optim.schedule != "constant":
+            raise InputError("A service has no last step, so optim.schedule must be constant.")
         listening.check_installed("callgrove serve")
         from callgrove.service import serving
 
@@ -54,7 +56,7 @@ def serve(
 
 
 def _check(given: dict[str, Any], *, collect: bool, train: bool) -> None:
-    if unused := given.keys() & {"model", "data", "eval", "tasks_per_step"}:
+    if unused := given.keys() & {"model", "data", "eval", "tasks_per_step", "steps"}:
         raise InputError(f"A server has no use for the setting `{min(unused)}`. Remove it.")
     if (collect or train) and "out" not in given:
         raise InputError("Name the folder to keep episodes in with out=FOLDER.")

@@ -37,11 +37,11 @@ class Guard:
         request = Request(scope, receive)
         self._busy += 1
         try:
-            request.state.answerer = self._admit(key := _key_of(request), request)
+            request.state.answerer = self._admit(_key_of(request), request)
             if self._busy > self._limits.requests:
                 raise Refused(429, f"Over limits.requests={self._limits.requests} are waiting.")
             too_slow = Refused(408, f"The body took over {_BODY_SECONDS:g} s to arrive.")
-            body = _clean(await within(_BODY_SECONDS, self._body(request), too_slow), key)
+            body = _clean(await within(_BODY_SECONDS, self._body(request), too_slow))
             with ExitStack() as stack:
                 request.state.on_leaving = stack.callback
                 await self._until_the_client_leaves(scope, body, receive, send)
@@ -110,7 +110,7 @@ def _key_of(request: Request) -> str:
     return given or request.query_params.get("key", "")
 
 
-def _clean(body: bytearray, key: str) -> bytes:
+def _clean(body: bytearray) -> bytes:
     """An agent that prints its environment would put its key in a prompt, which is stored."""
     if not body:
         return b""
@@ -119,4 +119,4 @@ def _clean(body: bytearray, key: str) -> bytes:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (ValueError, RecursionError) as error:
         raise Refused(400, f"The body is not JSON: {error}.") from None
-    return without_keys(text, key if len(key) >= 16 else None).encode(errors="replace")
+    return without_keys(text).encode(errors="replace")

@@ -23,6 +23,11 @@ def model_api(admit: Admit, limits: Limits) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
+        given = {kind for problem in error.errors() if (kind := _medium(problem["input"]))}
+        if given:
+            return answer_to(
+                request, Refused(400, f"Only text is supported, and not `{min(given)}`.")
+            )
         problems = dict.fromkeys(map(_explain, error.errors()[:4]))
         return answer_to(request, Refused(400, " ".join(problems)))
 
@@ -90,6 +95,12 @@ async def _events(dialect: ModuleType, body: Any, live: Live) -> AsyncIterator[s
 
 def _json(body: bytes) -> Response:
     return Response(body, media_type="application/json")
+
+
+def _medium(given: Any) -> str | None:
+    kind = given.get("type") if isinstance(given, dict) else given
+    media = ("image", "image_url", "input_image", "input_audio", "file", "input_file", "document")
+    return kind if isinstance(kind, str) and kind in media else None
 
 
 def _explain(problem: dict[str, Any]) -> str:

@@ -22,6 +22,8 @@ from callgrove.run.report import say
 from callgrove.run.resolving import with_reward_for
 from callgrove.run.setup import load_functions, load_splits
 
+_FEWEST_FOR_AN_INTERVAL = 30
+
 
 @dataclass(frozen=True)
 class Search:
@@ -40,7 +42,7 @@ class Found:
     before: Evaluation
     after: Evaluation
     gain: tuple[float, float, float] | None
-    """Of held-out accuracy, or else of reward, and its paired 95% interval."""
+    """Of held-out accuracy, or else of reward, and its paired 95% interval. None for few tasks."""
     tried: dict[str, float]
     """Each prompt's mean reward on the validation tasks."""
 
@@ -97,7 +99,14 @@ class _Trial:
     rollout: Rollout
 
     def run(self, prompt: str, tasks: Sequence[Task]) -> list[Group]:
-        return self.collector.collect(self.rollout, [_with(prompt, t) for t in tasks], batch=None)
+        groups = self.collector.collect(self.rollout, [_with(prompt, t) for t in tasks], batch=None)
+        turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
+        if turns and not any(prompt.strip() in m["content"] for t in turns for m in t.messages):
+            raise InputError(
+                "The rollout never shows the model the task's system message, so no prompt can "
+                "matter. An agent takes it as `system`, and a program as $SYSTEM."
+            )
+        return groups
 
     def mean(self, prompt: str, tasks: Sequence[Task]) -> float:
         """A prompt must not win by making its hard tasks unscored, so they count as its worst."""
@@ -139,7 +148,7 @@ def _gain(before: Sequence[Group], after: Sequence[Group]) -> tuple[float, float
 
     pairs = zip(before, after, strict=True)
     gains = [worth(b) - worth(a) for a, b in pairs if judged or (a.episodes and b.episodes)]
-    if len(gains) < 2:
+    if len(gains) < _FEWEST_FOR_AN_INTERVAL:
         return None
     mean, margin = fmean(gains), 1.96 * stdev(gains) / math.sqrt(len(gains))
     return mean, mean - margin, mean + margin

@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from callgrove.api_model import ApiModel, BaseUrl, base_url
+from callgrove.api_model import ApiModel, BaseUrl, Variable, base_url
 from callgrove.chat.messages import assistant_message
 from callgrove.config import Count
 from callgrove.data.expected import plain_answer
@@ -34,7 +34,7 @@ async def judge(
     url: BaseUrl,
     model: str,
     rubric: str = RUBRIC,
-    key_variable: str = "OPENAI_API_KEY",
+    key_variable: Variable = "OPENAI_API_KEY",
     at_once: Count = 8,
     cache: str | None = None,
     options: dict[str, Any] | None = None,
@@ -51,7 +51,7 @@ async def judge_group(
     url: BaseUrl,
     model: str,
     rubric: str = RUBRIC,
-    key_variable: str = "OPENAI_API_KEY",
+    key_variable: Variable = "OPENAI_API_KEY",
     at_once: Count = 8,
     cache: str | None = None,
     options: dict[str, Any] | None = None,

@@ -63,8 +63,8 @@ class Background(Executor):
                 elif time.monotonic() - asked > DEADLOCK_SECONDS and self._waits_for_itself():
                     raise InputError(
                         "A rollout is waiting without an await, so its endpoint cannot answer. "
-                        "Use the client's async class, `await asyncio.to_thread(...)`, or "
-                        "rollout=agent, which gives a plain function a thread."
+                        "Use the client's async class, or `await asyncio.to_thread(...)`. With "
+                        "rollout=agent, make the function a plain `def`, which gets a thread."
                     )
                 with suppress(queue.Empty):
                     self._work.get(timeout=_POLL_SECONDS)()

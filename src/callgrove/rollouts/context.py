@@ -211,9 +211,12 @@ class EpisodeContext:
     async def resource(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
         return await self._stage.resources.get(make, *arguments)
 
-    def forget(self, turn: Turn) -> None:
-        """Of one that no other continues."""
+    def forget(self, turn: Turn) -> bool:
+        """Unless another continues it, and so shows that it was used."""
+        if any(other.parent and other.parent.index == turn.index for other in self.turns):
+            return False
         del self._turns[turn.index], self._texts[turn.index]
+        return True
 
     def _turn_of(self, reply: Reply, method: str) -> Turn:
         turn = next((turn for turn in self._turns.values() if turn.reply is reply), None)

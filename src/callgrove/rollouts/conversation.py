@@ -15,7 +15,8 @@ from callgrove.errors import suggest
 from callgrove.records import MAIN, Message, Reply, Turn
 from callgrove.rewards.schemas import fits
 from callgrove.rollouts.asking import Settings
-from callgrove.rollouts.restoring import Said, Threads
+from callgrove.rollouts.kept_answers import Threads
+from callgrove.rollouts.restoring import Said
 
 if TYPE_CHECKING:
     from callgrove.rollouts.context import EpisodeContext, Stage
@@ -41,12 +42,7 @@ class Conversation:
                 answer = earlier.result()[1]
                 self._threads.also(attempt.id, answer.id)
                 return replace(answer, id=attempt.id)
-        elif earlier and attempt.is_retry is None and self._is_newest(earlier):
-            self._ctx.forget(earlier.result()[0])
-            self._stage.warn(
-                "An agent repeated a request without saying whether that is a retry, so only the "
-                "last reply is kept. To keep each, send a new Idempotency-Key header with each."
-            )
+        replaces = earlier and attempt.is_retry is None and self._is_newest(earlier)
         self._jobs.append(job := asyncio.create_task(self._sample(ask, attempt.id, on_text)))
         self._sent[content] = job
         try:
@@ -55,7 +51,13 @@ class Conversation:
             job.cancel()
         if job.cancelled():
             raise Refused(410, "The episode has ended.")
-        return job.result()[1]
+        answer = job.result()[1]
+        if earlier and replaces and self._ctx.forget(earlier.result()[0]):
+            self._stage.warn(
+                "An agent repeated a request without saying whether that is a retry, so only the "
+                "last reply is kept. To keep each, send a new Idempotency-Key header with each."
+            )
+        return answer
 
     def refused(self, message: str) -> None:
         if not self._serving:

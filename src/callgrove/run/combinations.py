@@ -50,6 +50,11 @@ def check_advantage(config: Config) -> None:
     _refuse(_of_the_advantage(config))
 
 
+def scores_itself(config: Config) -> bool:
+    is_program = name_of("rollout", config.rollout.use) == "program"
+    return is_program and "check" in (config.rollout.model_extra or {})
+
+
 def compares_episodes(config: Config) -> bool:
     return name_of("advantage", config.advantage.use) in _WITHIN_GROUPS
 
@@ -76,6 +81,8 @@ def warn_of_idle_settings(config: Config, *, own_loop: bool) -> None:
             "Raise minibatches or epochs.",
             min(clips),
         )
+    if config.reward.use and scores_itself(config):
+        _log.warning("rollout.check gives the reward, so the `reward` setting is not used.")
     # As when one run's stored config is used again with another `algorithm`.
     changed = _changed(config)
     for key, value in flatten(long_form(PRESETS[config.algorithm])).items():

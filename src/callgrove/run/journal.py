@@ -51,7 +51,7 @@ class Journal:
         self._engine, self._config, self._folder = engine, engine.config, folder
         self._progress, self._progress_at = progress, progress_at
         self._evaluate, self._on_step = evaluate, on_step
-        self._checkpoints, self._printer = Checkpoints(folder), report.StepPrinter(self._config)
+        self._checkpoints, self.printer = Checkpoints(folder), report.StepPrinter(self._config)
         self._evaluated = set(folder.evaluations())
         self.current, self.stop = Step(self._updates, progress.tasks_taken), StopRequest()
 
@@ -71,7 +71,7 @@ class Journal:
         self._folder.log(line)
         self._progress, self.current = progress, Step(self._updates, current.tasks_taken)
         self._engine.samplers.release()  # A resumed run starts with an empty cache, so all do.
-        self._printer.show(line)
+        self.printer.show(line)
         if self._on_step:
             self._on_step(line)
         self.evaluate_if_due()

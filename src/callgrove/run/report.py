@@ -15,6 +15,7 @@ from callgrove.config import Config
 from callgrove.data.sources import describe_source
 from callgrove.data.splits import Splits
 from callgrove.records import Evaluation
+from callgrove.run.combinations import scores_itself
 from callgrove.run.environments import brings_tasks, environments
 from callgrove.run.folder import RunFolder
 from callgrove.run.functions import name_of
@@ -44,7 +45,7 @@ def describe_data(config: Config, splits: Splits) -> str:
     unit = "pairs" if config.on_pairs else "rows" if config.offline else "tasks"
     counts = f"{len(splits.train)} training {unit}, {len(splits.held_out)} held out{skipped}"
     roles = ["loss"] if config.offline else ["reward", "advantage", "loss"]
-    if brings_tasks(config) and "reward" not in config.model_fields_set:
+    if scores_itself(config) or (brings_tasks(config) and "reward" not in config.model_fields_set):
         roles = roles[1:]  # An environment scores itself.
     functions = ", ".join(f"{role} {name_of(role, getattr(config, role).use)}" for role in roles)
     return f"{source}: {counts}; {config.algorithm} with {functions}"
@@ -93,7 +94,7 @@ class StepPrinter:
     """A line for each step, and a warning when the last few show that nothing can be learned."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self._config, self.endless = config, False
         self._recent: list[Mapping[str, float]] = []
         self._warned: set[str] = set()
 
@@ -101,7 +102,7 @@ class StepPrinter:
         self._recent = [*self._recent, line][-_RECENT_STEPS:]
         step, total = int(line["step"]), self._config.steps
         minutes, seconds = divmod(round(self._mean("time/step") * max(0, total - step)), 60)
-        parts = [f"step {step:>{len(str(total))}}/{total}"]
+        parts = [f"step {step}" if self.endless else f"step {step:>{len(str(total))}}/{total}"]
         shown = {"reward/mean": "reward {:.3f}", "reward/correct": "correct {:4.0%}"}
         shown |= {
             "kl": "KL {:.3f}",
@@ -120,7 +121,8 @@ class StepPrinter:
             for key, value in line.items()
             if (found := re.fullmatch(r"(?:roles|envs)/([^/]+)/reward(?:/mean)?", key))
         ]
-        parts += [f"{line['time/step']:4.1f} s", f"{minutes}:{seconds:02d} left"]
+        parts += [f"{line['time/step']:4.1f} s"]
+        parts += [] if self.endless else [f"{minutes}:{seconds:02d} left"]
         if line.get("episodes/unscored"):
             parts.append(f"{line['episodes/unscored']} unscored")
         if line.get("tools/expected_not_shown"):

@@ -15,7 +15,7 @@ from callgrove.errors import InputError
 from callgrove.keys import is_episode_key
 from callgrove.rollouts.context import EpisodeContext, Stage
 from callgrove.rollouts.conversation import Conversation
-from callgrove.rollouts.restoring import Threads
+from callgrove.rollouts.kept_answers import Threads
 
 KEY_VARIABLE = "CALLGROVE_API_KEY"
 _SHORTEST_KEY = 16

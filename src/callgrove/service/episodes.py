@@ -72,13 +72,14 @@ class Episodes:
             raise Refused(409, f"The episode {id} already has the reward {had.value:g}.")
         return entry
 
-    def submit(self, tasks: Mapping[str, Task]) -> None:
-        """By the name of its group. One that is known already is not played again."""
+    def submit(self, tasks: Mapping[str, Task]) -> list[str]:
+        """By the name of its group. Gives those that are known already, and not played again."""
         new = {n: t for n, t in tasks.items() if n not in self.busy and not self.store.has_group(n)}
         size = self._stage.config.group_size
         self._check_room(size * len(new))
         for name, task in new.items():
             self._start(name, size, self._play_task(name, task))
+        return [name for name in tasks if name not in new]
 
     def _check_room(self, wanted: int) -> None:
         if self.busy.total() + wanted > MAX_OPEN:
@@ -115,6 +116,8 @@ class Episodes:
     async def _play_task(self, name: str, task: Task) -> None:
         try:
             group = await self._player.playing(self._rollout)(task, name, 0)
+            for episode in group.unscored[:1]:
+                self._stage.warn(f"A submitted task's episode is unscored. {episode.error}")
             self.store.add(name, *group.episodes, *group.unscored)
         finally:
             self.busy -= Counter({name: self._stage.config.group_size})

@@ -76,14 +76,16 @@ def service_routes(
         group: Name | None = None,
         limit: Annotated[int, Query(ge=1, le=1024)] = 256,
     ) -> Document:
+        if group is not None and group not in episodes.busy and not store.has_group(group):
+            raise Refused(404, f"There is no group {group}. Unfinished ones end with the server.")
         found = list(map(_exact, store.after(after, group, limit)))
         unfinished = episodes.busy.total() if group is None else episodes.busy[group]
         return {"format": FORMAT, "episodes": found, "open": unfinished}
 
     @routes.post("/tasks")
     async def submit_tasks(body: Submitted) -> Document:
-        episodes.submit({name: _task(name, row) for name, row in body.tasks.items()})
-        return {"groups": list(body.tasks)}
+        skipped = episodes.submit({name: _task(name, row) for name, row in body.tasks.items()})
+        return {"skipped": skipped}
 
     @routes.post("/updates")
     async def update(body: Stepping | None = None) -> Document:

@@ -63,6 +63,7 @@ def serve_and_train(config: Config, listener: socket.socket, key: str | None) ->
 
 class _ServedRun(Run):
     def serve(self, listener: socket.socket, key: str | None) -> None:
+        self._journal.printer.endless = True
         engine, background = self._engine, self._engine.background
         with ExitStack() as stack:
             store = stack.enter_context(closing(Store(self._folder.path)))

@@ -31,6 +31,8 @@ class _Message(Part):
     tool_calls: list[_Call] = Field(default_factory=list)
     tool_call_id: str | None = None
     name: str | None = None
+    function_call: None = None
+    """The old form of a call, which must not be dropped in silence."""
 
 
 class _Tool(Part):

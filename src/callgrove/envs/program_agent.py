@@ -1,13 +1,12 @@
-"""An agent that exists already, and reaches the model by its web API: a function, or a program."""
+"""A command-line agent, run in a new folder with the endpoint in its environment."""
 
 import asyncio
-import inspect
 import os
 import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,42 +14,18 @@ import psutil
 
 from callgrove.config import Count, Positive
 from callgrove.deadlines import in_turn, off_the_clock
+from callgrove.envs.function_agent import opening_of, tell_once
 from callgrove.envs.tasks import column
-from callgrove.errors import InputError, describe
-from callgrove.lookup import Named
+from callgrove.errors import InputError
 from callgrove.protocols import Context
-from callgrove.records import MAIN, Reward, Task
+from callgrove.records import Reward, Task
 from callgrove.sandbox import is_inside
-from callgrove.threads import OwnThread, in_thread
+from callgrove.threads import in_thread
 
 _OUTPUT_BYTES = 2000
 _LONGEST_VARIABLE = 100_000
 """Linux starts no program with one much longer."""
 _NOT_STARTED = (126, 127)
-
-
-async def agent(
-    task: Task, ctx: Context, *, function: Named, failure: float | None = None
-) -> Reward | None:
-    """`function` gets what its parameters name. If it raises after a turn, it earns `failure`."""
-    known = {**task.extra, **_opening(task), "messages": task.messages, "tools": task.tools}
-    known |= {"base_url": ctx.base_url, "api_key": ctx.api_key, "model": MAIN}
-    arguments = {}
-    for name, one in inspect.signature(function).parameters.items():
-        needed = one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
-        if needed and name not in known:
-            raise InputError(f"The agent takes `{name}`, but there is only: {', '.join(known)}.")
-        if needed or known.get(name) is not None:
-            arguments[name] = known[name]
-    try:
-        with closing(OwnThread()) as thread:
-            await thread.call(function, **arguments)
-    except Exception as error:
-        if failure is None or not ctx.turns:
-            raise InputError(f"The agent raised {describe(error)}") from None
-        ctx.end("failed")
-        return Reward(failure, False)
-    return None
 
 
 async def program(
@@ -67,7 +42,7 @@ async def program(
 
     `check` reads the last reply, and ends with status 0 if the work is right.
     """
-    opening = {key: text or "" for key, text in _opening(task).items()}
+    opening = {key: text or "" for key, text in opening_of(task).items()}
     short = {k.upper(): v for k, v in opening.items() if len(v.encode()) < _LONGEST_VARIABLE}
     variables = {**os.environ, **short, "ORIGIN": os.getcwd()}
     async with in_turn("program", at_once):
@@ -81,6 +56,10 @@ async def program(
             if status != 0:
                 ctx.end("failed" if status else "time")
             if status and failure is not None:
+                tell_once(
+                    run,
+                    f"`{run}` ended with status {status}, which earns rollout.failure. {output}",
+                )
                 return Reward(failure, False)
             if check is None:
                 return None
@@ -89,14 +68,9 @@ async def program(
             status, output = await _shell(check, folder, variables | results, reply, seconds)
     if status is None or status in _NOT_STARTED:
         raise InputError(f"`{check}` could not be run to its end. {output}".strip())
+    if status:  # A check that is itself broken looks just the same.
+        tell_once(check, f"The first time that `{check}` failed, it wrote: {output or 'nothing'}")
     return status == 0
-
-
-def _opening(task: Task) -> dict[str, Any]:
-    def last(role: str) -> Any:
-        return next((m["content"] for m in reversed(task.messages) if m["role"] == role), None)
-
-    return {"prompt": last("user"), "system": last("system")}
 
 
 def _endpoint(ctx: Context) -> dict[str, str]:

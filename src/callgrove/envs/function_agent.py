@@ -1,0 +1,89 @@
+"""An agent that exists already as a function, and reaches the model by its web API."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from callgrove.errors import InputError, describe
+from callgrove.keys import without_keys
+from callgrove.lookup import Named
+from callgrove.protocols import Context
+from callgrove.records import MAIN, Reward, Task
+from callgrove.threads import OwnThread
+
+_told: set[str] = set()
+_log = logging.getLogger(__name__)
+
+
+def _wired(function: Callable[..., Any]) -> Callable[..., Any]:
+    taken = inspect.signature(function).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in taken.values())
+    if not takes_any and not {"base_url", "api_key"} <= taken.keys():
+        raise InputError(
+            "The agent's function must take `base_url` and `api_key` for its client, or it would "
+            "call your real provider. Run one that reads OPENAI_BASE_URL with rollout=program."
+        )
+    return function
+
+
+async def agent(
+    task: Task,
+    ctx: Context,
+    *,
+    function: Annotated[Named, AfterValidator(_wired)],
+    failure: float | None = None,
+) -> Reward | None:
+    """`function` gets what its parameters name. If it raises after a turn, it earns `failure`."""
+    arguments = _arguments(_wired(function), task, ctx)
+    try:
+        with closing(OwnThread()) as thread:
+            returned = await thread.call(function, **arguments)
+    except Exception as error:
+        if failure is None or not ctx.turns:
+            raise InputError(f"The agent raised {describe(error)}") from None
+        tell_once(type(error).__name__, f"The agent earns rollout.failure for {describe(error)}")
+        ctx.end("failed")
+        return Reward(failure, False)
+    earlier = {turn.reply.content for turn in ctx.turns[:-1]}
+    if isinstance(returned, str) and returned in earlier - {
+        "",
+        *(t.reply.content for t in ctx.turns[-1:]),
+    }:
+        tell_once(
+            "last",
+            "The agent returned an earlier reply, and the built-in rewards read the last. To score "
+            "what it returns, call it from a rollout of your own.",
+        )
+    return None
+
+
+def opening_of(task: Task) -> dict[str, Any]:
+    def last(role: str) -> Any:
+        return next((m["content"] for m in reversed(task.messages) if m["role"] == role), None)
+
+    return {"prompt": last("user"), "system": last("system")}
+
+
+def tell_once(kind: str, text: str) -> None:
+    if kind not in _told:
+        _told.add(kind)
+        _log.warning("%s", without_keys(text).strip())
+
+
+def _arguments(function: Callable[..., Any], task: Task, ctx: Context) -> dict[str, Any]:
+    usual = {**opening_of(task), "base_url": ctx.base_url, "api_key": ctx.api_key, "model": MAIN}
+    known = {**task.extra, "messages": task.messages, "tools": task.tools, **usual}
+    arguments: dict[str, Any] = {}
+    for name, one in inspect.signature(function).parameters.items():
+        needed = one.default is one.empty
+        if one.kind is one.VAR_KEYWORD:
+            arguments = usual | arguments
+        elif known.get(name) is not None or (needed and name in known):
+            arguments[name] = known[name]
+        elif needed and one.kind is not one.VAR_POSITIONAL:
+            raise InputError(f"The agent takes `{name}`, but there is only: {', '.join(known)}.")
+    return arguments
