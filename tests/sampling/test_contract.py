@@ -49,11 +49,11 @@ def start(engine, requests):
     async def everything():
         return await asyncio.gather(*map(engine.samplers.generate, requests))
 
-    return engine._background.start(everything())
+    return engine.background.start(everything())
 
 
 def generate(engine, *requests):
-    return engine._background.wait(start(engine, requests), lambda: None)
+    return engine.background.wait(start(engine, requests), lambda: None)
 
 
 def turn_of(request, completion):
@@ -143,7 +143,7 @@ def test_weights_that_arrive_mid_reply_are_used_and_named(engine):
     reply = start(engine, [request])
     time.sleep(0.2)
     engine.samplers["policy"].publish(old + 1)
-    (completion,) = engine._background.wait(reply, lambda: None)
+    (completion,) = engine.background.wait(reply, lambda: None)
     assert list(completion.versions) == sorted(completion.versions)
     new = torch.tensor(completion.versions) == old + 1
     gaps = (scores(engine, request, completion) - torch.tensor(completion.logprobs)).abs()
