@@ -27,7 +27,9 @@ TOOLS = f"data.tools={EXAMPLES / 'tools.json'}"
 
 
 @support.needs_data
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("train" in n)) for n in PUBLISHED]
+)
 def test_published_data_checks_converts_and_trains(name, tiny, tmp_path):
     file = support.DATA / name
     report = document("data", "check", file, f"model={tiny}")

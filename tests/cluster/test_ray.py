@@ -76,6 +76,7 @@ def test_more_than_the_cluster_has_is_refused(cluster):
     assert "needs 2 nodes with 8 GPUs each, but the Ray cluster has 0 such" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_sampler_is_replaced_and_workers_end_with_the_controller(cluster, settings):
     settings |= {"steps": 100_000, "eval": {"every": 0}, "staleness": 1, "cluster": {"nodes": 2}}
     with Training(settings, wrap=lambda command: cluster.on(0, command)) as run:

@@ -30,7 +30,9 @@ def last_turn(settings, needs):
         return run.score(run.collect(None, run.tasks[:1]), needs)[0].episodes[0].turns[0]
 
 
-@pytest.mark.parametrize("options", [LORA, {"precision": "bf16"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [LORA, pytest.param({"precision": "bf16"}, marks=pytest.mark.slow)], ids=str
+)
 def test_reward_rises_and_falls_with_its_sign_flipped(settings, options, tmp_path):
     def flipped(groups):
         return cg.advantages.per_episode(groups, lambda g: [0.5 - r for r in g.rewards])
