@@ -42,8 +42,11 @@ class ChatTemplate:
 
     def begins_with_content(self, prompt: Prompt) -> bool:
         """Whether plain words at the start of a reply are its content, and not its thinking."""
-        said = (*encode(self.tokenizer, "Yes"), min(self.stop_ids))
-        return self._parses_itself and self.read(prompt, said, stopped=True).content == "Yes"
+        return self._parses_itself and self.read_text(prompt, "Yes").content == "Yes"
+
+    def read_text(self, prompt: Prompt, text: str) -> Reply:
+        """As if the model had said just this, and stopped."""
+        return self.read(prompt, (*encode(self.tokenizer, text), min(self.stop_ids)), stopped=True)
 
     def transcript(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[int, ...]:
         """A finished conversation, which asks for no reply."""

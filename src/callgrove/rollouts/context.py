@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
-from callgrove.chat.replies import Prompt, encode
+from callgrove.chat.replies import Prompt
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool
 from callgrove.config import Config
@@ -153,10 +153,12 @@ class EpisodeContext:
         index = self._next_call()
         own = (self.seed, self._sample, index) if settings.seed is None else (settings.seed,)
         # With tools on offer, or thinking that the prompt opens, any text may prove no content.
-        plain = on_text and not offered and template.begins_with_content(prompt)
-        listener = Listener(template.decode, settings.stop, on_text if plain else None)
-        heard = settings.stop or plain
-        request = replace(request, seed=derive_seed(*own), listener=listener if heard else None)
+        if on_text and (offered or not template.begins_with_content(prompt)):
+            on_text = None
+        listener = (
+            Listener(template.decode, settings.stop, on_text) if settings.stop or on_text else None
+        )
+        request = replace(request, seed=derive_seed(*own), listener=listener)
         with self._clock.stopped():  # Waiting in the sampler's queue is not the episode's fault.
             try:
                 completion = await self._stage.sampler.generate(request)
@@ -165,11 +167,14 @@ class EpisodeContext:
                 raise
 
         completion, stopped_by = up_to_a_stop(completion, settings.stop, template.decode)
-        read = completion.ids
-        if stopped_by:  # Only to parse it. What is trained on is what was sampled.
-            text = template.decode(read).partition(stopped_by)[0]
-            read = (*encode(template.tokenizer, text), min(template.stop_ids))
-        reply = template.read(prompt, read, stopped=completion.finish_reason == "stop")
+        if stopped_by:  # Only the reply is cut. What is trained on is what was sampled.
+            reply = template.read_text(
+                prompt, template.decode(completion.ids).partition(stopped_by)[0]
+            )
+        else:
+            reply = template.read(
+                prompt, completion.ids, stopped=completion.finish_reason == "stop"
+            )
         if self._ended == "context":  # The rollout caught that, and went on with less.
             self._ended = None
         self._texts[index] = prompt.text, template.decode(request.prompt_ids + completion.ids)

@@ -88,8 +88,10 @@ class Conversation:
 
     def _policy(self, model: str) -> str:
         """An agent that is unchanged still names the model that it was written for."""
-        if model in self.models or len(self.models) == 1:
-            return model if model in self.models else MAIN
+        if model in self.models:
+            return model
+        if len(self.models) == 1:
+            return MAIN
         hint = suggest(model[:100], self.models)
         raise Refused(404, f"`model` must name one of the policies. {hint}", "model_not_found")
 

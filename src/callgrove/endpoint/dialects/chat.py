@@ -45,22 +45,33 @@ class _StreamOptions(Parameters):
     include_obfuscation: Literal[False] = False
 
 
-class Body(Parameters):
+class OpenAiBody(Parameters):
+    """What this API and Responses both take."""
+
     model: str = ""
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[_Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
-    max_tokens: parts.Tokens | None = None
-    max_completion_tokens: parts.Tokens | None = None
     temperature: parts.Temperature | None = None
     top_p: parts.TopP | None = None
+    stream: bool = False
+    # These have no bearing on the reply.
+    user: Any = None
+    metadata: Any = None
+    service_tier: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+
+
+class Body(OpenAiBody):
+    messages: list[_Message] = Field(min_length=1)
+    tools: list[_Tool] = Field(default_factory=list)
+    max_tokens: parts.Tokens | None = None
+    max_completion_tokens: parts.Tokens | None = None
     top_k: parts.TopK | None = None
     seed: int | None = None
     stop: Annotated[
         parts.Stops, BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
     ] = Field(default_factory=list)
-    stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     n: Literal[1] = 1
     presence_penalty: Off = 0
@@ -70,13 +81,8 @@ class Body(Parameters):
     response_format: parts.Plain | None = None
     verbosity: Literal["low", "medium"] = "medium"
     reasoning_effort: Literal["none", "low"] | None = None
-    # These have no bearing on the reply.
-    user: Any = None
-    metadata: Any = None
     store: Any = None
-    service_tier: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
+    """It has no bearing on the reply."""
 
     def ask(self) -> Ask:
         sampling = self.model_dump(include={"temperature", "top_p", "top_k", "seed"})

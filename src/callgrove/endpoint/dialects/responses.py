@@ -66,31 +66,19 @@ class _Reasoning(Parameters):
 _Item = Annotated[_Said | _Call | _Result, Field(discriminator="type")]
 
 
-class Body(Parameters):
-    model: str = ""
+class Body(chat.OpenAiBody):
     input: Annotated[list[_Item], BeforeValidator(_typed), Field(min_length=1)]
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     tools: list[_Tool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none"] = "auto"
-    parallel_tool_calls: bool = True
     max_output_tokens: parts.Tokens | None = None
-    temperature: parts.Temperature | None = None
-    top_p: parts.TopP | None = None
-    stream: bool = False
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
     include: list[Literal["reasoning.encrypted_content"]] = Field(default_factory=list)
     """An answer has no item of reasoning, so this asks for nothing."""
-    # These have no bearing on the reply.
-    user: Any = None
-    metadata: Any = None
-    service_tier: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
 
     def ask(self) -> Ask:
         sampling = self.model_dump(include={"temperature", "top_p"})
