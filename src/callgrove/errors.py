@@ -22,6 +22,10 @@ class UnreadableFile(InputError):
     """A fault of a whole file, which is not to be skipped as one row's."""
 
 
+class OutOfMemory(CallgroveError):
+    """Smaller batches did not help. The weights are sound, so the run saves its finished steps."""
+
+
 class WorkerFailed(CallgroveError):
     """A worker process raised, hung or died. The run can be resumed from its last checkpoint."""
 

@@ -66,7 +66,7 @@ def test_tree_and_flat_both_equal_plain_transformers(kind, examples, block, rows
     expected = by_plain_transformers(kind, examples)
     turns = [turn for example in examples for turn in example.turns]
     with (
-        patch.object(attention, "block_size", lambda device: block),
+        patch.object(blocks, "block_size", lambda device: block),
         patch.object(scoring, "LOGITS_PER_CHUNK", rows * support.VOCABULARY),
     ):
         for subject in (model(kind), model(kind, tree=False)):

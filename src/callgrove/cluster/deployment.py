@@ -104,7 +104,8 @@ class Deployment:
     def _make_blueprint(self, functions: Mapping[str, Any], ranks: RankGroup | None) -> Blueprint:
         if ranks:
             fast = self.config.precision == "auto" and all(ranks.all("has_fast_bf16"))
-            self.config = loading.completed(self.config, fast_bf16=fast)
+            config, free = loading.completed(self.config, fast_bf16=fast), ranks.all("free_memory")
+            self.config = loading.with_budgets(config, config.device, min(free), training=True)
         return Blueprint.of(self.config, functions, self._merged(self.config.model, "initial"))
 
     def _blueprint_of(self, name: str) -> Blueprint:

@@ -13,8 +13,10 @@ import torch.distributed as dist
 from callgrove.learning.learner import TorchLearner
 from callgrove.models import links
 from callgrove.models.devices import pick_dtype
+from callgrove.models.free_memory import memory_of
 from callgrove.models.heap import trim_heap
 from callgrove.models.loading import Blueprint
+from callgrove.models.memory import local_peers
 from callgrove.models.ranks import Ranks
 from callgrove.models.saving import save_for_sampling
 
@@ -34,6 +36,9 @@ class Rank:
 
     def has_fast_bf16(self) -> bool:
         return pick_dtype("auto", self._device) == torch.bfloat16
+
+    def free_memory(self) -> int:
+        return memory_of(self._device).free // local_peers(self._device)
 
     def listen(self, host: str) -> int:
         self._store = links.open_store(host)

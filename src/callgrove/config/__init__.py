@@ -1,7 +1,7 @@
 """The settings of a run: their types, defaults and meaning."""
 
 from callgrove.config.hardware import Mesh, Sampler
-from callgrove.config.sections import Chat, Checkpoint, Data, Limits, Optim
+from callgrove.config.sections import Chat, Checkpoint, Data, Limits, Optim, Vision
 from callgrove.config.values import (
     PYTHON_ROWS,
     Count,
@@ -46,6 +46,7 @@ __all__ = [
     "Rows",
     "Sampler",
     "Source",
+    "Vision",
     "keys",
     "long_form",
     "merge",

@@ -37,8 +37,21 @@ def _without_nulls(table: Any) -> Any:
     )
 
 
+def _number(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 _Role = Literal[
-    "prompt", "answer", "tools", "system", "id", "category", "split_key", "chosen", "rejected"
+    "prompt",
+    "answer",
+    "tools",
+    "images",
+    "system",
+    "id",
+    "category",
+    "split_key",
+    "chosen",
+    "rejected",
 ]
 
 
@@ -82,7 +95,8 @@ class Sampling(Section):
     max_prompt_tokens: Count | None = None
     """None is whatever leaves room for the reply in the model's context."""
     temperature: Positive = 1.0
-    cache_tokens: Count = 16384
+    cache_tokens: Count | None = None
+    """None is chosen from the memory that is free, and stored with the run."""
     baseline: bool = False
     """Add a greedy episode to each group."""
 
@@ -142,6 +156,8 @@ class Optim(Section):
     """0 turns clipping off."""
     betas: tuple[Decay, Decay] = (0.9, 0.99)
     weight_decay: NotNegative = 0.0
+    bits: Annotated[Literal[8, 32], BeforeValidator(_number)] = 32
+    """Of AdamW's two moments."""
 
 
 class Lora(Section):
@@ -150,6 +166,17 @@ class Lora(Section):
     alpha: Count = 32
     targets: list[str] | None = None
     """Module names. None is every linear layer but the head."""
+    bits: Annotated[Literal[0, 4, 8], BeforeValidator(_number)] = 0
+    """Of the frozen base's matrices. 0 leaves them as they are."""
+
+
+class Vision(Section):
+    """None is as the model's own files have it."""
+
+    tiles: bool | None = None
+    """SmolVLM's: whether an image is cut into tiles, or shrunk to one."""
+    max_pixels: Annotated[int, Field(ge=64 * 64)] | None = None
+    """Qwen-VL's: larger images are shrunk to this area."""
 
 
 class Checkpoint(Section):

@@ -26,6 +26,7 @@ from callgrove.config.sections import (
     Sampling,
     Shaping,
     Teammate,
+    Vision,
 )
 from callgrove.config.values import (
     Count,
@@ -105,10 +106,13 @@ class Config(Section):
     tree: bool = True
     recompute: bool = True
     """Activation checkpointing."""
+    offload_activations: bool = False
+    """Keep what `recompute` keeps in host memory."""
     micro_batch_tokens: Count | None = None
-    """None is 4,096, or 1,024 without `recompute`, and is stored with the run."""
+    """None is chosen from the memory that is free, and stored with the run."""
     data: Data = Data()
     chat: Chat = Chat()
+    vision: Vision = Vision()
     sampling: Sampling = Sampling()
     filter: Filter = Filter()
     shaping: Shaping = Shaping()
@@ -158,6 +162,7 @@ class Config(Section):
         chat = own.chat or (self.chat if own.model in (None, self.model) else Chat())
         optim = self.optim.model_copy(update={"lr": own.lr})
         changes = {"model": own.model or self.model, "chat": chat, "optim": optim}
+        changes |= {} if own.model in (None, self.model) else {"vision": Vision()}
         return self.model_copy(update=changes | {"policies": {}, "critic": Critic()})
 
     def given(self) -> dict[str, Any]:

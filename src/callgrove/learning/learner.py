@@ -14,6 +14,7 @@ from callgrove.learning.micro_batch import MicroBatch
 from callgrove.learning.objective import Objective, Tally
 from callgrove.learning.packing import pack, size
 from callgrove.learning.passes import Pass, run_passes
+from callgrove.learning.retrying import Budget
 from callgrove.learning.scoring import Scores, by_turn, input_ids
 from callgrove.models.loading import Blueprint, load_model
 from callgrove.models.model import Model
@@ -36,7 +37,8 @@ class TorchLearner:
     ) -> None:
         """`is_initial` says that at version 0, `model` has the weights of `load_initial`."""
         self.version, self.model = 0, model
-        self._budget, self._is_initial = micro_batch_tokens, is_initial
+        self._budget = Budget(micro_batch_tokens, on_mesh=model.ranks is not None)
+        self._is_initial = is_initial
         self._max_grad_norm = optim.max_grad_norm or math.inf
         self._load_initial = cache(load_initial)
         if model.trained:
@@ -66,35 +68,13 @@ class TorchLearner:
 
     def score(self, turns: Sequence[Turn], *, reference: bool = False) -> list[tuple[float, ...]]:
         with self._reference() if reference else nullcontext(self.model) as model:
-            return score(model, turns, self._budget)
+            return self._budget.fitted(lambda: score(model, turns, self._budget.tokens))
 
     def measure(self, examples: Sequence[Example], loss: Loss) -> dict[str, float]:
-        objective = self._objective(loss, examples, entropy_gradient=False)
-        batches = self._micro_batches(examples, objective)
-        passes = [one for batch in batches for one in batch.measuring_passes()]
-        run_passes(self.model, passes, training=False)
-        return self._total(objective.tally).metrics()
+        return self._budget.fitted(partial(self._measure, examples, loss))
 
     def accumulate(self, examples: Sequence[Example], loss: Loss, needs: Needs) -> dict[str, float]:
-        model = self.model
-        model.network.zero_grad()
-        objective = self._objective(loss, examples, entropy_gradient=needs.entropy_gradient)
-        active = [e for e in examples if needs.zero_advantages or any(e.advantages)]
-        batches = self._micro_batches(active, objective)
-        run = partial(run_passes, model, entropy_gradient=needs.entropy_gradient)
-        run([one for batch in batches for one in batch.first_passes()], training=False)
-        run([one for batch in batches for one in batch.training_passes()], training=True)
-        gradients.add_up(model)
-
-        tally = self._total(objective.tally)
-        # The guard on the sampler runs even with nothing to learn.
-        if examples and not active and not model.scalar:
-            turns = examples[0].turns
-            tally.compare(turns, self.score(turns), self.version)
-            tally.computed = size(list(map(input_ids, turns)), on_tree=model.on_tree)
-        self._loss_is_finite = math.isfinite(tally.loss)
-        flat = sum(len(input_ids(turn)) for example in examples for turn in example.turns)
-        return {**tally.metrics(), "tokens/flat": flat}
+        return self._budget.fitted(partial(self._accumulate, examples, loss, needs))
 
     def step(self, lr: float) -> dict[str, float]:
         norm = gradients.clip(self.model, self._max_grad_norm)
@@ -116,6 +96,36 @@ class TorchLearner:
     def load_optimizer(self, folder: Path) -> None:
         self.version = optimizers.load_state(self._optimizer, self.model, folder)
 
+    def _measure(self, examples: Sequence[Example], loss: Loss) -> dict[str, float]:
+        objective = self._objective(loss, examples, entropy_gradient=False)
+        batches = self._micro_batches(examples, objective)
+        passes = [one for batch in batches for one in batch.measuring_passes()]
+        run_passes(self.model, passes, training=False)
+        return self._total(objective.tally).metrics()
+
+    def _accumulate(
+        self, examples: Sequence[Example], loss: Loss, needs: Needs
+    ) -> dict[str, float]:
+        model = self.model
+        model.network.zero_grad()
+        objective = self._objective(loss, examples, entropy_gradient=needs.entropy_gradient)
+        active = [e for e in examples if needs.zero_advantages or any(e.advantages)]
+        batches = self._micro_batches(active, objective)
+        run = partial(run_passes, model, entropy_gradient=needs.entropy_gradient)
+        run([one for batch in batches for one in batch.first_passes()], training=False)
+        run([one for batch in batches for one in batch.training_passes()], training=True)
+        gradients.add_up(model)
+
+        tally = self._total(objective.tally)
+        # The guard on the sampler runs even with nothing to learn.
+        if examples and not active and not model.scalar:
+            turns = examples[0].turns
+            tally.compare(turns, self.score(turns), self.version)
+            tally.computed = size(list(map(input_ids, turns)), on_tree=model.on_tree)
+        self._loss_is_finite = math.isfinite(tally.loss)
+        flat = sum(len(input_ids(turn)) for example in examples for turn in example.turns)
+        return {**tally.metrics(), "tokens/flat": flat}
+
     def _objective(
         self, loss: Loss, examples: Sequence[Example], *, entropy_gradient: bool
     ) -> Objective:
@@ -125,8 +135,9 @@ class TorchLearner:
         )
 
     def _micro_batches(self, examples: Sequence[Example], objective: Objective) -> list[MicroBatch]:
-        batches = _own_batches(self.model, [example.turns for example in examples], self._budget)
-        budget, on_tree = _budget_for(self.model, self._budget), self.model.on_tree
+        tokens = self._budget.tokens
+        batches = _own_batches(self.model, [example.turns for example in examples], tokens)
+        budget, on_tree = _budget_for(self.model, tokens), self.model.on_tree
         return [
             MicroBatch([examples[index] for index in batch], objective, budget, on_tree=on_tree)
             for batch in batches

@@ -86,6 +86,8 @@ class Objective:
             )
         try:
             torch.autograd.backward(share)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:  # Such as an in-place operation.
             raise InputError(f"The loss cannot be differentiated: {error}") from None
         return [leaf.grad for leaf in leaves]
@@ -98,6 +100,8 @@ class Objective:
             self.tally.compare(turns, by_turn(scores, turns), self._version)
         try:
             output = self._loss(inputs)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             raise InputError(f"The loss raised {describe(error)}") from error
         paired = isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from callgrove.config import Optim
 from callgrove.errors import InputError, describe
 from callgrove.models.model import Model
+from callgrove.models.quantised import bitsandbytes
 from callgrove.models.shards import read_index, read_like, write_shards
 
 _STEM = "optimizer"
@@ -19,7 +20,9 @@ _STEM = "optimizer"
 def make_optimizer(model: Model, optim: Optim, own: Callable[..., Any] | None) -> Optimizer:
     named = list(model.trained.items())
     optimizer: Optimizer
-    if own is None:
+    if own is None and optim.bits == 8:
+        optimizer = _adamw_in_8_bits(model, optim)
+    elif own is None:
         optimizer = torch.optim.AdamW(
             named, betas=optim.betas, weight_decay=optim.weight_decay, fused=True
         )
@@ -44,6 +47,14 @@ def make_optimizer(model: Model, optim: Optim, own: Callable[..., Any] | None) -
     return optimizer
 
 
+def _adamw_in_8_bits(model: Model, optim: Optim) -> Optimizer:
+    library = bitsandbytes("optim.bits=8").optim
+    optimizer: Optimizer = library.AdamW8bit(
+        model.trained.values(), betas=optim.betas, weight_decay=optim.weight_decay
+    )
+    return optimizer
+
+
 def set_rate(optimizer: Optimizer, lr: float) -> None:
     """The first group's. The others keep their ratio to it."""
     for group in optimizer.param_groups:
@@ -52,7 +63,8 @@ def set_rate(optimizer: Optimizer, lr: float) -> None:
 
 def save_state(optimizer: Optimizer, model: Model, folder: Path, version: int) -> None:
     state = {
-        f"{name}/{key}": value
+        # bitsandbytes' parameters share their tables of codes, which safetensors refuses.
+        f"{name}/{key}": value.clone() if key.startswith("qmap") else value
         for name, parameter in model.trained.items()
         if name not in model.borrowed
         for key, value in optimizer.state.get(parameter, {}).items()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from callgrove.models.heap import trim_heap
 from callgrove.models.model import Model
 from callgrove.records import Turn
 from callgrove.tree.attention import tree_layout
@@ -53,16 +54,22 @@ def by_turn(scores: Scores, turns: Sequence[Turn]) -> list[tuple[float, ...]]:
 def _score_flat(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> Scores:
     parts = []
     for turn in turns:
-        ids, targets_E = input_ids(turn), model.tensor(np.array(turn.sampled_ids, np.int64))
-        if model.scalar:
-            hidden_ND = model.with_root_weights(partial(model.flat_hidden, ids))
-            parts.append(Scores(*_values(model, hidden_ND[-len(targets_E) :]), len(ids)))
-            continue
-        logits_EV, _ = model.flat_logits(ids, len(targets_E))
-        rows_E = torch.arange(len(targets_E), device=model.device)
-        picked = _pick(logits_EV / turn.temperature, rows_E, targets_E, entropy_gradient)
-        parts.append(Scores(*picked, len(ids)))
+        ids, targets_E = input_ids(turn), np.array(turn.sampled_ids, np.int64)
+        if model.scalar or model.has_plain_head:
+            values = model.with_root_weights(partial(_by_hidden, model, turn, entropy_gradient))
+        else:
+            logits_EV, _ = model.flat_logits(ids, len(targets_E))
+            entries = model.tensor(np.arange(len(targets_E))), model.tensor(targets_E)
+            values = _pick(logits_EV / turn.temperature, *entries, entropy_gradient)
+        parts.append(Scores(*values, len(ids)))
     return join(parts)
+
+
+def _by_hidden(model: Model, turn: Turn, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
+    ids, targets_E = input_ids(turn), np.array(turn.sampled_ids, np.int64)
+    nodes_E = np.arange(len(ids) - len(targets_E), len(ids))
+    entries = nodes_E, np.full(len(nodes_E), turn.temperature), targets_E
+    return _score_entries(model, model.flat_hidden(ids), *entries, entropy_gradient)
 
 
 class TreeRow:
@@ -137,6 +144,7 @@ def _score_entries(
     temperatures_R = model.tensor(temperatures_E[first_R].astype(np.float32))
 
     def chunk(start: int, stop: int, entries: Ids, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        trim_heap()
         logits = model.head(hidden) / temperatures_R[start:stop, None]
         rows, targets = model.tensor(rows_E[entries] - start), model.tensor(targets_E[entries])
         return _pick(logits, rows, targets, entropy_gradient)

@@ -14,17 +14,19 @@ from callgrove.chat.template import ChatTemplate
 from callgrove.config import FUNCTION_KEYS, MODEL_FUNCTION_KEYS, Config
 from callgrove.errors import InputError
 from callgrove.models.devices import pick_device, pick_dtype
+from callgrove.models.fingerprint import base_bits
 from callgrove.models.lora import add_lora, share_base
-from callgrove.models.memory import check_fits, count_parameters
-from callgrove.models.model import Model
+from callgrove.models.memory import budgets, bytes_each, check_fits, count_parameters
+from callgrove.models.model import IMAGE_PARTS, Model
 from callgrove.models.pretrained import (
     is_classifier,
     load_architecture,
     load_end_ids,
     load_network,
+    load_quantised,
     load_tokenizer,
 )
-from callgrove.models.probe import switch_to_tree
+from callgrove.models.probe import probe_head, switch_to_tree
 from callgrove.models.ranks import Ranks
 from callgrove.models.recompute import recompute_activations
 from callgrove.models.scalar_head import take_head
@@ -68,9 +70,26 @@ def completed(config: Config, *, fast_bf16: bool) -> Config:
             "optim": {"lr": rate_of(MAIN)},
             "policies": {name: {"lr": rate_of(name)} for name in config.trained[1:]},
             "critic": {"lr": critic.lr or rate(critic.model, "critic")} if critic.model else {},
-            "micro_batch_tokens": config.micro_batch_tokens or (4096 if config.recompute else 1024),
         }
     )
+
+
+def with_budgets(config: Config, device: str, free: int, *, training: bool) -> Config:
+    """With the micro-batch and the cache sized to what `free` leaves beside the weights."""
+    dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
+    full, names = training and not config.lora.rank, [config.model, config.critic.model]
+    names += [policy.model or config.model for policy in config.policies.values()]
+    parameters = sum(count_parameters(load_architecture(name)) for name in names if name)
+    weights = parameters * bytes_each(config, dtype, full=full, bits=config.lora.bits)
+    mesh, architecture = config.mesh, load_architecture(config.model)
+    held = 0 if mesh.offload and device == "cuda" else weights * mesh.replicate / mesh.size
+    micro_batch, cache = budgets(
+        architecture, free - held, device, dtype, recompute=config.recompute
+    )
+    chosen: dict[str, int] = {"micro_batch_tokens": config.micro_batch_tokens or micro_batch}
+    if config.samples:
+        chosen["sampling.cache_tokens"] = config.sampling.cache_tokens or cache
+    return config.updated(chosen)
 
 
 @dataclass(frozen=True)
@@ -101,7 +120,8 @@ class Blueprint:
 
     @property
     def initial(self) -> str:
-        return str(self.merged or self.config.model)
+        is_quantised = self.config.lora.bits and self.config.sampler.engine == "builtin"
+        return self.config.model if is_quantised else str(self.merged or self.config.model)
 
 
 def load_model(
@@ -121,8 +141,11 @@ def load_model(
     dtype = pick_dtype(config.precision, device)
     lora = trainable and config.lora.rank > 0
     full = trainable and not lora
-    check_fits(load_architecture(config.model), device, dtype, full=full, ranks=ranks)
     source = str(checkpoint) if checkpoint and not lora else blueprint.initial
+    # An adapter that was trained on a quantised base is used on one too.
+    bits = 0 if ranks or full else config.lora.bits or (0 if trainable else base_bits(source))
+    each = bytes_each(config, dtype, full=full, bits=bits)
+    check_fits(load_architecture(config.model), each, device, ranks.shape if ranks else None)
     # Small updates vanish in bf16, so whatever is trained stays in fp32.
     stored = torch.float32 if full else dtype
     own = blueprint.functions.get("load_model")
@@ -131,20 +154,27 @@ def load_model(
         from callgrove.models.parallel import load_in_shards
 
         network = load_in_shards(load, ranks, dtype, blueprint.functions.get("parallelize"))
+    elif bits:
+        network = load_quantised(source, dtype, own, bits, device, scalar=blueprint.scalar)
     else:
         network = load()
     if base:
         share_base(network, base.network)
     if blueprint.scalar:
         take_head(network, device, keep=is_classifier(source))
-    model = Model(network, dtype, flat_reason="tree=false", ranks=ranks, scalar=blueprint.scalar)
+    model = Model(
+        network, dtype, flat_reason="tree=false", ranks=ranks, scalar=blueprint.scalar, bits=bits
+    )
+    for name, part in network.base_model.named_children():
+        if name in IMAGE_PARTS:
+            part.requires_grad_(False)
     if lora:
         network.name_or_path = config.model
         model.adapter = add_lora(network, config, checkpoint, ranks)
     elif not trainable:
         network.requires_grad_(False)
     # Dropout stays off for good: the learner must score the distribution that was sampled.
-    (network if ranks else network.to(device)).eval()
+    (network if ranks or bits else network.to(device)).eval()
     if config.tree:
         switch_to_tree(model)
     if ranks and not model.on_tree and ranks.shape.pipeline * ranks.shape.context > 1:
@@ -152,6 +182,8 @@ def load_model(
             "mesh.pipeline and mesh.context need the token tree, which this model is not on "
             f"({model.flat_reason}). Use mesh.shard."
         )
+    if not model.on_tree and not model.scalar:
+        probe_head(model)
     if trainable and config.recompute:
-        recompute_activations(network)
+        recompute_activations(network, offload=config.offload_activations)
     return model

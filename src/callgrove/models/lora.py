@@ -8,11 +8,13 @@ import torch
 
 from callgrove.config import Config
 from callgrove.errors import InputError, suggest
+from callgrove.models.model import IMAGE_PARTS
 from callgrove.models.ranks import Ranks
 from callgrove.models.scalar_head import HEAD
 from callgrove.models.shards import part_for, read_like
 
 ADAPTER_FILE = "adapter_model.safetensors"
+_UNADAPTED = rf"{HEAD}|model\.({'|'.join(IMAGE_PARTS)})\..*"
 
 
 def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks | None) -> Any:
@@ -25,7 +27,7 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,
         target_modules=config.lora.targets or "all-linear",
-        exclude_modules=[HEAD] if scalar else None,
+        exclude_modules=_UNADAPTED,
         # As SEQ_CLS, peft would train a copy of the head. That is only how it is saved.
         task_type=None if scalar else "CAUSAL_LM",
     )

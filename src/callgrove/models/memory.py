@@ -1,14 +1,20 @@
-"""Refuse a model that cannot fit, before the system kills the process for trying."""
+"""What a run needs in memory: refuse a model that cannot fit, and size the budgets to the rest."""
 
 import os
 from typing import Any
 
-import psutil
 import torch
 
+from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
+from callgrove.models.free_memory import memory_of
 from callgrove.models.model import auto_class
-from callgrove.models.ranks import Ranks
+
+SMALLEST_BUDGET = 256
+_SHARE = 0.4
+"""Of the spare memory, for each of the two budgets. The estimates are rough."""
+_LARGEST = {"cpu": (4096, 16384), "mps": (4096, 16384), "cuda": (16384, 262144)}
+"""The micro-batch and the cache, past which little speed is gained."""
 
 
 def count_parameters(architecture: Any) -> int:
@@ -20,19 +26,19 @@ def count_parameters(architecture: Any) -> int:
     return int(network.num_parameters())
 
 
-def check_fits(
-    architecture: Any, device: torch.device, dtype: torch.dtype, *, full: bool, ranks: Ranks | None
-) -> None:
-    """Counts only what is certain: the weights and, in `full` training, gradients and AdamW."""
+def bytes_each(config: Config, dtype: torch.dtype, *, full: bool, bits: int) -> float:
+    """What is certain for a parameter: its weight and, in `full` training, gradient and AdamW."""
+    return 8 + config.optim.bits / 4 if full else bits / 8 or dtype.itemsize
+
+
+def check_fits(architecture: Any, each: float, device: torch.device, mesh: Mesh | None) -> None:
     parameters = count_parameters(architecture)
-    needed = parameters * (16 if full else dtype.itemsize)
-    if ranks:
-        device = torch.device("cpu") if ranks.shape.offload else device
-        needed = needed * ranks.shape.replicate // ranks.shape.size
-        if device.type == "cpu":  # The ranks on a machine share its memory.
-            needed *= int(os.environ.get("CALLGROVE_LOCAL_PEERS", 1))
-    if needed > (present := _total_memory(device)):
-        fix = "Set lora.rank=16, which needs a quarter of that or less, use" if full else "Use"
+    needed = parameters * each
+    if mesh:
+        device = torch.device("cpu") if mesh.offload else device
+        needed = needed * mesh.replicate / mesh.size * local_peers(device)
+    if needed > (present := memory_of(device).total):
+        fix = "Set lora.rank=16 lora.bits=4, use" if each > 0.5 else "Use"
         raise InputError(
             f"A model of {parameters / 1e9:.1f}B parameters needs at least {needed / 1e9:.0f} GB "
             f"for this, and the {device.type} has {present / 1e9:.0f} GB. {fix} a smaller model, "
@@ -40,7 +46,31 @@ def check_fits(
         )
 
 
-def _total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
+def local_peers(device: torch.device) -> int:
+    """The ranks on a machine share its memory."""
+    return int(os.environ.get("CALLGROVE_LOCAL_PEERS", 1)) if device.type == "cpu" else 1
+
+
+def budgets(
+    architecture: Any, spare: float, device: str, dtype: torch.dtype, *, recompute: bool
+) -> tuple[int, int]:
+    """Tokens in a micro-batch and in the cache. As powers of two, they seldom vary between runs."""
+    text = architecture.get_text_config()
+
+    def size(name: str, otherwise: int) -> int:
+        value = getattr(text, name, None) or otherwise
+        return max(value) if isinstance(value, list | tuple) else int(value)
+
+    width, layers = size("hidden_size", 1024), size("num_hidden_layers", 32)
+    heads = size("num_attention_heads", 16)
+    keys = size("num_key_value_heads", heads) * size("head_dim", width // heads)
+    in_layer = 4 * (16 * width + 6 * size("intermediate_size", 4 * width))
+    learning = 4 * layers * width + 2 * in_layer if recompute else layers * in_layer
+    caching = 2 * layers * keys * (4 + dtype.itemsize)  # The cache grows by doubling.
+
+    def fitting(each: int, most: int) -> int:
+        tokens = max(SMALLEST_BUDGET, min(most, int(_SHARE * spare / each)))
+        return 1 << tokens.bit_length() - 1
+
+    micro_batch, cache = _LARGEST[device]
+    return fitting(learning, micro_batch // (1 if recompute else 4)), fitting(caching, cache)

@@ -16,6 +16,8 @@ from callgrove.tree.attention import Layout
 from callgrove.tree.trie import Ids
 
 T = TypeVar("T")
+IMAGE_PARTS = ("visual", "vision_model", "vision_tower", "connector", "multi_modal_projector")
+"""What models call the modules that turn an image into embeddings. These are never trained."""
 
 
 def auto_class(architecture: Any) -> Any:
@@ -41,6 +43,10 @@ class Model:
     """Set when the network is this rank's part of one on a mesh."""
     scalar: bool = False
     """A critic or a reward model: it gives one value for a position, in place of logits."""
+    bits: int = 0
+    """Of the base's matrices, if they are quantised."""
+    has_plain_head: bool = False
+    """On the flat path: whether `head` was found to give the model's own logits."""
 
     @property
     def on_tree(self) -> bool:
@@ -51,10 +57,15 @@ class Model:
         return self.ranks.device if self.ranks else torch.device(self.network.device)
 
     @property
+    def vocabulary(self) -> int:
+        return int(self.network.get_input_embeddings().num_embeddings)
+
+    @property
     def facts(self) -> dict[str, str | None]:
         return {
             "device": self.device.type,
             "precision": "fp32" if self.dtype == torch.float32 else "bf16",
+            "base": f"{self.bits}-bit" if self.bits else None,
             "path": "tree" if self.on_tree else "flat",
             "flat_reason": self.flat_reason,
         }

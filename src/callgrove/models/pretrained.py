@@ -10,13 +10,14 @@ import torch
 import transformers
 
 from callgrove.errors import InputError, describe
-from callgrove.models.fingerprint import BASE_FINGERPRINT, fingerprint
-from callgrove.models.model import auto_class
+from callgrove.models import quantised
+from callgrove.models.fingerprint import BASE_FINGERPRINT, base_bits, fingerprint
+from callgrove.models.model import IMAGE_PARTS, auto_class
 from callgrove.models.scalar_head import HEAD, scalar_options
 
 
 def load_tokenizer(name: str) -> Any:
-    if (base := _base_of_adapter(name)) and not (Path(name) / "tokenizer_config.json").exists():
+    if (base := base_of_adapter(name)) and not (Path(name) / "tokenizer_config.json").exists():
         return load_tokenizer(base)
     # Mistral's own class takes no chat template. Converted, it gives the same ids and does.
     tokenizer = _load(transformers.AutoTokenizer.from_pretrained, name, mistral_format=False)
@@ -36,14 +37,14 @@ def load_tokenizer(name: str) -> Any:
 
 def load_architecture(name: str) -> Any:
     """The model's config, without its weights."""
-    if base := _base_of_adapter(name):
+    if base := base_of_adapter(name):
         return load_architecture(base)
     return _load(transformers.AutoConfig.from_pretrained, name)
 
 
 def load_end_ids(name: str) -> list[int]:
     """The end-of-text ids that the model's own files list."""
-    if base := _base_of_adapter(name):
+    if base := base_of_adapter(name):
         return load_end_ids(base)
     configs = [load_architecture(name).get_text_config()]
     with suppress(OSError):  # The file is optional.
@@ -83,7 +84,7 @@ def _adapter_settings(name: str) -> Any:
     return json.loads((Path(name) / "adapter_config.json").read_text(encoding="utf-8"))
 
 
-def _base_of_adapter(name: str) -> str | None:
+def base_of_adapter(name: str) -> str | None:
     if not is_adapter(name):
         return None
     base = str(_adapter_settings(name)["base_model_name_or_path"])
@@ -102,24 +103,20 @@ def load_network(
     own: Callable[..., Any] | None = None,
     *,
     scalar: bool = False,
+    rounded: int = 0,
     **options: Any,
 ) -> Any:
-    if not scalar and not own and is_classifier(name):
-        raise InputError(
-            f"{name} is a reward model or another classifier, and cannot write text. To score "
-            f"with it, set reward={name}."
-        )
-    if base := _base_of_adapter(name):
-        from peft import PeftConfig, PeftModel
-
-        settings = PeftConfig.from_pretrained(name)
-        if scalar and not is_classifier(name):
-            settings.task_type = None
-        beneath = load_network(base, torch.float32, own, scalar=scalar)
+    """With adapters merged. `rounded` gives the weights the values that they have in those bits."""
+    if is_adapter(name):
         # Merged, so that the reference is this policy and not the base beneath it.
-        network = PeftModel.from_pretrained(beneath, name, config=settings).merge_and_unload()
+        network = load_adapted(name, own, scalar=scalar, rounded=rounded).merge_and_unload()
         network.name_or_path = name
         return network.to(dtype).requires_grad_()
+    if rounded:
+        network = load_quantised(name, dtype, own, rounded, torch.device("cpu"), scalar=scalar)
+        with _quiet_report():
+            return network.dequantize(dtype)
+    _check_writes(name, scalar or bool(own))
     architecture = load_architecture(name)
     if scalar:
         options |= scalar_options(name, architecture, is_classifier(name))
@@ -134,6 +131,53 @@ def load_network(
     new = {f"{HEAD}.weight"} if scalar and not is_classifier(name) else set()
     _check_complete(name, set(report["missing_keys"]) - new)
     return network
+
+
+def load_adapted(
+    name: str, own: Callable[..., Any] | None = None, *, scalar: bool = False, rounded: int = 0
+) -> Any:
+    """peft's model in fp32: an adapter, on the very weights that it was trained on."""
+    from peft import PeftConfig, PeftModel
+
+    _check_writes(name, scalar or bool(own))
+    settings, base = PeftConfig.from_pretrained(name), str(base_of_adapter(name))
+    if scalar and not is_classifier(name):
+        settings.task_type = None
+    bits = rounded or base_bits(name)
+    beneath = load_network(base, torch.float32, own, scalar=scalar, rounded=bits)
+    return PeftModel.from_pretrained(beneath, name, config=settings)
+
+
+def load_quantised(
+    name: str,
+    dtype: torch.dtype,
+    own: Callable[..., Any] | None,
+    bits: int,
+    device: torch.device,
+    *,
+    scalar: bool,
+) -> Any:
+    """With any adapters frozen on top of it."""
+    _check_writes(name, scalar or bool(own))
+    if base := base_of_adapter(name):
+        network = load_quantised(base, dtype, own, bits, device, scalar=scalar)
+        quantised.add_frozen_adapter(network, name)
+        return network
+    if getattr(load_architecture(name), "quantization_config", None):
+        raise InputError(f"{name} is already quantised. Name the model that it was made from.")
+    kept = ["lm_head", HEAD, *(f"model.{part}" for part in IMAGE_PARTS)]
+    options = quantised.quantising(bits, dtype, device, kept)
+    network = load_network(name, dtype, own, scalar=scalar, **options)
+    quantised.keep_inputs_exact(network)
+    return network
+
+
+def _check_writes(name: str, excused: bool) -> None:
+    if not excused and is_classifier(name):
+        raise InputError(
+            f"{name} is a reward model or another classifier, and cannot write text. To score "
+            f"with it, set reward={name}."
+        )
 
 
 def _check_complete(name: str, missing: Collection[str]) -> None:

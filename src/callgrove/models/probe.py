@@ -24,6 +24,16 @@ def switch_to_tree(model: Model) -> None:
         model.network.set_attn_implementation(own_attention)
 
 
+@torch.no_grad()
+def probe_head(model: Model) -> None:
+    """For the flat path: whether logits can be made in chunks, apart from the model's forward."""
+    ids = np.random.default_rng(0).integers(model.vocabulary, size=6)
+    own = model.flat_logits(ids, len(ids))[0]
+    if model.network.base_model is not model.network:
+        ours = model.with_root_weights(lambda: model.head(model.flat_hidden(ids)))
+        model.has_plain_head = ours.shape == own.shape and torch.allclose(ours, own, atol=1e-6)
+
+
 def _ruled_out_by(network: Any) -> str | None:
     """What a short probe could miss, found from the config."""
     config = network.config.get_text_config()
@@ -43,8 +53,7 @@ def _ruled_out_by(network: Any) -> str | None:
 
 @torch.no_grad()
 def _probe(model: Model) -> str | None:
-    vocabulary = model.network.get_input_embeddings().num_embeddings
-    trunk, left, right = np.random.default_rng(0).integers(vocabulary, size=(3, 6))
+    trunk, left, right = np.random.default_rng(0).integers(model.vocabulary, size=(3, 6))
     sequences = [np.concatenate([trunk, left]), np.concatenate([trunk, right]), right]
     flat = torch.cat([_own_outputs(model, ids) for ids in sequences])
     head = (lambda hidden: hidden.float()) if model.scalar else model.head

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from callgrove.models.fingerprint import BASE_FINGERPRINT, fingerprint
+from callgrove.models.fingerprint import BASE_BITS, BASE_FINGERPRINT, fingerprint
 from callgrove.models.lora import ADAPTER_FILE, stored_name
 from callgrove.models.model import Model
 from callgrove.models.ranks import Ranks
@@ -26,6 +26,8 @@ def save_model(model: Model, folder: Path) -> None:
             model.adapter.save_pretrained(folder, save_embedding_layers=False)
         if _is_first(ranks) and (base := fingerprint(model.network.name_or_path)):
             (folder / BASE_FINGERPRINT).write_text(base)
+        if model.bits:
+            (folder / BASE_BITS).write_text(str(model.bits))
     elif ranks:
         _save_shards(model, folder, model.network.dtype)
     else:

@@ -22,6 +22,7 @@ _FOR_SAMPLING = (
 _FOR_GIVEN_REPLIES = ("data.max_tokens", "data.truncate")
 _DEPENDS_ON = {
     **{f"critic.{key}": "critic.model" for key in ("lr", "warmup", "clip", "gpus")},
+    "lora.bits": "lora.rank",
     "filter.rounds": "filter.no_signal",
     "shaping.overlong_penalty": "shaping.overlong",
     "shaping.kl_estimator": "shaping.kl",
@@ -38,7 +39,7 @@ _log = logging.getLogger(__name__)
 
 
 def check_combination(config: Config, *, own_loop: bool) -> None:
-    problems = [*_unused(config), *_of_the_loss(config)]
+    problems = [*_unused(config), *_of_the_loss(config), *_of_memory(config)]
     if not config.offline:
         problems += _of_the_batch(config)
     if not config.offline and not own_loop:  # An own loop need not use the configured one.
@@ -132,6 +133,19 @@ def _of_the_loss(config: Config) -> Iterator[str]:
         yield "loss.importance_cap does nothing with loss.importance=off. Remove one."
     if given.get("importance") == "off" and config.staleness:
         yield "staleness samples from older weights, which loss.importance=off would ignore."
+
+
+def _of_memory(config: Config) -> Iterator[str]:
+    if config.offload_activations and not config.recompute:
+        yield "offload_activations moves what recompute keeps. Remove it, or recompute=false."
+    for key, quantised in (("lora.bits", config.lora.bits), ("optim.bits", config.optim.bits == 8)):
+        if quantised and config.mesh.in_use:
+            yield f"{key} is for one device, since its blocks cannot be sharded. Remove it or mesh."
+    if config.lora.bits and (config.sampler.engine != "builtin" or config.reference.gpus):
+        yield (
+            "With lora.bits, a server or a reference on its own GPUs would hold other weights than "
+            "the learner. Remove it, or sampler.engine and reference.gpus."
+        )
 
 
 def _of_the_batch(config: Config) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,13 +77,16 @@ class Engine:
 
         from callgrove.learning.learner import TorchLearner
         from callgrove.models.devices import pick_device, pick_dtype
-        from callgrove.models.loading import Blueprint, completed
+        from callgrove.models.free_memory import memory_of
+        from callgrove.models.loading import Blueprint, completed, with_budgets
         from callgrove.models.model import Model
         from callgrove.sampling.absent import NoSampler
         from callgrove.sampling.sampler import BuiltinSampler
 
-        fast = pick_dtype("auto", pick_device(config.device)) == torch.bfloat16
-        self.config = config = completed(config, fast_bf16=fast)
+        device = pick_device(config.device)
+        config = completed(config, fast_bf16=pick_dtype("auto", device) == torch.bfloat16)
+        free = memory_of(device).free
+        self.config = config = with_budgets(config, device.type, free, training=self._trainable)
         blueprint, weights = Blueprint.of(config, self._functions), self._weights
         self.learners, self.samplers = {}, Samplers()
         bases: dict[str, Model] = {}
@@ -102,8 +104,9 @@ class Engine:
                 self.learners[name] = learner
             if name == MAIN:
                 self.facts = learner.model.facts
-            sampler = partial(BuiltinSampler, learner.model, config.sampling.cache_tokens)
-            self.samplers[name] = sampler(self.background) if config.samples else NoSampler()
+            self.samplers[name] = NoSampler()
+            if config.samples and (cache := config.sampling.cache_tokens):
+                self.samplers[name] = BuiltinSampler(learner.model, cache, self.background)
         if self._trainable and config.critic.model:
             self.critic = critic = TorchLearner.load(
                 blueprint.for_critic(), trainable=True, checkpoint=weights.get(CRITIC)

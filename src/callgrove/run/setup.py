@@ -107,11 +107,13 @@ def _load_role(config: Config, role: str) -> Any:
                 f"own. Name one as {role}=FILE.py:FUNCTION."
             )
         return None
-    adamw = config.optim.betas, config.optim.weight_decay
-    if role == "optimizer" and adamw != (Optim().betas, Optim().weight_decay):
+    adamw = {"betas", "weight_decay", "bits"}
+    if role == "optimizer" and config.optim.model_dump(include=adamw) != Optim().model_dump(
+        include=adamw
+    ):
         raise InputError(
-            "optim.betas and optim.weight_decay are for the built-in optimiser. Give yours its "
-            "parameters as optimizer.NAME=VALUE."
+            "optim.bits, optim.betas and optim.weight_decay are for the built-in optimiser. Give "
+            "yours its parameters as optimizer.NAME=VALUE."
         )
     if role == "rollout":
         return load_rollout(setting)

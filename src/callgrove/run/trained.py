@@ -6,6 +6,7 @@ from typing import Any
 
 from callgrove.config import SCALE_KEYS, Config
 from callgrove.errors import InputError
+from callgrove.models.fingerprint import base_bits
 from callgrove.run.checkpoints import home_in, locate_model
 from callgrove.run.folder import RunFolder
 from callgrove.run.foundations import check_unchanged
@@ -32,6 +33,9 @@ def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Confi
     # Neither the hardware that it was trained on nor its critic need be here.
     settings = {k: v for k, v in run.settings().items() if k not in (*SCALE_KEYS, "critic")}
     stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
+    stored = stored.updated({"micro_batch_tokens": None, "sampling.cache_tokens": None})
+    if not base_bits(locate_model(model)):  # Rounding merged weights would undo their training.
+        stored = stored.updated({"lora.bits": 0})
     stored = stored.updated({"policies": teammates_of(Config(**settings), model)})
     asks_replies = stored.algorithm == "dpo" and given.keys() & {"reward", "rollout"}
     algorithm = given.get("algorithm", "grpo" if asks_replies else stored.algorithm)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from callgrove.models.model import Model
 from callgrove.sampling.cache import PrefixCache
-from callgrove.tree.attention import Block, Layout, block_size, make_block
+from callgrove.tree.attention import Layout
+from callgrove.tree.blocks import Block, block_size, make_block
 from callgrove.tree.trie import Ids
 
 PREFILL_TOKENS = 1024

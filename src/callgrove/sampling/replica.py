@@ -6,9 +6,11 @@ from pathlib import Path
 
 import torch
 
+from callgrove.models.free_memory import memory_of
 from callgrove.models.heap import trim_heap
 from callgrove.models.links import Link, LinkEnd, Manifest
 from callgrove.models.loading import Blueprint, load_model
+from callgrove.models.memory import budgets
 from callgrove.models.saving import weights_of
 from callgrove.protocols import Completion, Request
 from callgrove.sampling.sampler import BuiltinSampler
@@ -22,9 +24,8 @@ class BuiltinReplica:
         self._blueprint, self._lora = blueprint, role.training and blueprint.config.lora.rank > 0
         self._model = load_model(blueprint, trainable=self._lora)
         self._device = self._model.device
-        self._sampler = BuiltinSampler(
-            self._model, blueprint.config.sampling.cache_tokens, executor
-        )
+        cache = blueprint.config.sampling.cache_tokens or self._fitting_cache()
+        self._sampler = BuiltinSampler(self._model, cache, executor)
         self._end: LinkEnd | None = None
         self._bursts: dict[int, asyncio.Barrier] = {}
 
@@ -58,3 +59,9 @@ class BuiltinReplica:
 
     def wake(self) -> None:
         self._model.network.to(self._device)
+
+    def _fitting_cache(self) -> int:
+        model, free = self._model, memory_of(self._device).free
+        return budgets(model.network.config, free, self._device.type, model.dtype, recompute=True)[
+            1
+        ]

@@ -1,6 +1,7 @@
 """The built-in sampler. In the learner's process it runs on the same weights, with no copy."""
 
 import asyncio
+import logging
 import random
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -8,6 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from callgrove.errors import OutOfMemory
+from callgrove.models.memory import SMALLEST_BUDGET
 from callgrove.models.model import Model
 from callgrove.protocols import Completion, Request
 from callgrove.records import Turn
@@ -18,6 +21,7 @@ from callgrove.sampling.matmul import fast_linear
 MAX_RUNNING = 256
 """The most requests decoded at once, which bounds the logits of one step."""
 _QUIET_TICKS = 16
+_log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -28,6 +32,10 @@ class _Job:
     result: asyncio.Future[Completion]
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.draw = self.draws.random()
+        """For the next token. A step that is done again must use the same."""
 
 
 async def settle(requests: Callable[[], int]) -> None:
@@ -87,8 +95,10 @@ class BuiltinSampler:
                 self._admit()
                 if jobs := self._running:
                     loop = asyncio.get_running_loop()
-                    await loop.run_in_executor(self._executor, self._step, jobs)
-                    self._retire()
+                    if await loop.run_in_executor(self._executor, self._fits, jobs):
+                        self._retire()
+                    else:
+                        self._halve()
         except Exception as error:
             for job in (*self._waiting, *self._running):
                 if not job.result.done():
@@ -108,20 +118,46 @@ class BuiltinSampler:
         count = self._decoder.admit(candidates, [job.row for job in self._running])
         self._running, self._waiting = self._running + waiting[:count], waiting[count:]
 
+    def _fits(self, jobs: list[_Job]) -> bool:
+        try:
+            self._step(jobs)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def _halve(self) -> None:
+        """The rows wait again, to go on from their tokens so far with a smaller cache."""
+        if self._cache_tokens // 2 < SMALLEST_BUDGET:
+            raise OutOfMemory(
+                "The GPU ran out of memory even when sampling one reply at a time. Set "
+                "lora.rank=16 lora.bits=4, or shorten the prompts."
+            )
+        self._cache_tokens //= 2
+        _log.warning(
+            "Out of memory, so going on with sampling.cache_tokens=%d.", self._cache_tokens
+        )
+        self._start_afresh(self._running)
+        self._waiting, self._running = self._waiting + self._running, []
+        torch.cuda.empty_cache()
+
+    def _start_afresh(self, jobs: list[_Job]) -> None:
+        self._decoder, self._outdated = self._new_decoder(), False
+        for job in jobs:
+            job.row.path, job.row.flat_cache = [], None
+
     @torch.inference_mode()
     def _step(self, jobs: list[_Job]) -> None:
         if self._outdated:  # The rows go on from their tokens so far, with the new weights.
-            self._decoder, self._outdated = self._new_decoder(), False
-            for job in jobs:
-                job.row.path, job.row.flat_cache = [], None
+            self._start_afresh(jobs)
         with fast_linear(self._model):
             logits, rows = self._decoder.logits([job.row for job in jobs])
-        draws = [job.draws.random() for job in jobs]
+        draws = [job.draw for job in jobs]
         chosen = choose(logits, rows, [job.request for job in jobs], draws)
         for job, (token, logprob) in zip(jobs, chosen, strict=True):
             job.row.tokens.append(token)
             job.logprobs.append(logprob)
             job.versions.append(self._version)
+            job.draw = job.draws.random()
 
     def _retire(self) -> None:
         for job in self._running:

@@ -1,26 +1,27 @@
 """Attention whose cost follows the tree, plugged into transformers' attention interface.
 
-Queries are cut into blocks, and each block reads only the keys that some query of it can see.
-H: heads, Q: queries, K: keys, D: head size.
+H: heads, K: keys, D: head size.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from callgrove.tree.blocks import Block, blocks_of
 from callgrove.tree.flex import SMALLEST_HEAD, FlexMasks, flex
-from callgrove.tree.trie import Ids, TokenTree
+from callgrove.tree.long_rows import LongAttention
+from callgrove.tree.trie import TokenTree
 
 TREE_ATTENTION = "callgrove_tree"
 FLEX_DEVICES = ("cuda",)
 """On a CPU it has no backward pass."""
+KEPT_PAIRS = 2**23
+"""Of a query and a key. A tree with more, such as a chain of over 4,096 tokens, is long."""
 
 
 class UnsupportedAttention(Exception):
@@ -28,69 +29,28 @@ class UnsupportedAttention(Exception):
 
 
 @dataclass
-class Block:
-    """A run of queries, and the keys on their paths."""
-
-    keys_K: Tensor
-    on_path_QK: Tensor
-    query_positions_Q: Tensor
-    key_positions_K: Tensor
-    _masks: dict[int | None, Tensor] = field(default_factory=dict)
-
-    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        # Additive and shared by the layers: a boolean mask is converted and saved by each one.
-        if window not in self._masks:
-            distance_QK = self.query_positions_Q[:, None] - self.key_positions_K
-            visible_QK = self.on_path_QK & (distance_QK >= 0)
-            if window is not None:
-                visible_QK &= distance_QK < window
-            self._masks[window] = torch.where(visible_QK, 0.0, -torch.inf).to(dtype)
-        return self._masks[window]
-
-
-@dataclass
 class Layout:
     """The forward argument `tree`: what each query of a packed row may see."""
 
-    blocks: Callable[[], list[Block]]
+    blocks: Callable[[], Iterable[Block]]
     """Their queries, one block after another, are the row."""
     store: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     """Takes a layer's new keys and values, and gives those that the blocks index."""
     flex: FlexMasks | None = None
     """The same visibility, for FlexAttention."""
+    is_long: bool = False
     windows: list[int | None] = field(default_factory=list)
     """The sliding window that each layer asked for, for the start-up probe."""
-
-
-def block_size(device: torch.device) -> int:
-    """Queries per block. A CPU pays for masked pairs; an accelerator pays for each launch."""
-    return 128 if device.type == "cpu" else 1024
-
-
-def make_block(device: torch.device, *arrays: Ids | np.ndarray) -> Block:
-    keys, on_path, query_positions, key_positions = (torch.from_numpy(a).to(device) for a in arrays)
-    return Block(keys, on_path, query_positions, key_positions)
 
 
 def tree_layout(tree: TokenTree, device: torch.device, nodes: range | None = None) -> Layout:
     """For a row that holds `nodes`, by default all. Keys are always the whole tree's."""
     nodes = nodes or range(len(tree.tokens))
     masks = FlexMasks(tree, nodes, device) if device.type in FLEX_DEVICES else None
-    return Layout(cache(lambda: _blocks(tree, device, nodes)), flex=masks)
-
-
-def _blocks(tree: TokenTree, device: torch.device, nodes: range) -> list[Block]:
-    blocks, step = [], block_size(device)
-    keys = np.arange(nodes.start)
-    for start in nodes[::step]:
-        queries = np.arange(start, min(start + step, nodes.stop))
-        # An earlier node is seen from this block only if its subtree is still open.
-        keys = np.concatenate([keys[tree.ends[keys] > start], queries])
-        on_path = (keys <= queries[:, None]) & (queries[:, None] < tree.ends[keys])
-        blocks.append(
-            make_block(device, keys, on_path, tree.positions[queries], tree.positions[keys])
-        )
-    return blocks
+    blocks = partial(blocks_of, tree, device, nodes)
+    if tree.positions.sum() > KEPT_PAIRS:
+        return Layout(blocks, flex=masks, is_long=True)
+    return Layout(cache(lambda: list(blocks())), flex=masks)
 
 
 def tree_attention(
@@ -122,18 +82,19 @@ def tree_attention(
         key, value = key_KHD.transpose(0, 1)[None], value_KHD.transpose(0, 1)[None]
         output = flex(query, key, value, tree.flex.mask(sliding_window), scaling)
         return output.transpose(1, 2).contiguous(), None
-    blocks = tree.blocks()
-    queries = query.split([len(block.query_positions_Q) for block in blocks], dim=2)
+    if tree.is_long:  # Rotary embeddings leave queries and keys in fp32 under autocast.
+        inputs = query.to(value.dtype), key_KHD.to(value.dtype), value_KHD
+        return LongAttention.apply(*inputs, tree.blocks, sliding_window, scaling), None
+    blocks = list(tree.blocks())
     outputs = [
-        scaled_dot_product_attention(
+        block.attend(
             block_query,
-            key_KHD.index_select(0, block.keys_K).transpose(0, 1)[None],
-            value_KHD.index_select(0, block.keys_K).transpose(0, 1)[None],
-            attn_mask=block.mask(sliding_window, query.dtype),
-            scale=scaling,
-            enable_gqa=True,
-        ).transpose(1, 2)
-        for block, block_query in zip(blocks, queries, strict=True)
+            key_KHD.index_select(0, block.keys_K),
+            value_KHD.index_select(0, block.keys_K),
+            sliding_window,
+            scaling,
+        )
+        for block, block_query in zip(blocks, query.split(list(map(len, blocks)), 2), strict=True)
     ]
     return torch.cat(outputs, dim=1), None
 
