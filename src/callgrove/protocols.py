@@ -12,6 +12,7 @@ from callgrove.records import (
     Example,
     FinishReason,
     Group,
+    Image,
     Message,
     Reply,
     Reward,
@@ -106,6 +107,8 @@ class Request:
     group: int = 0
     """Requests with the same number share their beginning, and go to the same cache."""
     policy: str = MAIN
+    images: tuple[Image, ...] = ()
+    """Those that the prompt's negative ids stand for."""
     listener: Callable[[Sequence[int]], bool] | None = field(default=None, compare=False)
     """A sampler in this process shows it the ids so far, and may stop when it gives True."""
 

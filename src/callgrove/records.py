@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,6 +13,24 @@ Tool = Mapping[str, Any]
 FinishReason = Literal["stop", "length"]
 MAIN = "policy"
 """The name of the run's `model`, beside any other `policies`."""
+IMAGE_MARK = "\ufffc"
+"""In a message's content, the place of each of its `images`."""
+
+
+@dataclass(frozen=True)
+class Image:
+    """One that has been read and checked. Two are equal when their files' bytes are."""
+
+    digest: str
+    size: tuple[int, int]
+    format: str
+    path: str | None = field(default=None, compare=False, repr=False)
+    data: bytes = field(default=b"", compare=False, repr=False)
+    """The file's bytes, if it has no path."""
+
+
+def images_in(messages: Iterable[Message]) -> tuple[Image, ...]:
+    return tuple(image for message in messages for image in message.get("images", ()))
 
 
 @dataclass(frozen=True)
@@ -58,7 +76,7 @@ class Turn:
     """One model call, stored as what it adds to the earlier turn that it continues."""
 
     added_ids: tuple[int, ...]
-    """The prompt's ids after the parent's prompt and sampled ids."""
+    """The prompt's ids after the parent's prompt and sampled ids. An image's are negative."""
     sampled_ids: tuple[int, ...]
     """The only ids that ever carry a loss. They include the stop token."""
     logprobs: tuple[float, ...] = ()
@@ -70,6 +88,8 @@ class Turn:
     reply: Reply = Reply("")
     added_messages: tuple[Message, ...] = ()
     tools: tuple[Tool, ...] = ()
+    images: tuple[Image, ...] = ()
+    """All that the prompt shows."""
     parent: Turn | None = field(default=None, repr=False, compare=False)
     index: int = 0
     """Its place among the episode's calls."""

@@ -54,7 +54,7 @@ def find_abilities(render: Render) -> Abilities:
 
     if not shows({**QUESTION, "content": MARK}):
         raise InputError(
-            "The chat template leaves out a user's text, as some made for images do. "
+            "The chat template leaves out a user's text. "
             "Set chat.template=FILE.jinja to one that takes plain text."
         )
     tools = shows(QUESTION, tool=TOOL)

@@ -5,9 +5,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from callgrove.chat.images import is_image_part, source_in
 from callgrove.chat.values import as_list, brief, decoded, lowered
 from callgrove.errors import InputError, suggest
-from callgrove.records import Message, ToolCall
+from callgrove.records import IMAGE_MARK, Message, ToolCall
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Where templates look for an assistant's thinking. Our messages use the first."""
@@ -20,7 +21,10 @@ _ROLES = {
 
 
 def as_message(given: object) -> Message:
-    """A copy with text for content, and each call's arguments as a mapping."""
+    """A copy with text for content, and each call's arguments as a mapping.
+
+    Any images are listed under `images`, not yet read, with a mark for each in the text.
+    """
     message = lowered(given) if isinstance(given, Mapping) else {}
     if not isinstance(message.get("role"), str):
         raise InputError(f"a message must have a role and content, but one is {brief(given)}")
@@ -29,13 +33,33 @@ def as_message(given: object) -> Message:
         raise InputError(f"a message has the role {message['role']!r}. {hint}")
     listed = [message.pop(key) for key in ("tool_calls", "function_call") if key in message]
     calls = [as_call(call) for value in listed if value for call in as_list(value, "tool_calls")]
-    if "content" not in message and not calls:
+    if not message.keys() & {"content", "images"} and not calls:
         raise InputError(f"a message has no content: {brief(given)}")
+    message |= _with_marks(message.get("content", ""), message.pop("images", None), role)
     thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
     message |= {"role": role, "content": as_text(message.get("content", ""), data=role == "tool")}
     if any(thoughts):
         message["reasoning_content"] = as_text(next(filter(None, thoughts)))
     return message | ({"tool_calls": list(map(call_entry, calls))} if calls else {})
+
+
+def _with_marks(content: Any, listed: Any, role: str) -> dict[str, Any]:
+    parts = content if isinstance(content, list | tuple) else [content]
+    images = [source_in(part) for part in parts if is_image_part(part)]
+    if images:
+        texts = (None if is_image_part(p) else as_text([p]).replace(IMAGE_MARK, "") for p in parts)
+        content = "".join(IMAGE_MARK if text is None else text for text in texts)
+    if listed is not None:
+        more = list(listed) if isinstance(listed, list | tuple) else [listed]
+        images = more if images and all(one is None for one in images) else images + more
+    if not images:
+        return {}
+    if role == "assistant":
+        raise InputError("an assistant's message cannot hold an image, since a model writes none")
+    text = as_text(content, data=role == "tool")
+    if text.count(IMAGE_MARK) != len(images):
+        text = IMAGE_MARK * len(images) + text.replace(IMAGE_MARK, "")
+    return {"content": text, "images": images}
 
 
 def assistant_message(content: str, calls: Sequence[ToolCall] = (), reasoning: str = "") -> Message:

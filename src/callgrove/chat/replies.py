@@ -96,7 +96,9 @@ class ReplyReader:
     def _by_tokenizer(self, text: str, prompt: Prompt, sampled: Ids) -> Reply:
         try:
             parsed = self._tokenizer.parse_response(
-                list(sampled), prefix=list(prompt.ids), tools=list(prompt.tools)
+                list(sampled),
+                prefix=[token for token in prompt.ids if token >= 0],
+                tools=list(prompt.tools),
             )
             found = {key: value for key, value in parsed.items() if value}
             message = as_message({"content": "", **found, "role": "assistant"})

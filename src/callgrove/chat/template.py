@@ -1,26 +1,34 @@
 """Messages to ids, and sampled ids to a reply, for one model."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from callgrove.chat import parsing, syntaxes
 from callgrove.chat.abilities import QUESTION, find_abilities
 from callgrove.chat.fitting import fit
+from callgrove.chat.image_places import ImageFormat, expanded, in_parts, loaded, tagged
 from callgrove.chat.messages import as_message, assistant_message
 from callgrove.chat.replies import Prompt, ReplyReader, decode, encode
 from callgrove.errors import InputError
 from callgrove.protocols import Parser
-from callgrove.records import Message, Reply, Tool
+from callgrove.records import Message, Reply, Tool, images_in
 
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Any, end_ids: Iterable[int] = (), parser: Parser = parsing.auto
+        self,
+        tokenizer: Any,
+        end_ids: Iterable[int] = (),
+        parser: Parser = parsing.auto,
+        images: ImageFormat | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._images, self._needs_parts = tokenizer, images, False
+        # Some that were made for images take text only as a list of parts.
+        self._needs_parts = QUESTION["content"] not in self._try([QUESTION], [], True)
         self._ids([QUESTION], [])  # A template that fails on this has nothing to probe.
-        self._can = find_abilities(self._try)
-        self._reader = ReplyReader(tokenizer, self._try, self._can, parser)
+        self.can = find_abilities(self._try)
+        self._reader = ReplyReader(tokenizer, self._try, self.can, parser)
         self._parses_itself = parser is parsing.auto
         self.read = self._reader.read
         ends = {*end_ids, tokenizer.eos_token_id, *self._reader.end_ids}
@@ -36,7 +44,7 @@ class ChatTemplate:
             )
         key = repr((messages, tools))  # The episodes of a group ask the same, one after another.
         if self._last is None or self._last[0] != key:
-            ids = self._ids(*self._fitted(messages, tools))
+            ids = self._fitted_ids(messages, tools, ask=True)
             self._last = key, Prompt(ids, self.decode(ids), tools)
         return self._last[1]
 
@@ -50,16 +58,24 @@ class ChatTemplate:
 
     def transcript(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[int, ...]:
         """A finished conversation, which asks for no reply."""
-        return self._ids(*self._fitted(messages, tools), ask=False)
+        return self._fitted_ids(messages, tools, ask=False)
 
     def decode(self, ids: Sequence[int]) -> str:
+        if self._images:
+            ids = [self._images.placeholder if token < 0 else token for token in ids]
         return decode(self.tokenizer, ids)
+
+    def save(self, folder: Path) -> None:
+        """All that a model's folder needs beside its weights."""
+        self.tokenizer.save_pretrained(folder)
+        if self._images:
+            self._images.save(folder)
 
     def message(self, message: Message | Reply) -> Message:
         """An entry of the user's message list, in the shape that `render` takes."""
         if not isinstance(message, Reply):
-            return as_message(message)
-        can, reply = self._can, message
+            return loaded(as_message(message))
+        can, reply = self.can, message
         if reply.tool_calls and can.tools and can.calls:
             inline = f"<think>\n{reply.reasoning}\n</think>\n\n" * bool(reply.reasoning)
             if not can.reasoning_key:
@@ -69,11 +85,20 @@ class ChatTemplate:
             return assistant_message(reply.content, (), reply.reasoning)
         return assistant_message(reply.text)
 
-    def _fitted(
-        self, messages: Sequence[Message], tools: Sequence[Tool]
-    ) -> tuple[list[Message], list[Tool]]:
+    def _fitted_ids(
+        self, messages: Sequence[Message], tools: Sequence[Tool], *, ask: bool
+    ) -> tuple[int, ...]:
+        if (shown := images_in(messages)) and not self._images:
+            raise InputError(
+                f"The messages have an image, which {self.tokenizer.name_or_path!r} cannot see. "
+                "Use a SmolVLM or Qwen-VL model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+            )
         short_ids = self._reader.syntax is syntaxes.mistral_calls
-        return fit(messages, tools, self._can, short_ids=short_ids)
+        fitted, tools = fit(list(map(tagged, messages)), tools, self.can, short_ids=short_ids)
+        ids = self._ids(fitted, tools, ask)
+        return (
+            tuple(expanded(ids, messages, fitted, self._images)) if shown and self._images else ids
+        )
 
     def _ids(
         self, messages: Sequence[Message], tools: Sequence[Tool], ask: bool = True
@@ -102,5 +127,8 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Tool], ask: bool, **options: Any
     ) -> Any:
         return self.tokenizer.apply_chat_template(
-            list(messages), tools=list(tools) or None, add_generation_prompt=ask, **options
+            [in_parts(message, always=self._needs_parts) for message in messages],
+            tools=list(tools) or None,
+            add_generation_prompt=ask,
+            **options,
         )

@@ -11,7 +11,7 @@ from callgrove.data.expected import with_calls_read
 from callgrove.data.matching import AcceptedCall, Expected
 from callgrove.data.tasks import Recording
 from callgrove.errors import InputError
-from callgrove.records import Example, Message, Task, Turn
+from callgrove.records import Example, Message, Task, Turn, images_in
 
 
 def scored_whole(ids: Sequence[int], pad_id: int | None) -> Turn:
@@ -46,6 +46,8 @@ class ExampleMaker:
         """Each side's whole conversation, for one score."""
         sides = []
         for side in _sides(task):
+            if images_in([*task.messages, *side]):
+                raise InputError("it has an image, and a reward model reads text alone")
             ids = self.template.transcript([*task.messages, *side], task.tools)
             self._check_length(len(ids))
             sides.append([scored_whole(ids[: self.max_tokens], self.pad_id)])
@@ -73,7 +75,8 @@ class ExampleMaker:
             prompt, ids = spell(self.template, messages[:at], messages[at], task.tools)
             self._check_length(len(prompt) + len(ids))
             if kept := ids[: self.max_tokens and max(0, self.max_tokens - len(prompt))]:
-                turns.append(_following(turns, Turn(added_ids=prompt, sampled_ids=kept)))
+                turn = Turn(added_ids=prompt, sampled_ids=kept, images=images_in(messages[:at]))
+                turns.append(_following(turns, turn))
         if not turns:
             cut = f" within data.max_tokens={self.max_tokens}" * bool(replies)
             raise InputError(f"it has no token of a reply{cut}")

@@ -77,7 +77,7 @@ def read_content(row: Columns, answers: bfcl.AnswerFile, earlier: str | None) ->
             "use, as in data.columns.prompt=NAME data.columns.answer=NAME"
         )
     content = read(row)
-    if not any(m["role"] != "system" and m["content"].strip() for m in content.messages):
+    if not content.messages:
         raise InputError("its prompt is empty")
     messages, system = content.messages, row.take(*_SYSTEM)
     if system and messages[0]["role"] != "system":

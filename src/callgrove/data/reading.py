@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 from callgrove.chat.values import TOO_DEEP
 from callgrove.config import Data, Rows, Source
-from callgrove.data.bfcl import AnswerFile
 from callgrove.data.catalogue import Catalogue
 from callgrove.data.columns import canonical
 from callgrove.data.files import Row
@@ -132,7 +131,7 @@ class TaskReader:
         several = len(entries(self._source)) > 1
         for origin in found:
             self._files += 1
-            reader = RowReader(self._data, self.catalogue, AnswerFile(origin.path))
+            reader = RowReader(self._data, self.catalogue, origin.path)
             for row in origin.rows:
                 self.tally.rows += 1
                 try:

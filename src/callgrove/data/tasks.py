@@ -4,13 +4,16 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from callgrove.chat.image_places import loaded
 from callgrove.config import Data
 from callgrove.data.bfcl import AnswerFile
 from callgrove.data.catalogue import Catalogue
 from callgrove.data.columns import Columns
 from callgrove.data.expected import read_answer, with_calls_read
+from callgrove.data.image_columns import with_images
 from callgrove.data.layouts import Content, read_content
 from callgrove.errors import InputError
 from callgrove.records import Message, Task
@@ -23,6 +26,7 @@ def content_key(messages: Sequence[Message]) -> str:
     """The same for prompts that differ only in system message, letter case or spacing."""
     said = (
         f"{m['content']} {[c['function'] for c in m.get('tool_calls', ())]}"
+        + "".join(image.digest for image in m.get("images", ()))
         for m in messages
         if m["role"] != "system"
     )
@@ -68,8 +72,9 @@ def tasks_in(task: Task) -> list[Task]:
 class RowReader:
     """Reads the rows of one file."""
 
-    def __init__(self, data: Data, catalogue: Catalogue, answers: AnswerFile) -> None:
-        self._data, self._catalogue, self._answers = data, catalogue, answers
+    def __init__(self, data: Data, catalogue: Catalogue, file: Path | None) -> None:
+        self._data, self._catalogue, self._answers = data, catalogue, AnswerFile(file)
+        self._folder = file and file.parent
         self._layout: str | None = None
 
     def read(self, value: Any, number: int) -> tuple[Content, Task]:
@@ -80,7 +85,15 @@ class RowReader:
             raise InputError("a row must be a JSON object")
         columns = Columns(value, self._data.columns)
         content = read_content(columns, self._answers, self._layout)
-        self._layout, messages = content.layout, content.messages
+        self._layout = content.layout
+        messages = with_images(content.messages, columns, self._folder)
+        if not any(m["role"] != "system" and m["content"].strip() for m in messages):
+            raise InputError("its prompt is empty")
+        sides = {
+            key: [loaded(message, self._folder) for message in content.extra[key]]
+            for key in ("chosen", "rejected")
+            if key in content.extra
+        }
         if self._data.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._data.system}, *messages]
         tools, identifier = self._catalogue.tools(content.tools), columns.take("id")
@@ -94,7 +107,7 @@ class RowReader:
             messages=tuple(messages),
             tools=tools,
             answer=read_answer(content.answer, tools),
-            extra=columns.others() | content.extra | ours,
+            extra=columns.others() | content.extra | sides | ours,
             row=value,
         )
         has_tools = content.tools is not None or bool(tools)

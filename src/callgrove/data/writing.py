@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from callgrove.chat.images import data_url
 from callgrove.data.expected import plain_answer
 from callgrove.data.tasks import SPLIT_KEY
 from callgrove.errors import InputError
-from callgrove.records import Message, Task
+from callgrove.records import Image, Message, Task
 
 _BATCH = 1000
 
@@ -76,8 +77,13 @@ def _flat(message: Message) -> Message:
         }
         for call in message.get("tool_calls", ())
     ]
-    return {**message, "tool_calls": calls} if calls else message
+    changes = {"tool_calls": calls, "images": list(map(_plain, message.get("images", ())))}
+    return {**message, **{key: value for key, value in changes.items() if value}}
+
+
+def _plain(value: Any) -> str:
+    return (value.path or data_url(value)) if isinstance(value, Image) else str(value)
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=_plain)

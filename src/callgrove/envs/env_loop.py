@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
+from callgrove.chat.image_places import loaded
+from callgrove.chat.messages import as_message
 from callgrove.envs.memory import Memory, Messages, whole
-from callgrove.envs.toolbox import as_text
+from callgrove.envs.toolbox import as_content
 from callgrove.errors import ContextFull, InputError
 from callgrove.protocols import Context
-from callgrove.records import Message, Reply, Reward
+from callgrove.records import Message, Reply, Reward, images_in
 from callgrove.threads import OwnThread, awaited
 
 _SUCCESS = ("success", "is_success", "won")
@@ -40,7 +42,7 @@ async def use_env(
             history: list[Message | Reply] = []
             info: Mapping[str, Any] = {}
             for turn in range(turns):
-                history += _as_messages(observation)
+                history += (seen := _as_messages(observation))
                 try:
                     shown = await awaited(memory(messages, tuple(history), ctx))
                     history.append(reply := await ctx.chat(shown, **sampling))
@@ -50,7 +52,7 @@ async def use_env(
                     break
                 outcome = _five(await thread.call(env.step, action(reply)))
                 following, reward, finished, cut_short, info = outcome
-                ctx.reward(reply, reward, state=as_text(observation))
+                ctx.reward(reply, reward, state=_state(seen))
                 if cut_short and not finished:
                     ctx.end("truncated")
                 if finished or cut_short:
@@ -70,7 +72,14 @@ def _as_messages(observation: Any) -> list[Message]:
     listed = isinstance(observation, list)
     if listed and all(isinstance(one, Mapping) and "role" in one for one in observation):
         return list(observation)
-    return [{"role": "user", "content": as_text(observation)}]
+    return [{"role": "user", **as_content(observation)}]
+
+
+def _state(seen: list[Message]) -> str:
+    """Equal for equal observations."""
+    messages = [loaded(as_message(message)) for message in seen]
+    digests = (image.digest for image in images_in(messages))
+    return "\n".join([*(message["content"] for message in messages), *digests])
 
 
 def _five(outcome: Any) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from callgrove.chat.images import images_taken_from
 from callgrove.chat.tools import tool_name
 from callgrove.deadlines import within
 from callgrove.envs.functions import BadCall, FunctionTool
@@ -21,6 +22,12 @@ def as_text(value: Any) -> str:
         return to_json(value, fallback=lambda v: getattr(v, "tolist", v.__str__)()).decode()
     # A tokenizer refuses the lone surrogates that undecodable file names hold.
     return value.encode(errors="replace").decode()
+
+
+def as_content(value: Any) -> dict[str, Any]:
+    """A message's `content`, and its `images` if the value holds any."""
+    value, images = images_taken_from(value)
+    return {"content": as_text(value)} | ({"images": images} if images else {})
 
 
 class Toolbox:
@@ -39,8 +46,10 @@ class Toolbox:
         self._one_at_a_time = asyncio.Lock()
 
     async def result(self, call: ToolCall, shown: Collection[str]) -> Message:
+        said: dict[str, Any] = {}
         try:
-            text = as_text(await self._run(call, shown))
+            said = as_content(await self._run(call, shown))
+            text = said["content"]
         except CallgroveError:  # The environment's fault and not the model's: unscored.
             raise
         except BadCall as error:
@@ -49,8 +58,8 @@ class Toolbox:
             text = f"Error: {type(error).__name__}: {error}"
         if (excess := len(text) - self._characters) > 0:
             text = f"{text[: self._characters]}\n[{excess} more characters were cut]"
-        text = as_text(text)
-        return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text}
+        said["content"] = as_text(text)
+        return {"role": "tool", "tool_call_id": call.id, "name": call.name, **said}
 
     async def _run(self, call: ToolCall, shown: Collection[str]) -> Any:
         if call.name not in shown or call.name not in self._tools:

@@ -170,7 +170,8 @@ def score(model: Model, turns: Sequence[Turn], budget: int) -> list[tuple[float,
 
 
 def _own_batches(model: Model, units: Sequence[Sequence[Turn]], budget: int) -> list[list[int]]:
-    """This rank's micro-batches, as indices of `units`."""
+    """This rank's micro-batches, as indices of `units`, with their images made ready."""
+    model.show([image for unit in units for turn in unit for image in turn.images])
     own: Sequence[int] = range(len(units))
     if ranks := model.ranks:
         own = shares(units, ranks.shape.data_size, on_tree=model.on_tree)[ranks.data_rank]

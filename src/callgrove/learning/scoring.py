@@ -55,7 +55,7 @@ def _score_flat(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> 
     parts = []
     for turn in turns:
         ids, targets_E = input_ids(turn), np.array(turn.sampled_ids, np.int64)
-        if model.scalar or model.has_plain_head:
+        if model.scalar or model.has_plain_head or turn.images:
             values = model.with_root_weights(partial(_by_hidden, model, turn, entropy_gradient))
         else:
             logits_EV, _ = model.flat_logits(ids, len(targets_E))
@@ -88,7 +88,16 @@ class TreeRow:
         tree, own = self._padded, slice(self.nodes.start, self.nodes.stop)
         layout = tree_layout(tree, self._model.device, self.nodes)
         layout.store = self._everyones if self.peers else None
-        return self._model.tree_hidden(tree.tokens[own], tree.positions[own], layout)
+        return self._model.tree_hidden(tree.tokens[own], self._rotary()[..., own], layout)
+
+    def _rotary(self) -> Ids:
+        tree, images = self._padded, self._model.images
+        if not images or not images.has_grid_positions:
+            return tree.positions
+        positions_3N = np.zeros((3, len(tree.tokens)), np.int64)
+        for path in tree.paths:
+            positions_3N[:, path] = images.grid_positions(tree.tokens[path])
+        return positions_3N
 
     def _everyones(self, layer: int, key_NHD: Tensor, value_NHD: Tensor) -> tuple[Tensor, Tensor]:
         from torch.distributed.tensor import DTensor, Partial, Shard

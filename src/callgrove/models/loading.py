@@ -15,6 +15,7 @@ from callgrove.config import FUNCTION_KEYS, MODEL_FUNCTION_KEYS, Config
 from callgrove.errors import InputError
 from callgrove.models.devices import pick_device, pick_dtype
 from callgrove.models.fingerprint import base_bits
+from callgrove.models.image_formats import Placeholders, preprocessor_of
 from callgrove.models.lora import add_lora, share_base
 from callgrove.models.memory import budgets, bytes_each, check_fits, count_parameters
 from callgrove.models.model import IMAGE_PARTS, Model
@@ -30,6 +31,7 @@ from callgrove.models.probe import probe_head, switch_to_tree
 from callgrove.models.ranks import Ranks
 from callgrove.models.recompute import recompute_activations
 from callgrove.models.scalar_head import take_head
+from callgrove.models.vision import ImageEncoder
 from callgrove.protocols import Parser
 from callgrove.records import MAIN
 
@@ -39,10 +41,12 @@ _RATE_FACTORS = {"sft": 10, "reward_model": 10, "critic": 10, "dpo": 1 / 3}
 
 def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int | None]:
     """A model's chat template and context length, without its weights."""
-    architecture = load_architecture(config.model).get_text_config()
+    architecture = load_architecture(config.model)
     customise(tokenizer := load_tokenizer(config.model), config.chat)
-    template = ChatTemplate(tokenizer, load_end_ids(config.model), parser)
-    return template, getattr(architecture, "max_position_embeddings", None)
+    preprocessor = preprocessor_of(config.model, architecture, config.vision)
+    images = Placeholders(preprocessor, tokenizer) if preprocessor else None
+    template = ChatTemplate(tokenizer, load_end_ids(config.model), parser, images)
+    return template, getattr(architecture.get_text_config(), "max_position_embeddings", None)
 
 
 def load_chats(config: Config, parser: Parser) -> dict[str, tuple[ChatTemplate, int | None]]:
@@ -182,6 +186,11 @@ def load_model(
             "mesh.pipeline and mesh.context need the token tree, which this model is not on "
             f"({model.flat_reason}). Use mesh.shard."
         )
+    if not model.scalar and (
+        preprocessor := preprocessor_of(config.model, network.config, config.vision)
+    ):
+        model.images = ImageEncoder(network, preprocessor)
+        network.get_encoder("image").set_attn_implementation("sdpa")  # It has no tree.
     if not model.on_tree and not model.scalar:
         probe_head(model)
     if trainable and config.recompute:

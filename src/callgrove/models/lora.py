@@ -14,7 +14,6 @@ from callgrove.models.scalar_head import HEAD
 from callgrove.models.shards import part_for, read_like
 
 ADAPTER_FILE = "adapter_model.safetensors"
-_UNADAPTED = rf"{HEAD}|model\.({'|'.join(IMAGE_PARTS)})\..*"
 
 
 def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks | None) -> Any:
@@ -23,11 +22,13 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
 
     _check_targets(network, config.lora.targets or [])
     scalar = hasattr(network, HEAD)
+    unadapted = [rf"model\.{part}\..*" for part in IMAGE_PARTS if hasattr(network.base_model, part)]
+    unadapted += [HEAD] * scalar
     settings = LoraConfig(
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,
         target_modules=config.lora.targets or "all-linear",
-        exclude_modules=_UNADAPTED,
+        exclude_modules="|".join(unadapted) or None,
         # As SEQ_CLS, peft would train a copy of the head. That is only how it is saved.
         task_type=None if scalar else "CAUSAL_LM",
     )

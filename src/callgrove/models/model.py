@@ -1,19 +1,27 @@
 """A loaded language model, and the two ways to run it: on a tree, or on one flat sequence."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
+from callgrove.errors import InputError
 from callgrove.models.ranks import Ranks
+from callgrove.records import Image
 from callgrove.tree.attention import Layout
 from callgrove.tree.trie import Ids
+
+if TYPE_CHECKING:
+    from callgrove.models.vision import ImageEncoder
 
 T = TypeVar("T")
 IMAGE_PARTS = ("visual", "vision_model", "vision_tower", "connector", "multi_modal_projector")
@@ -45,6 +53,7 @@ class Model:
     """A critic or a reward model: it gives one value for a position, in place of logits."""
     bits: int = 0
     """Of the base's matrices, if they are quantised."""
+    images: ImageEncoder | None = None
     has_plain_head: bool = False
     """On the flat path: whether `head` was found to give the model's own logits."""
 
@@ -91,16 +100,23 @@ class Model:
         result: T = self.network.with_root_weights(compute) if self.ranks else compute()
         return result
 
+    def show(self, images: Sequence[Image]) -> None:
+        """Make ready those that the next passes read. On a mesh, every rank must give the same."""
+        if images and not self.images:
+            raise InputError("A turn has an image, and a critic or a text model can see none.")
+        if images and self.images:
+            with self._precision():
+                self.images.prepare(images, self.device, self.with_root_weights)
+
+    def positions(self, sequence: Ids | list[int]) -> Ids:
+        """One for each id, or three where Qwen-VL reads them."""
+        if self.images and self.images.has_grid_positions:
+            return self.images.grid_positions(np.asarray(sequence, np.int64))
+        return np.arange(len(sequence))
+
     def tree_hidden(self, tokens: Ids, positions: Ids, layout: Layout) -> Tensor:
         """The last hidden state of each node."""
-        with self._precision():
-            output = self.network.base_model(
-                input_ids=self.tensor(tokens)[None],
-                position_ids=self.tensor(positions)[None],
-                use_cache=False,
-                tree=layout,
-            )
-        hidden_ND: Tensor = output.last_hidden_state[0]
+        hidden_ND: Tensor = self._body(tokens, positions, tree=layout).last_hidden_state[0]
         return hidden_ND
 
     def head(self, hidden_ND: Tensor) -> Tensor:
@@ -128,22 +144,41 @@ class Model:
 
     def flat_hidden(self, tokens: Ids) -> Tensor:
         """The last hidden state of each token of one sequence, by the model's own attention."""
-        with self._precision():
-            output = self.network.base_model(input_ids=self.tensor(tokens)[None], use_cache=False)
-        hidden_ND: Tensor = output.last_hidden_state[0]
+        positions = self.positions(tokens) if (tokens < 0).any() else None
+        hidden_ND: Tensor = self._body(tokens, positions).last_hidden_state[0]
         return hidden_ND
+
+    def next_logits(self, tokens: Ids, cache: Any) -> tuple[Tensor, Any]:
+        """After a sequence. With the cache that the last call gave, only its last id is new."""
+        new = slice(0 if cache is None else -1, None)
+        if not (tokens < 0).any():
+            return self.flat_logits(tokens[new], 1, use_cache=True, cache=cache)
+        output = self._body(
+            tokens[new], self.positions(tokens)[..., new], use_cache=True, cache=cache
+        )
+        return self.head(output.last_hidden_state[0, -1:]), output.cache
 
     def values(self, hidden_ND: Tensor) -> Tensor:
         values_N1: Tensor = self.network.score(hidden_ND.float())
         return values_N1[:, 0]
 
     @contextmanager
-    def without_adapter(self) -> Iterator["Model"]:
+    def without_adapter(self) -> Iterator[Model]:
         with self.adapter.disable_adapter():
             yield self
 
     def tensor(self, ids: NDArray[Any]) -> Tensor:
         return torch.from_numpy(ids).to(self.device)
+
+    def _body(self, tokens: Ids, positions: Ids | None, **options: Any) -> Any:
+        if positions is not None:
+            options["position_ids"] = self.tensor(positions).unsqueeze(-2)
+        options.setdefault("use_cache", False)
+        with self._precision():
+            if self.images and (tokens < 0).any():
+                inputs = self.images.inputs(tokens, self.device)
+                return self.network.get_decoder()(**inputs, **options)
+            return self.network.base_model(input_ids=self.tensor(tokens)[None], **options)
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)

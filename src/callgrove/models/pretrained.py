@@ -21,6 +21,10 @@ def load_tokenizer(name: str) -> Any:
         return load_tokenizer(base)
     # Mistral's own class takes no chat template. Converted, it gives the same ids and does.
     tokenizer = _load(transformers.AutoTokenizer.from_pretrained, name, mistral_format=False)
+    if not (Path(name) / "chat_template.jinja").exists():
+        with suppress(OSError):  # A vision model's processor has the template that is used.
+            file = transformers.utils.cached_file(name, "chat_template.json")
+            tokenizer.chat_template = json.loads(Path(file).read_bytes())["chat_template"]
     # transformers marks the tokenizer.json files that split words otherwise than Mistral does.
     if tokenizer.chat_template and getattr(tokenizer, "fix_mistral_regex", True):
         return tokenizer

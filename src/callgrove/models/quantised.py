@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def quantising(bits: int, dtype: torch.dtype, device: torch.device, kept: list[s
         load_in_4bit=bits == 4,
         load_in_8bit=bits == 8,
         bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
+        bnb_4bit_use_double_quant=False,  # It would save 0.4 bits, and slow each product.
         bnb_4bit_compute_dtype=dtype,
         llm_int8_skip_modules=kept,
     )
@@ -43,12 +44,13 @@ def quantising(bits: int, dtype: torch.dtype, device: torch.device, kept: list[s
 
 def keep_inputs_exact(network: Any) -> None:
     """bitsandbytes' shortcuts would make a token's score depend on its batch, or lose gradients."""
-    layers = bitsandbytes("A quantised base").nn
+    library = bitsandbytes("A quantised base")
     for module in network.modules():
-        if isinstance(module, layers.Linear4bit):
-            module.support_avx512bf16_for_cpu = False  # It repacks weights, for inference alone.
-        elif isinstance(module, layers.Linear8bitLt):
-            module.forward = partial(_linear_in_8_bits, module)
+        if isinstance(module, library.nn.Linear8bitLt):
+            module.forward = partial(_linear, module, _from_8_bits)
+        # On a CPU its own forward may repack the weights, for inference alone.
+        elif isinstance(module, library.nn.Linear4bit) and module.weight.is_cpu:
+            module.forward = partial(_linear, module, _from_4_bits)
 
 
 def add_frozen_adapter(network: Any, adapter: str) -> None:
@@ -74,22 +76,38 @@ def _with_low_rank(down: Tensor, up: Tensor, module: Any, inputs: Any, outputs: 
     return outputs + linear(linear(inputs[0].float(), down), up).to(outputs.dtype)
 
 
-def _linear_in_8_bits(module: Any, inputs: Tensor) -> Tensor:
+def _from_8_bits(weight: Any, dtype: torch.dtype) -> Tensor:
+    matrix: Tensor = weight.data.float().mul_(weight.SCB[:, None] / 127).to(dtype)
+    return matrix
+
+
+def _from_4_bits(weight: Any, dtype: torch.dtype) -> Tensor:
+    state = weight.quant_state
+    layout = state.blocksize, state.quant_type, state.shape, dtype
+    matrix: Tensor = torch.ops.bitsandbytes.dequantize_4bit(weight.data, state.absmax, *layout)
+    return matrix
+
+
+def _linear(module: Any, widen: Callable[[Any, torch.dtype], Tensor], inputs: Tensor) -> Tensor:
     kind = inputs.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
-    steps = (module.weight.SCB / 127).to(dtype)
-    outputs: Tensor = _Widened.apply(inputs.to(dtype), module.weight.data) * steps
+    product: Any = _Product.apply if torch.is_grad_enabled() else _multiply
+    outputs: Tensor = product(inputs.to(dtype), partial(widen, module.weight, dtype))
     return outputs if module.bias is None else outputs + module.bias.to(dtype)
 
 
-class _Widened(torch.autograd.Function):
-    """A product with integer weights. Autograd itself would keep their floating-point copy."""
+def _multiply(inputs: Tensor, matrix: Callable[[], Tensor]) -> Tensor:
+    return linear(inputs, matrix())
+
+
+class _Product(torch.autograd.Function):
+    """It widens the matrix again going backward, where autograd would have kept the wide copy."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, codes: Tensor) -> Tensor:
-        ctx.codes = codes
-        return linear(inputs, codes.to(inputs.dtype))
+    def forward(ctx: Any, inputs: Tensor, matrix: Callable[[], Tensor]) -> Tensor:
+        ctx.matrix = matrix
+        return _multiply(inputs, matrix)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[Tensor, None]:  # type: ignore[override]
-        return gradient @ ctx.codes.to(gradient.dtype), None
+    def backward(ctx: Any, gradient: Any) -> tuple[Tensor, None]:
+        return gradient @ ctx.matrix().to(gradient.dtype), None

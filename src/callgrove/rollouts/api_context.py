@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from callgrove.api_model import ApiModel
+from callgrove.chat.image_places import in_parts, loaded, tagged
+from callgrove.chat.images import data_url
 from callgrove.chat.messages import as_call, as_message, assistant_message
 from callgrove.chat.tools import as_tool
 from callgrove.endpoint.dialects.parts import compact
@@ -28,7 +30,9 @@ class ApiContext(EpisodeContext):
         on_text: Callable[[str], None] | None = None,
     ) -> tuple[Turn, str | None]:
         shown = tuple(
-            assistant_message(m.content, m.tool_calls) if isinstance(m, Reply) else as_message(m)
+            assistant_message(m.content, m.tool_calls)
+            if isinstance(m, Reply)
+            else loaded(as_message(m))
             for m in messages
         )
         offered, index = tuple(map(as_tool, tools)), self._next_call()
@@ -63,6 +67,14 @@ def _sent(message: Message) -> Message:
         for call in message.get("tool_calls", ())
     ]
     kept = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
+    if "images" in message:
+        urls = (data_url(image) for image in message["images"])
+        kept["content"] = [
+            {"type": "image_url", "image_url": {"url": next(urls)}}
+            if part["type"] == "image"
+            else part
+            for part in in_parts(tagged(message), always=True)["content"]
+        ]
     return kept | ({"tool_calls": calls} if calls else {})
 
 

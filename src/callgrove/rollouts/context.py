@@ -17,7 +17,7 @@ from callgrove.deadlines import Clock
 from callgrove.errors import ContextFull, InputError, check_policy
 from callgrove.keys import new_key
 from callgrove.protocols import Generator, Request
-from callgrove.records import MAIN, Episode, Message, Reply, Reward, Tool, Turn
+from callgrove.records import MAIN, Episode, Message, Reply, Reward, Tool, Turn, images_in
 from callgrove.rollouts.asking import (
     Listener,
     Settings,
@@ -158,7 +158,9 @@ class EpisodeContext:
         listener = (
             Listener(template.decode, settings.stop, on_text) if settings.stop or on_text else None
         )
-        request = replace(request, seed=derive_seed(*own), listener=listener)
+        request = replace(
+            request, seed=derive_seed(*own), listener=listener, images=images_in(shown)
+        )
         with self._clock.stopped():  # Waiting in the sampler's queue is not the episode's fault.
             try:
                 completion = await self._stage.sampler.generate(request)
@@ -188,6 +190,7 @@ class EpisodeContext:
             reply=reply,
             added_messages=shown[len(parent.messages) if parent else 0 :],
             tools=parent.tools if parent and parent.tools == offered else offered,
+            images=request.images,
             parent=parent,
             index=index,
             policy=policy,

@@ -10,7 +10,7 @@ from callgrove.deadlines import Clock
 from callgrove.errors import describe
 from callgrove.keys import without_keys
 from callgrove.protocols import RewardFunction, Rollout
-from callgrove.records import Episode, Group, Task
+from callgrove.records import Episode, Group, Task, images_in
 from callgrove.rollouts.context import EpisodeContext, Stage, derive_seed
 from callgrove.rollouts.scoring import Scorer, Sum, own_copy
 from callgrove.threads import all_of
@@ -95,6 +95,15 @@ class Player:
         if error is None and not ctx.turns:
             error = "The rollout never called the model. It must `await ctx.chat(...)`, "
             error += "or give a client ctx.base_url and ctx.api_key."
+        if (
+            ctx.turns
+            and images_in(task.messages)
+            and not any(images_in(t.messages) for t in ctx.turns)
+        ):
+            self._stage.warn(
+                "A task has an image that its rollout never showed to the model. Pass "
+                "task.messages to ctx.chat whole; the endpoint takes text alone."
+            )
         name = f"{batch or 'eval'}/{place}/{'baseline' if sample is None else sample}"
         return ctx.episode(name, error), given
 

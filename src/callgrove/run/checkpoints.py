@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from callgrove.chat.template import ChatTemplate
 from callgrove.config import Checkpoint
 from callgrove.errors import InputError
 from callgrove.protocols import CRITIC, Learner
@@ -59,7 +59,10 @@ class Checkpoints:
         return Progress(**stored)
 
     def save(
-        self, progress: Progress, learners: Mapping[str, Learner], tokenizers: Mapping[str, Any]
+        self,
+        progress: Progress,
+        learners: Mapping[str, Learner],
+        templates: Mapping[str, ChatTemplate],
     ) -> None:
         if progress.step in self._resumable():  # The weights are there; `state` may be newer.
             file = self.path(progress.step) / "progress.json"
@@ -68,7 +71,7 @@ class Checkpoints:
         with atomically(self.path(progress.step)) as draft:
             for name, learner in learners.items():
                 learner.save_weights((home := home_in(draft, name)) / "model")
-                tokenizers.get(name, tokenizers[MAIN]).save_pretrained(home / "model")
+                templates.get(name, templates[MAIN]).save(home / "model")
                 learner.save_optimizer(home)
             files = (file for file in draft.rglob("*") if file.is_file())
             sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
@@ -88,7 +91,7 @@ class Checkpoints:
                     if entry.name not in ("model", "policies"):
                         remove(entry)
 
-    def export(self, step: int, name: str, initial: str, tokenizer: Any) -> None:
+    def export(self, step: int, name: str, initial: str, template: ChatTemplate) -> None:
         """Make `model/` from a checkpoint, sharing its large files where the disk allows."""
         from callgrove.models.pretrained import is_adapter, merge_adapter
 
@@ -97,7 +100,7 @@ class Checkpoints:
         with atomically(home / "model") as draft:
             if is_adapter(str(source)) and is_adapter(initial):  # peft cannot load one on another.
                 merge_adapter(str(source), draft)
-                tokenizer.save_pretrained(draft)
+                template.save(draft)
             else:
                 shutil.copytree(source, draft, copy_function=_link_or_copy)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from callgrove.records import Episode, Reply, Reward, ToolCall, Turn
+from callgrove.records import Episode, Image, Message, Reply, Reward, ToolCall, Turn
 
 
 def stored(episode: Episode) -> dict[str, Any]:
@@ -11,6 +11,8 @@ def stored(episode: Episode) -> dict[str, Any]:
     turns = []
     for turn in episode.turns:
         fields = vars(turn) | {"parent": turn.parent.index if turn.parent else None}
+        fields["added_messages"] = list(map(_with_files, turn.added_messages))
+        del fields["images"]
         if turn.parent and turn.parent.tools == turn.tools:
             del fields["tools"]
         turns.append({key: value for key, value in fields.items() if value is not None})
@@ -29,6 +31,16 @@ def restored(document: Mapping[str, Any]) -> Episode:
     return Episode(
         document["id"], tuple(turns.values()), reward, document["error"], document["ended"]
     )
+
+
+def image_file(image: Image) -> str:
+    """Its place in the run's folder."""
+    return f"images/{image.digest}.{image.format}"
+
+
+def _with_files(message: Message) -> Message:
+    files = list(map(image_file, message.get("images", ())))
+    return {**message, "images": files} if files else message
 
 
 def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
+from callgrove.chat.images import contents
 from callgrove.cluster.placement import SCRATCH_PREFIX
 from callgrove.data.expected import plain_answer
 from callgrove.errors import InputError
 from callgrove.records import Evaluation, Group
 from callgrove.run.config_files import read_settings
-from callgrove.run.episodes import stored
-from callgrove.run.storage import read_json, remove, to_json, write_text
+from callgrove.run.episodes import image_file, stored
+from callgrove.run.storage import atomically, read_json, remove, to_json, write_text
 
 FORMAT = 1
 _PACKAGES = ("callgrove", "torch", "transformers", "peft")
@@ -134,6 +135,17 @@ class RunFolder:
         return max(scores, key=scores.__getitem__, default=None)
 
     def write_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
+        played = [
+            (group, episode)
+            for group in groups
+            for episode in (*group.episodes, *group.unscored, group.baseline)
+            if episode
+        ]
+        for image in {i for _, episode in played for turn in episode.turns for i in turn.images}:
+            if not (file := self.path / image_file(image)).exists():
+                file.parent.mkdir(exist_ok=True)
+                with atomically(file) as draft:
+                    draft.write_bytes(contents(image))
         lines = (
             to_json(
                 {
@@ -143,9 +155,7 @@ class RunFolder:
                 }
             )
             + "\n"
-            for group in groups
-            for episode in (*group.episodes, *group.unscored, group.baseline)
-            if episode
+            for group, episode in played
         )
         write_text(self._episode_file(kind, step), "".join(lines))
 

@@ -105,7 +105,7 @@ class Journal:
         self.save()
         for name in self._config.trained:
             initial, template = self._config.of_policy(name).model, self._engine.templates[name]
-            self._checkpoints.export(self.step, name, initial, template.tokenizer)
+            self._checkpoints.export(self.step, name, initial, template)
         self.evaluate_if_due(final=True)
 
     def abandon(self, error: BaseException) -> None:
@@ -126,9 +126,7 @@ class Journal:
             )
 
     def _checkpoint(self) -> None:
-        engine = self._engine
-        tokenizers = {name: template.tokenizer for name, template in engine.templates.items()}
-        self._checkpoints.save(self._progress, engine.models, tokenizers)
+        self._checkpoints.save(self._progress, self._engine.models, self._engine.templates)
         self._checkpoints.prune(self._config.checkpoint)
 
     @property

@@ -52,10 +52,7 @@ class FlatDecoder:
 
     def logits(self, rows: Sequence[Row]) -> tuple[Tensor, list[int]]:
         (row,) = rows
-        new = np.array(row.tokens if row.flat_cache is None else row.tokens[-1:], np.int64)
-        logits, row.flat_cache = self._model.flat_logits(
-            new, 1, use_cache=True, cache=row.flat_cache
-        )
+        logits, row.flat_cache = self._model.next_logits(np.array(row.tokens), row.flat_cache)
         return logits, [0]
 
     def retire(self, row: Row) -> None:
@@ -68,6 +65,8 @@ class _Span:
 
     path: Ids
     tokens: list[int]
+    rotary: Ids
+    """Their positions as the model reads them."""
 
     @property
     def positions(self) -> Ids:
@@ -123,14 +122,18 @@ class TreeDecoder:
     def _spans(self, row: Row, new: int) -> list[_Span]:
         path, step = np.array(row.path, np.int64), block_size(self._model.device)
         starts = range(len(path) - new, len(path), step)
-        return [_Span(path[: at + step], row.tokens[at : at + step]) for at in starts]
+        rotary = self._model.positions(row.tokens)
+        return [
+            _Span(path[: at + step], row.tokens[at : at + step], rotary[..., at : at + step])
+            for at in starts
+        ]
 
     def _forward(self, spans: Sequence[_Span]) -> Tensor:
         slots = np.concatenate([span.path[span.positions] for span in spans])
         blocks = [_block(run, self._model.device) for run in _runs(spans, self._model.device)]
         return self._model.tree_hidden(
             np.array([token for span in spans for token in span.tokens], np.int64),
-            np.concatenate([span.positions for span in spans]),
+            np.concatenate([span.rotary for span in spans], -1),
             Layout(lambda: blocks, partial(self._cache.store, self._model.tensor(slots))),
         )
 

@@ -149,6 +149,7 @@ class BuiltinSampler:
     def _step(self, jobs: list[_Job]) -> None:
         if self._outdated:  # The rows go on from their tokens so far, with the new weights.
             self._start_afresh(jobs)
+        self._model.show([image for job in jobs for image in job.request.images])
         with fast_linear(self._model):
             logits, rows = self._decoder.logits([job.row for job in jobs])
         draws = [job.draw for job in jobs]

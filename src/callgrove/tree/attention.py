@@ -84,7 +84,7 @@ def tree_attention(
         return output.transpose(1, 2).contiguous(), None
     if tree.is_long:  # Rotary embeddings leave queries and keys in fp32 under autocast.
         inputs = query.to(value.dtype), key_KHD.to(value.dtype), value_KHD
-        return LongAttention.apply(*inputs, tree.blocks, sliding_window, scaling), None
+        return LongAttention.apply(*inputs, tree.blocks, sliding_window, scaling), None  # type: ignore[no-untyped-call]
     blocks = list(tree.blocks())
     outputs = [
         block.attend(

@@ -35,7 +35,7 @@ class LongAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
         inputs = query, key_KHD, value_KHD = ctx.saved_tensors
         totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
         start = 0

@@ -50,6 +50,13 @@ async def mcp_server(server: Any) -> AsyncIterator[Sequence[FunctionTool]]:
             text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content)
             if result.is_error:
                 raise BadCall(text)
+            if any(part.type == "image" for part in result.content):
+                return [
+                    {"type": "image", "data": part.data}
+                    if part.type == "image"
+                    else getattr(part, "text", f"[{part.type}]")
+                    for part in result.content
+                ]
             return text or result.structured_content or ""
 
         schemas = (

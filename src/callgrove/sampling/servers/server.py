@@ -135,6 +135,8 @@ class Server(ABC):
         """A server's cache has a fixed size, so there is nothing to give back."""
 
     async def generate(self, request: Request, *burst: int) -> Completion:
+        if request.images:
+            raise InputError("Images need the built-in sampler. Remove sampler.engine.")
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[int] = []

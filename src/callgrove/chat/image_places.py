@@ -1,0 +1,91 @@
+"""Where images stand: in a message's text, in what a template is given, and among a prompt's ids.
+
+An image's embeddings have negative ids, made of its hash and their place in it. So two images
+never share a prefix in a tree or a cache, and no sampled id can be taken for one.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from callgrove.chat.images import as_image
+from callgrove.errors import InputError
+from callgrove.records import IMAGE_MARK, Image, Message, images_in
+
+PLACES = 2**16
+"""The most embeddings that one image can have."""
+_TAG = re.compile(f"{IMAGE_MARK}([0-9a-f]{{32}}){IMAGE_MARK}")
+
+
+class ImageFormat(Protocol):
+    """How a model takes images."""
+
+    @property
+    def placeholder(self) -> int:
+        """The id that a template writes for an image, and that each of its embeddings has."""
+
+    def ids(self, size: tuple[int, int]) -> Sequence[int]:
+        """What takes the place of that one id."""
+
+    def save(self, folder: Path) -> None: ...
+
+
+def key_of(image: Image) -> int:
+    return int(image.digest, 16) % (2**63 // PLACES)
+
+
+def loaded(message: Message, folder: Path | None = None) -> Message:
+    """With each of its images read and checked."""
+    if "images" not in message:
+        return message
+    if any(source is None for source in message["images"]):
+        raise InputError("a message has a place for an image, but no image is given for it")
+    return {**message, "images": [as_image(source, folder) for source in message["images"]]}
+
+
+def tagged(message: Message) -> Message:
+    """With its images named in its text, which fitting may join to another's or move."""
+    if "images" not in message:
+        return message
+    first, *pieces = message["content"].split(IMAGE_MARK)
+    tags = (f"{IMAGE_MARK}{image.digest}{IMAGE_MARK}" for image in message["images"])
+    text = first + "".join(tag + piece for tag, piece in zip(tags, pieces, strict=True))
+    return {key: value for key, value in message.items() if key != "images"} | {"content": text}
+
+
+def in_parts(message: Message, *, always: bool) -> Message:
+    """With a list of text and image parts for content, if it names an image or `always`."""
+    pieces = _TAG.split(message["content"])
+    if len(pieces) == 1:
+        return {**message, "content": [{"type": "text", "text": pieces[0]}]} if always else message
+    parts: list[dict[str, Any]] = [
+        {"type": "image"} if number % 2 else {"type": "text", "text": piece}
+        for number, piece in enumerate(pieces)
+        if piece
+    ]
+    return {**message, "content": parts}
+
+
+def expanded(
+    ids: Sequence[int], given: Sequence[Message], fitted: Sequence[Message], form: ImageFormat
+) -> Iterator[int]:
+    by_digest = {image.digest: image for image in images_in(given)}
+    digests = [digest for message in fitted for digest in _TAG.findall(message["content"])]
+    if (count := ids.count(form.placeholder)) != len(digests) or set(digests) - by_digest.keys():
+        roles = " or ".join(sorted({m["role"] for m in fitted if _TAG.search(m["content"])}))
+        raise InputError(
+            f"The chat template shows {count} of {len(digests)} images, which are in {roles} "
+            "messages. Give them in a user's message, or set chat.template."
+        )
+    images = map(by_digest.__getitem__, digests)
+    for token in ids:
+        yield from _ids_of(next(images), form) if token == form.placeholder else (token,)
+
+
+def _ids_of(image: Image, form: ImageFormat) -> Iterator[int]:
+    first, place = key_of(image) * PLACES, 0
+    for token in form.ids(image.size):
+        if (place := place + (token == form.placeholder)) >= PLACES:
+            raise InputError(f"An image takes over {PLACES:,} tokens. Set vision.max_pixels.")
+        yield -(first + place) if token == form.placeholder else token
