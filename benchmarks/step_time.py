@@ -12,6 +12,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -62,8 +64,8 @@ def tune_peer(job: dict[str, Any]) -> dict[str, Any]:
     return {"micro_batch": best, "continuous_batching": batching < times[best]}
 
 
-def make_job(args: argparse.Namespace) -> dict[str, Any]:
-    template, _ = load_chat(Config(model=args.model))
+def make_job(model: str, workload: Callable[..., list[Task]], threads: int) -> dict[str, Any]:
+    template, _ = load_chat(Config(model=model))
 
     def entry(task: Task) -> dict[str, Any]:
         prompt = template.render(task.messages, task.tools)
@@ -72,9 +74,9 @@ def make_job(args: argparse.Namespace) -> dict[str, Any]:
 
     # A short first step loads the kernels and allocates the optimiser, and is not timed.
     warm_up = [Task(str(n), [{"role": "user", "content": str(n)}]) for n in range(TASKS)]
-    steps = [warm_up, WORKLOADS[args.workload](template, args.data)]
-    shape = {"samples": SAMPLES, "new_tokens": NEW_TOKENS, "threads": args.threads}
-    return {"model": args.model, "steps": [list(map(entry, tasks)) for tasks in steps], **shape}
+    steps = [warm_up, workload(template)]
+    shape = {"samples": SAMPLES, "new_tokens": NEW_TOKENS, "threads": threads}
+    return {"model": model, "steps": [list(map(entry, tasks)) for tasks in steps], **shape}
 
 
 def main() -> None:
@@ -91,7 +93,7 @@ def main() -> None:
     if find_spec("trl") is None:
         sys.exit("TRL is not installed: pip install -c constraints.txt -e '.[bench]'")
 
-    job = make_job(args)
+    job = make_job(args.model, partial(WORKLOADS[args.workload], data=args.data), args.threads)
     peer = {
         "micro_batch": args.peer_micro_batch,
         "continuous_batching": args.peer_continuous_batching,

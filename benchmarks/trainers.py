@@ -1,4 +1,4 @@
-"""One trainer's side of `step_time.py`: reads a job, trains, and writes what it measured."""
+"""One trainer's side of a comparison: reads a job, trains, and writes what it measured."""
 
 import json
 import random
@@ -31,7 +31,7 @@ def callgrove_steps(job: dict[str, Any], scratch: str) -> tuple[list[float], lis
         optim={"lr": LEARNING_RATE},
         eval={"every": 0},
     )
-    with cg.Run(config) as run:
+    with cg.Run(config.updated(job.get("settings", {}))) as run:
         run._engine.templates[
             "policy"
         ].stop_ids = frozenset()  # Fixed lengths, which no user would want.
@@ -48,7 +48,8 @@ def callgrove_steps(job: dict[str, Any], scratch: str) -> tuple[list[float], lis
 
 def trl_steps(job: dict[str, Any], scratch: str) -> tuple[list[float], list[int]]:
     from datasets import Dataset
-    from transformers import TrainerCallback
+    from peft import LoraConfig
+    from transformers import BitsAndBytesConfig, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     marks, lengths, rewards = [], [], random.Random(0)
@@ -65,7 +66,7 @@ def trl_steps(job: dict[str, Any], scratch: str) -> tuple[list[float], list[int]
         return [rewards.random() for _ in prompts]
 
     never = 0  # An id that stands in for the end of text and is not allowed to be sampled.
-    config = GRPOConfig(
+    settings = dict(  # noqa: C408
         output_dir=scratch,
         use_cpu=True,
         bf16=False,
@@ -87,13 +88,29 @@ def trl_steps(job: dict[str, Any], scratch: str) -> tuple[list[float], list[int]
         save_strategy="no",
         report_to="none",
     )
+    own = job.get("settings", {})
+    generation = settings["generation_kwargs"] | own.get("generation_kwargs", {})
+    config, adapting = GRPOConfig(**settings | own | {"generation_kwargs": generation}), {}
+    if rank := job.get("lora_rank"):
+        adapting["peft_config"] = LoraConfig(
+            r=rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+    if job.get("bits") == 4:
+        adapting["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+        )
     prompts = [{"prompt": task["text"]} for batch in job["steps"] for task in batch]
     trainer = GRPOTrainer(
-        job["model"], reward, config, Dataset.from_list(prompts), callbacks=[Clock()]
+        job["model"], reward, config, Dataset.from_list(prompts), callbacks=[Clock()], **adapting
     )
     trainer.eos_token_ids = [never]
     trainer.train()
     return [end - start for start, end in zip(marks[::2], marks[1::2], strict=True)], lengths
+
+
+def peak_gb() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def main() -> None:
@@ -103,8 +120,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         trainer = {"callgrove": callgrove_steps, "trl": trl_steps}[job["trainer"]]
         seconds, lengths = trainer(job, scratch)
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    peak = peak_gb()
     result_file.write_text(json.dumps({"seconds": seconds, "lengths": lengths, "rss_gb": peak}))
 
 

@@ -49,6 +49,16 @@ def bfcl(template: ChatTemplate, data: Path) -> list[Task]:
     return random.Random(0).sample(tasks, TASKS)
 
 
+def long_prompts(template: ChatTemplate) -> list[Task]:
+    """Of 1,000 tokens, which share nothing but the template's own beginning."""
+
+    def tokens(text: str) -> int:
+        return len(template.render([{"role": "user", "content": text}], []).ids)
+
+    texts = [_padded(f"{start} it", tokens, 1000) for start in ("Read", "Buy", "Warm", "Fly")]
+    return [Task(text[:8], [{"role": "user", "content": text}]) for text in texts]
+
+
 def _padded(text: str, tokens: Callable[[str], int], target: int) -> str:
     words = itertools.cycle("as soon as you can and then tell me how it went".split())
     while tokens(text) < target:

@@ -11,7 +11,6 @@ import callgrove as cg
 from callgrove.learning import scoring
 from callgrove.models.recompute import recompute_activations
 from callgrove.protocols import Needs
-from callgrove.tree import attention
 
 # Few distinct ids, so that sequences share prefixes, repeat, and contain one another.
 ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)

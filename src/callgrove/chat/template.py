@@ -23,9 +23,9 @@ class ChatTemplate:
         parser: Parser = parsing.auto,
         images: ImageFormat | None = None,
     ) -> None:
-        self.tokenizer, self._images, self._needs_parts = tokenizer, images, False
+        self.tokenizer, self._images, self.needs_parts = tokenizer, images, False
         # Some that were made for images take text only as a list of parts.
-        self._needs_parts = QUESTION["content"] not in self._try([QUESTION], [], True)
+        self.needs_parts = QUESTION["content"] not in self._try([QUESTION], [], True)
         self._ids([QUESTION], [])  # A template that fails on this has nothing to probe.
         self.can = find_abilities(self._try)
         self._reader = ReplyReader(tokenizer, self._try, self.can, parser)
@@ -127,7 +127,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Tool], ask: bool, **options: Any
     ) -> Any:
         return self.tokenizer.apply_chat_template(
-            [in_parts(message, always=self._needs_parts) for message in messages],
+            [in_parts(message, always=self.needs_parts) for message in messages],
             tools=list(tools) or None,
             add_generation_prompt=ask,
             **options,

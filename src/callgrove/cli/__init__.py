@@ -2,8 +2,10 @@
 
 import typer
 
-from callgrove.cli import data
+from callgrove.cli import data, making
+from callgrove.cli.chat import chat
 from callgrove.cli.evaluate import evaluate
+from callgrove.cli.export import export
 from callgrove.cli.play import play
 from callgrove.cli.prompt import prompt
 from callgrove.cli.score import score
@@ -19,8 +21,12 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.command("chat")(chat)
+app.command("export")(export)
 app.command("play")(play)
 app.command("score")(score)
 app.command("serve")(serve)
 app.command("prompt")(prompt)
+data.app.command()(making.make)
+data.app.command()(making.best)
 app.add_typer(data.app, name="data")

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from callgrove.api_model import ApiModel, base_url
 from callgrove.errors import CallgroveError, InputError
 from callgrove.run.report import say
 from callgrove.run.settings import parse_overrides
@@ -27,6 +28,13 @@ def config_and_settings(arguments: list[str] | None) -> tuple[str | None, dict[s
     words = list(arguments or [])
     first = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
     return first, parse_overrides(words)
+
+
+def api_model(url: str | None, model: str, key_variable: str) -> ApiModel:
+    try:
+        return ApiModel(base_url(url or ""), model, key_variable)
+    except ValueError as error:
+        raise InputError(f"The API's address is not valid: {error}.") from None
 
 
 class _Warnings(logging.Handler):

@@ -1,6 +1,5 @@
 """`callgrove data check`, `convert` and `split`."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -17,10 +16,10 @@ from callgrove.run.inspection import Inspection, inspect_data
 from callgrove.run.report import printable, say
 from callgrove.run.resolving import with_absolute_paths
 from callgrove.run.settings import parse_overrides
-from callgrove.run.storage import atomically, to_json
+from callgrove.run.storage import atomically, check_writable, to_json
 
 app = typer.Typer(
-    help="Check, convert and split data.", no_args_is_help=True, rich_markup_mode=None
+    help="Check, convert, split and make data.", no_args_is_help=True, rich_markup_mode=None
 )
 
 File = Annotated[
@@ -81,9 +80,7 @@ def _check_new(*files: Path) -> None:
             raise InputError(f"{file} must end in .jsonl, or in .parquet for verl's layout.")
         if file.exists():
             raise InputError(f"{file} exists, and is never written over. Choose another name.")
-        nearest = next(folder for folder in file.absolute().parents if folder.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"Cannot write {file}: {nearest} is not a writable folder.")
+        check_writable(file)
 
 
 def _write(out: Path, tasks: Sequence[Task], source: str, reward: str | None) -> None:

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from callgrove.api_model import ApiModel, base_url
-from callgrove.cli.common import AsJson, command, config_and_settings
+from callgrove.api_model import ApiModel
+from callgrove.cli.common import AsJson, api_model, command, config_and_settings
 from callgrove.errors import InputError
 from callgrove.prompts.search import Search, improve_prompt
 from callgrove.run.report import describe_evaluation, printable, say
@@ -43,12 +43,12 @@ def prompt(
             raise InputError("With --url, set model= to its name there, and no other policies.")
         if bool(proposer) != bool(proposer_url or (proposer and url)):
             raise InputError("A proposer needs its name as --proposer, and --proposer-url.")
-        api = ApiModel(_checked(url), config.model, key_variable) if url else None
+        api = api_model(url, config.model, key_variable) if url else None
         # One provider's key must not go to another.
         variable = proposer_key_variable or (
             ApiModel.key_variable if proposer_url else key_variable
         )
-        writer = ApiModel(_checked(proposer_url or url), proposer, variable) if proposer else None
+        writer = api_model(proposer_url or url, proposer, variable) if proposer else None
         # An API's name for a model is no path.
         config = resolve(config.updated({"model": "api"}) if api else config)
         found = improve_prompt(config, Search(rounds, beam, proposals, validation), api, writer)
@@ -62,10 +62,3 @@ def prompt(
         if config.out:
             write_text(Path(config.out), found.prompt)
         document |= vars(found)
-
-
-def _checked(url: str | None) -> str:
-    try:
-        return base_url(url or "")
-    except ValueError as error:
-        raise InputError(f"The API's address is not valid: {error}.") from None

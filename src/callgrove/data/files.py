@@ -97,10 +97,10 @@ def too_long(place: str) -> InputError:
     )
 
 
-def read_text(path: str | Path) -> str:
+def read_text(path: str | Path, encoding: str | None = None) -> str:
     """A small file, such as a config or a template."""
     with open_bytes(path) as stream:
-        text = as_text(stream).read(MAX_ROW + 1)
+        text = as_text(stream, encoding).read(MAX_ROW + 1)
     if len(text) > MAX_ROW:
         raise InputError(
             f"{path} is over the limit of {MAX_ROW:,} characters. Is it the right file?"

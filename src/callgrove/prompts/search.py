@@ -12,11 +12,11 @@ from callgrove.api_model import ApiModel
 from callgrove.config import Config
 from callgrove.data.tasks import content_key
 from callgrove.errors import InputError
-from callgrove.prompts.players import collector_for
 from callgrove.prompts.proposing import failures_in, proposal_in, propose, request_for
 from callgrove.protocols import Rollout
 from callgrove.records import Evaluation, Group, Task
 from callgrove.rollouts.collector import Collector
+from callgrove.run.collectors import collector_for
 from callgrove.run.evaluation import check_some, evaluation_of
 from callgrove.run.report import say
 from callgrove.run.resolving import with_reward_for

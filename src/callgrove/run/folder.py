@@ -165,5 +165,16 @@ class RunFolder:
             [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
         )
 
+    def steps_with_episodes(self, kind: str = "step") -> list[int]:
+        files = self.path.glob(f"episodes/{kind}-[0-9]*.jsonl")
+        return sorted(int(file.stem.rpartition("-")[2]) for file in files)
+
+    def latest_episodes(self, count: int) -> list[dict[str, Any]]:
+        """Held-out ones if there are any, which show how the model was prompted."""
+        for kind in ("eval", "step"):
+            if steps := self.steps_with_episodes(kind):
+                return self.episodes(kind, steps[-1])[:count]
+        return []
+
     def _episode_file(self, kind: str, step: int) -> Path:
         return self.path / "episodes" / f"{kind}-{step:06d}.jsonl"

@@ -19,14 +19,24 @@ def atomically(target: Path) -> Iterator[Path]:
     remove(draft)
     try:
         yield draft
-        for file in [*draft.rglob("*"), draft]:
-            _flush(file)
+        flush(draft)
         if target.is_dir():
             remove(target)
         draft.replace(target)
         _flush(target.parent)
     finally:
         remove(draft)
+
+
+def flush(written: Path) -> None:
+    for path in [*written.rglob("*"), written]:
+        _flush(path)
+
+
+def check_writable(path: Path) -> None:
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write {path}: {nearest} is not a writable folder.")
 
 
 def remove(path: Path) -> None:

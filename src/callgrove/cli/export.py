@@ -1,0 +1,37 @@
+"""`callgrove export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from callgrove.cli.common import AsJson, command
+from callgrove.exporting import export as exporting
+from callgrove.run.report import printable, say
+
+_DTYPES = (
+    "For hf: fp32, bf16 or f16; by default the run's precision. For gguf: q8_0 (the default), "
+    "f16, or with llama.cpp q4_k_m or q4_0."
+)
+
+
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="RUN, RUN@STEP, RUN@best or a model.")],
+    out: Annotated[Path, typer.Option(help="A new folder, or for gguf also a FILE.gguf.")],
+    format: Annotated[str, typer.Option(help="hf (merged), adapter or gguf.")] = "hf",
+    dtype: Annotated[str | None, typer.Option(help=_DTYPES)] = None,
+    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="To the Hub too.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Of a new repository.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a trained model for other programs, and check it against the trained one."""
+    with command(as_json) as document:
+        dtype = dtype and dtype.lower().replace("fp16", "f16")
+        wanted = exporting.Export(format.lower(), out.expanduser(), dtype, push, public)
+        document |= exporting.export(run, wanted)
+        same, checked = document["prompts"]["same"], document["prompts"]["checked"]
+        say(
+            f"In {document['dtype']}, its KL divergence from the trained model is "
+            f"{document['kl']:.1g}, and {same} of {checked} prompts are as in training."
+        )
+        print(printable(document["url"] or document["path"]))

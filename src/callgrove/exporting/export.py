@@ -1,0 +1,106 @@
+"""Write an export whole or not at all."""
+
+import logging
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from callgrove.errors import InputError, suggest
+from callgrove.exporting import hub
+from callgrove.run.checkpoints import locate_model
+from callgrove.run.storage import check_writable, flush
+
+DTYPES = {
+    "hf": ("fp32", "bf16", "f16"),
+    "adapter": ("fp32",),
+    "gguf": ("q8_0", "f16", "q4_k_m", "q4_0"),
+}
+"""The first of each format is its default."""
+CARD = "README.md"
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Export:
+    format: str
+    out: Path
+    dtype: str | None = None
+    push: str | None = None
+    public: bool = False
+
+    @property
+    def is_file(self) -> bool:
+        return self.format == "gguf" and self.out.suffix.lower() == ".gguf"
+
+    @property
+    def gguf_names(self) -> tuple[str, str]:
+        stem = self.out.stem
+        return (self.out.name, f"{stem}.Modelfile") if self.is_file else ("model.gguf", "Modelfile")
+
+
+def export(model: str, wanted: Export) -> dict[str, Any]:
+    _check(model, wanted)
+    from callgrove.exporting.formats import Exporter  # Imports torch.
+    from callgrove.exporting.source import Source
+
+    source, out = Source.of(model), wanted.out.absolute()
+    exporter, dtype = Exporter(source), wanted.dtype or DTYPES[wanted.format][0]
+    if wanted.format == "hf" and not wanted.dtype and source.settings.get("precision") == "bf16":
+        dtype = "bf16"  # It is what the run computed in.
+    if wanted.format == "adapter":
+        source.check_adapter()
+    if wanted.format == "gguf":
+        exporter.check_gguf(dtype)
+    if source.settings.get("parser", {}).get("use", "auto") != "auto":
+        _log.warning("The run read calls with a parser of your own. A server will need it too.")
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=out.parent) as scratch:
+        (draft := Path(scratch, "export")).mkdir()
+        if wanted.format == "gguf":
+            file, modelfile = (draft / name for name in wanted.gguf_names)
+            divergence = exporter.gguf(file, modelfile, dtype)
+        else:
+            divergence = getattr(exporter, wanted.format)(draft, dtype)
+        facts = source.facts() | {"Type": dtype, "KL from the trained model": f"{divergence:.1g}"}
+        tags = {"gguf": ["gguf"], "adapter": ["lora"]}.get(wanted.format, [])
+        card = hub.model_card(wanted.push or out.stem, source.base(), facts, tags)
+        (draft / CARD).write_text(card, encoding="utf-8")
+        files = _put_in_place(draft, wanted)
+        address = hub.push(wanted.push, files, public=wanted.public) if wanted.push else None
+    path = files[wanted.gguf_names[0]] if wanted.format == "gguf" else out
+    checks = {"kl": divergence, "prompts": exporter.prompts}
+    return {"path": str(path), "format": wanted.format, "dtype": dtype, **checks, "url": address}
+
+
+def _check(model: str, wanted: Export) -> None:
+    if wanted.format not in DTYPES:
+        raise InputError(f"There is no format {wanted.format!r}. {suggest(wanted.format, DTYPES)}")
+    if wanted.dtype and wanted.dtype not in (known := DTYPES[wanted.format]):
+        raise InputError(f"--format {wanted.format} takes --dtype {' or '.join(known)}.")
+    if wanted.public and not wanted.push:
+        raise InputError("--public is for --push. Add that, or remove it.")
+    locate_model(model)
+    out = wanted.out
+    for path in [out.with_name(name) for name in wanted.gguf_names] if wanted.is_file else [out]:
+        is_empty = not wanted.is_file and path.is_dir() and not any(path.iterdir())
+        if os.path.lexists(path) and not is_empty:
+            raise InputError(f"{path} exists, and is never written over. Choose another --out.")
+    check_writable(out)
+    if wanted.push:
+        hub.check_access(wanted.push)
+
+
+def _put_in_place(draft: Path, wanted: Export) -> dict[str, Path]:
+    """Gives where each file now is. Beside a lone GGUF file, the card is only for the Hub."""
+    out = wanted.out.resolve()
+    names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
+    flush(draft)
+    if not wanted.is_file:
+        draft.replace(out)
+        return {name: out / name for name in names}
+    # The weights come last, so that they are never there without the rest.
+    moved = {name: (draft / name).replace(out.with_name(name)) for name in wanted.gguf_names[::-1]}
+    return moved | {CARD: draft / CARD}

@@ -1,0 +1,94 @@
+"""A transformers tokenizer as GGUF's metadata."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import gguf
+
+from callgrove.errors import InputError
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SPLITTERS = {
+    ("words",): "gpt-2",
+    ("digits", "words"): "smollm",
+    (_WORDS + r"\p{N}" + _REST,): "qwen2",
+    (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
+    (_TEKKEN,): "tekken",
+}
+"""llama.cpp has its ways of splitting words built in, and knows them by name."""
+
+
+def splitter_of(tokenizer: Any) -> str | None:
+    """None for SentencePiece."""
+    saved = json.loads(tokenizer.backend_tokenizer.to_str())
+    if saved["model"]["type"] == "BPE" and saved["model"].get("byte_fallback"):
+        return None
+    steps = tuple(_steps(saved["pre_tokenizer"] or {}))
+    if saved["model"]["type"] != "BPE" or steps not in _SPLITTERS:
+        raise InputError(
+            "This tokenizer splits words in a way that callgrove cannot write to GGUF. Export with "
+            "--format hf, and convert that with llama.cpp's convert_hf_to_gguf.py."
+        )
+    return _SPLITTERS[steps]
+
+
+def add_vocabulary(writer: Any, tokenizer: Any, size: int, stop_ids: Collection[int]) -> None:
+    splitter, added = splitter_of(tokenizer), tokenizer.added_tokens_decoder
+    texts = {number: text for text, number in tokenizer.get_vocab().items()}
+
+    def kind(number: int) -> int:
+        if number not in texts:  # The embeddings may be padded.
+            return int(gguf.TokenType.UNUSED)
+        if splitter is None and re.fullmatch("<0x[0-9A-F]{2}>", texts[number]):
+            return int(gguf.TokenType.BYTE)
+        if number not in added:
+            return int(gguf.TokenType.NORMAL)
+        is_control = added[number].special or number in stop_ids
+        return int(gguf.TokenType.CONTROL if is_control else gguf.TokenType.USER_DEFINED)
+
+    writer.add_tokenizer_model("gpt2" if splitter else "llama")
+    writer.add_tokenizer_pre(splitter or "default")
+    writer.add_token_list([texts.get(number, f"[PAD{number}]") for number in range(size)])
+    writer.add_token_types(list(map(kind, range(size))))
+    if splitter:
+        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    else:  # SentencePiece numbers its pieces in the order that it merges them.
+        writer.add_token_scores([-float(number) for number in range(size)])
+    for name in ("bos", "eos", "unk", "pad"):
+        if (number := getattr(tokenizer, f"{name}_token_id")) is not None:
+            getattr(writer, f"add_{name}_token_id")(number)
+    ends = sorted(set(stop_ids) - {tokenizer.eos_token_id}, reverse=True)
+    for add, number in zip((writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False):
+        add(number)
+    # Servers leave the first token to the tokenizer, and take it out of the template's text.
+    writer.add_add_bos_token(begins_with_bos(tokenizer))
+    writer.add_chat_template(tokenizer.get_chat_template(tools=[{}]))
+
+
+def begins_with_bos(tokenizer: Any) -> bool:
+    """Whether the template writes one that no role's header accounts for."""
+    asked = [{"role": "user", "content": "Hello"}]
+    ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
+    return bool(ids[0] == tokenizer.bos_token_id and ids.count(ids[0]) == 1)
+
+
+def _steps(splitter: dict[str, Any]) -> Iterator[str]:
+    kind = splitter.get("type")
+    if kind == "Sequence":
+        for inner in splitter["pretokenizers"]:
+            yield from _steps(inner)
+    elif kind == "ByteLevel" and not splitter["add_prefix_space"]:
+        yield from ["words"] * splitter["use_regex"]
+    elif kind == "Digits" and splitter["individual_digits"]:
+        yield "digits"
+    else:
+        yield str(splitter["pattern"].get("Regex") if kind == "Split" else kind)

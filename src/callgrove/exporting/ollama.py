@@ -1,0 +1,167 @@
+"""A Modelfile. Ollama's templates are in Go, so one is made from what the model's own renders."""
+
+import json
+import logging
+import re
+from collections.abc import Sequence
+
+from callgrove.chat.messages import assistant_message
+from callgrove.chat.template import ChatTemplate
+from callgrove.chat.tools import as_tool
+from callgrove.errors import InputError
+from callgrove.records import Message, Tool, ToolCall
+
+_SYSTEM: Message = {"role": "system", "content": "QQsystem"}
+_USER: Message = {"role": "user", "content": "QQuser"}
+_REPLY = assistant_message("QQreply")
+_CALLS = [ToolCall(f"QQcall{n}", {"QQkey": n}, f"abcdefgh{n}") for n in (1, 2)]
+_RESULTS: list[Message] = [
+    {"role": "tool", "content": f"QQresult{n}", "tool_call_id": call.id}
+    for n, call in enumerate(_CALLS, 1)
+]
+_TOOLS = [as_tool({"name": call.name, "description": "Finds."}) for call in _CALLS]
+_JSON_TOOL = (
+    '{"type": "function", "function": {"name": {{ json $tool.Function.Name }}, "description": '
+    '{{ json $tool.Function.Description }}, "parameters": {{ json $tool.Function.Parameters }}}}'
+)
+_PYTHON_TOOL = (
+    '{{ $tool.Function.Name }}({{ $comma := "" }}'
+    "{{ range $key, $one := $tool.Function.Parameters.Properties }}{{ $comma }}{{ $key }}: "
+    '{{ $type := print $one.Type }}{{ if eq $type "string" }}str{{ else if eq $type "integer" }}int'
+    '{{ else if eq $type "number" }}float{{ else if eq $type "boolean" }}bool'
+    '{{ else if eq $type "array" }}list{{ else if eq $type "object" }}dict{{ else }}any{{ end }}'
+    '{{ $comma = ", " }}{{ end }}){{ with $tool.Function.Description }}  # {{ . }}{{ end }}'
+    "{{ range $key, $one := $tool.Function.Parameters.Properties }}{{ $optional := true }}"
+    "{{ range $tool.Function.Parameters.Required }}{{ if eq . $key }}{{ $optional = false }}"
+    "{{ end }}{{ end }}{{ if or $one.Description $one.Enum $optional }}\n  {{ $key }}:"
+    "{{ with $one.Description }} {{ . }}{{ end }}"
+    '{{ with $one.Enum }} {"enum": {{ json . }}}{{ end }}'
+    "{{ if $optional }} Optional.{{ end }}{{ end }}{{ end }}"
+)
+_PYTHON_ARGUMENTS = (
+    '{{ $comma := "" }}{{ range $key, $value := $call.Function.Arguments }}{{ $comma }}{{ $key }}='
+    '{{ json $value }}{{ $comma = ", " }}{{ end }}'
+)
+_log = logging.getLogger(__name__)
+
+
+def modelfile(template: ChatTemplate, file: str, *, has_bos: bool) -> str:
+    writer = _Writer(template, has_bos)
+    try:
+        text = writer.whole(tools=True)
+    except (ValueError, InputError):
+        _log.warning("Ollama cannot be given this model's tool format, so its Modelfile has none.")
+        text = writer.whole(tools=False)
+    stops = [json.dumps(template.decode([token])) for token in sorted(template.stop_ids)]
+    # Ollama's defaults would penalise repeats, and calls repeat what the user wrote.
+    settings = ["repeat_penalty 1", *(f"stop {stop}" for stop in stops)]
+    lines = [f"FROM ./{file}", f'TEMPLATE """{text}"""', *(f"PARAMETER {s}" for s in settings)]
+    return "\n".join(lines) + "\n"
+
+
+class _Writer:
+    """Each message is preceded by the text that stands between its kind and the one before."""
+
+    def __init__(self, template: ChatTemplate, has_bos: bool) -> None:
+        self._template, self._skipped = template, int(has_bos)
+
+    def whole(self, *, tools: bool) -> str:
+        heads = [self._head(system, tools) for system in (True, False)]
+        plain = [self._head(system, False) for system in (True, False)]
+        choice = "{{{{ if .System }}}}{}{{{{ else }}}}{}{{{{ end }}}}".format
+        head = choice(*plain)
+        if tools:
+            head = "{{ if .Tools }}" + choice(*heads) + "{{ else }}" + head + "{{ end }}"
+        gaps, body = self._gaps(tools), "{{ .Content }}"
+        if tools:
+            body = "{{ if .ToolCalls }}" + self._calls() + "{{ else }}{{ .Content }}{{ end }}"
+        before = "".join(
+            f'{{{{ if and (eq $last "{last}") (eq .Role "{role}") }}}}{_literal(gap)}{{{{ end }}}}'
+            for (last, role), gap in gaps.items()
+            if role != "end"
+        )
+        ends = "".join(
+            f'{{{{ if eq $last "{last}" }}}}{_literal(gap)}{{{{ end }}}}'
+            for (last, role), gap in gaps.items()
+            if role == "end"
+        )
+        loop = '{{ range .Messages }}{{ if ne .Role "system" }}' + before + body
+        return head + '{{ $last := "" }}' + loop + "{{ $last = .Role }}{{ end }}{{ end }}" + ends
+
+    def _text(self, *messages: Message, tools: Sequence[Tool] = ()) -> str:
+        return self._template.decode(self._template.render(messages, tools).ids[self._skipped :])
+
+    def _head(self, system: bool, tools: bool) -> str:
+        """All that comes before the first request."""
+        text = _between(self._text(*[_SYSTEM] * system, _USER, tools=_TOOLS * tools), "", "QQuser")
+        if tools:
+            native = self._template.can.tools
+            first, second = (_listed(tool) if native else _signature(tool) for tool in _TOOLS)
+            start, rest = _between(text, "", first), text[text.index(second) + len(second) :]
+            separator = _literal(_between(text, first, second))
+            each = (
+                "{{ if $n }}" + separator + "{{ end }}" + (_JSON_TOOL if native else _PYTHON_TOOL)
+            )
+            listing = "{{ range $n, $tool := .Tools }}" + each + "{{ end }}"
+            text = _literal(start) + listing + _literal(rest)
+        else:
+            text = _literal(text)
+        return text.replace("QQsystem", "{{ .System }}")
+
+    def _gaps(self, tools: bool) -> dict[tuple[str, str], str]:
+        chat = self._text(_USER, _REPLY, {"role": "user", "content": "QQagain"})
+        gaps = {
+            ("user", "assistant"): _between(chat, "QQuser", "QQreply"),
+            ("assistant", "user"): _between(chat, "QQreply", "QQagain"),
+            ("user", "end"): _between(chat, "QQagain", ""),
+        }
+        if tools:
+            calling = assistant_message("", _CALLS[:1])
+            asked = self._text(_USER, calling, _RESULTS[0], tools=_TOOLS)
+            done = self._text(_USER, calling, _RESULTS[0], _REPLY, _USER, tools=_TOOLS)
+            both = self._text(_USER, assistant_message("", _CALLS), *_RESULTS, tools=_TOOLS)
+            gaps["assistant", "tool"] = _between(asked, self._call(0), "QQresult1")
+            gaps["tool", "tool"] = _between(both, "QQresult1", "QQresult2")
+            gaps["tool", "assistant"] = _between(done, "QQresult1", "QQreply")
+            gaps["tool", "end"] = _between(asked, "QQresult1", "")
+        return gaps
+
+    def _calls(self) -> str:
+        """From the start of the reply to the end of its last call's arguments."""
+        text = self._text(_USER, assistant_message("", _CALLS), *_RESULTS, tools=_TOOLS)
+        reply = _between(text, "QQuser", "").removeprefix(self._gaps(False)["user", "assistant"])
+        opening, middle = _between(reply, "", "QQcall1"), _between(reply, "QQcall1", self._call(0))
+        separator = _between(reply, self._call(0), "QQcall2")
+        if "QQ" in opening + middle + separator:
+            raise ValueError("It writes one call in each message.")
+        arguments = (
+            "{{ $call.Function.Arguments }}" if self._template.can.tools else _PYTHON_ARGUMENTS
+        )
+        each = "{{ if $n }}" + _literal(separator) + "{{ end }}{{ $call.Function.Name }}"
+        loop = "{{ range $n, $call := .ToolCalls }}" + each + _literal(middle) + arguments
+        return _literal(opening) + loop + "{{ end }}"
+
+    def _call(self, number: int) -> str:
+        """Its arguments, as this model writes them."""
+        native = self._template.can.tools
+        return json.dumps(_CALLS[number].arguments) if native else f"QQkey={number + 1}"
+
+
+def _listed(tool: Tool) -> str:
+    return json.dumps(tool)
+
+
+def _signature(tool: Tool) -> str:
+    return f"{tool['function']['name']}()  # Finds."
+
+
+def _between(text: str, after: str, before: str) -> str:
+    """An empty mark is that end of the text. Raises ValueError for one that is missing."""
+    start = text.index(after) + len(after)
+    return text[start : text.index(before, start) if before else None]
+
+
+def _literal(text: str) -> str:
+    """Text that neither Go nor the Modelfile's quotes can take for their own."""
+    escaped = re.sub(r"\{(?=\{|\Z)", '{{ "{" }}', text)
+    return escaped.replace('"""', r'{{ "\x22\x22\x22" }}')

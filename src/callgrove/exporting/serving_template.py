@@ -1,0 +1,62 @@
+"""The chat template that makes a server show what training showed."""
+
+import copy
+import json
+import logging
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+from callgrove.chat.abilities import CALL, QUESTION, TOOL
+from callgrove.chat.messages import as_message, assistant_message
+from callgrove.chat.template import ChatTemplate
+from callgrove.errors import InputError
+from callgrove.records import Message, Tool
+
+Conversation = tuple[Sequence[Message], Sequence[Tool]]
+_RESULT: Message = {"role": "tool", "content": "7", "tool_call_id": CALL.id, "name": CALL.name}
+PROBES: list[Conversation] = [
+    ([QUESTION, assistant_message("Hello! What can I do for you today?")], []),
+    ([QUESTION, assistant_message("", [CALL]), _RESULT, assistant_message("It is 7.")], [TOOL]),
+]
+_log = logging.getLogger(__name__)
+
+
+def serving_tokenizer(template: ChatTemplate) -> Any:
+    """With callgrove's tool prompt written into a template that has no tools of its own."""
+    tokenizer, can = copy.copy(template.tokenizer), template.can
+    if can.tools:
+        return tokenizer
+    flags = {"takes_system": can.system, "takes_repeats": can.repeated_roles}
+    flags["needs_parts"] = template.needs_parts
+    prelude = "".join(f"{{%- set {key} = {json.dumps(on)} -%}}\n" for key, on in flags.items())
+    prelude += files("callgrove.chat").joinpath("tool_prompt.jinja").read_text(encoding="utf-8")
+    # The prelude's last tag would swallow white space that the template begins with.
+    tokenizer.chat_template = f'{prelude}{{{{- "" }}}}{tokenizer.get_chat_template()}'
+    return tokenizer
+
+
+def same_prompts(template: ChatTemplate, served: Any, cases: Sequence[Conversation]) -> int:
+    """How many of these a server would render as training did. Any that differs is reported."""
+    same = 0
+    for messages, tools in cases:
+        prompt = list(map(as_message, messages[:-1]))
+        try:
+            ours = template.render(prompt, tools).ids
+        except InputError:
+            continue
+        try:
+            options = {"tools": list(tools) or None, "add_generation_prompt": True}
+            theirs = served.apply_chat_template(prompt, return_dict=False, **options)
+            shown = template.decode(theirs)
+        except Exception as error:  # A template is a program, and raises what it likes.
+            theirs, shown = [], f"an error: {error}"
+        if tuple(theirs) == ours or shown == template.decode(ours):
+            same += 1
+        else:
+            _log.warning(
+                "A server would not show the model what training did. Training showed:\n%s\n"
+                "The template alone gives %s\n`callgrove serve` shows it as training did.",
+                *(template.decode(ours)[-600:], shown[-600:]),
+            )
+    return same

@@ -1,0 +1,94 @@
+"""What is to be exported: the weights, how they were prompted, and what is known of their run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from callgrove.chat.messages import assistant_message
+from callgrove.chat.template import ChatTemplate
+from callgrove.config import Config
+from callgrove.errors import InputError
+from callgrove.exporting.serving_template import PROBES, Conversation
+from callgrove.models import pretrained
+from callgrove.models.fingerprint import base_bits
+from callgrove.models.loading import load_chat
+from callgrove.run.checkpoints import find_run, locate_model
+from callgrove.run.folder import RunFolder
+
+_EPISODES = 4
+
+
+@dataclass(frozen=True)
+class Source:
+    weights: str
+    template: ChatTemplate
+    run: RunFolder | None
+
+    @classmethod
+    def of(cls, model: str) -> Self:
+        # The saved tokenizer and image settings already hold what the run's config changed.
+        weights, found = locate_model(model), find_run(model.rstrip("/").removesuffix("/model"))
+        return cls(weights, load_chat(Config(model=weights))[0], found[0] if found else None)
+
+    @property
+    def is_adapter(self) -> bool:
+        return pretrained.is_adapter(self.weights)
+
+    @property
+    def is_classifier(self) -> bool:
+        return pretrained.is_classifier(self.weights)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.run.settings() if self.run else {}
+
+    def check_adapter(self) -> None:
+        if not self.is_adapter:
+            raise InputError(
+                f"{self.weights} is a whole model: it was trained without lora.rank, or on top of "
+                "another adapter. Use --format hf."
+            )
+        if pretrained.is_adapter(str(pretrained.base_of_adapter(self.weights))):
+            raise InputError("peft cannot load an adapter that lies on another. Use --format hf.")
+
+    def conversations(self) -> list[Conversation]:
+        """Some that the run really had, and probes."""
+        episodes = self.run.latest_episodes(_EPISODES) if self.run else []
+        turns = [episode["turns"][0] for episode in episodes if episode["turns"]]
+        return PROBES + [
+            ([*turn["added_messages"], assistant_message(turn["reply"]["text"])], turn["tools"])
+            for turn in turns
+            if not any("images" in message for message in turn["added_messages"])
+        ]
+
+    def base(self) -> str | None:
+        """The model on the Hub that it began as, through any earlier runs."""
+        name = str(self.settings.get("model", self.weights))
+        for _ in range(100):
+            if not Path(name).exists():
+                return None if Path(name).is_absolute() else name
+            runs = (RunFolder(folder) for folder in Path(name).parents)
+            earlier = next((run for run in runs if run.exists), None)
+            if not (
+                following := earlier.settings()["model"]
+                if earlier
+                else pretrained.base_of_adapter(name)
+            ):
+                break
+            name = following
+        return None
+
+    def facts(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"Algorithm": self.settings.get("algorithm")}
+        if bits := base_bits(self.weights):
+            facts["Base in training"] = f"{bits}-bit, by bitsandbytes"
+        if self.run is None:
+            return facts
+        checkpoint = Path(self.weights).parent.name.removeprefix("step-")
+        is_final = Path(self.weights).parent == self.run.path.resolve()
+        step = self.run.info()["steps"] if is_final else int(checkpoint)
+        facts["Steps"], evaluations = step, self.run.evaluations()
+        for label, at in (("before", 0), ("after", step)):
+            if (found := evaluations.get(at)) and found.accuracy is not None:
+                facts[f"Held-out accuracy {label}"] = f"{found.accuracy:.1%} of {found.tasks} tasks"
+        return facts
