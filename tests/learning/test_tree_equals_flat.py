@@ -11,6 +11,7 @@ import callgrove as cg
 from callgrove.learning import scoring
 from callgrove.models.recompute import recompute_activations
 from callgrove.protocols import Needs
+from callgrove.tree import attention, blocks
 
 # Few distinct ids, so that sequences share prefixes, repeat, and contain one another.
 ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
@@ -60,12 +61,13 @@ def by_plain_transformers(kind, examples):
 
 
 @pytest.mark.parametrize("kind", support.ARCHITECTURES)
-@given(examples=batches(), block=st.sampled_from([1, 4, 128]), rows=st.sampled_from([3, 1000]))
-def test_tree_and_flat_both_equal_plain_transformers(kind, examples, block, rows):
+@given(batches(), *map(st.sampled_from, ([1, 4, 128], [3, 1000], [0, 10**6])))
+def test_tree_and_flat_both_equal_plain_transformers(kind, examples, block, rows, pairs):
     expected = by_plain_transformers(kind, examples)
     turns = [turn for example in examples for turn in example.turns]
     with (
         patch.object(blocks, "block_size", lambda device: block),
+        patch.object(attention, "KEPT_PAIRS", pairs),
         patch.object(scoring, "LOGITS_PER_CHUNK", rows * support.VOCABULARY),
     ):
         for subject in (model(kind), model(kind, tree=False)):

@@ -55,6 +55,12 @@ def export(model: str, wanted: Export) -> dict[str, Any]:
         exporter.check_gguf(dtype)
     if source.settings.get("parser", {}).get("use", "auto") != "auto":
         _log.warning("The run read calls with a parser of your own. A server will need it too.")
+    elif source.calls_as_python:
+        _log.warning(
+            "This model writes calls as Python, since its own template has no tools. Other servers "
+            "show it the tools as training did, but return its calls as text. `callgrove serve` "
+            "returns them as tool_calls."
+        )
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=out.parent) as scratch:

@@ -61,13 +61,14 @@ class Exporter:
         direct, stops = dtype in ("f16", "q8_0"), self._template.stop_ids
         first = file if direct else file.with_suffix(".f16")
         kind = dtype if direct else "f16"
-        gguf_weights.write_gguf(first, network, self._tokenizer, stops, kind, file.stem)
+        tokenizer = serving_tokenizer(self._template, for_llama_cpp=True)
+        gguf_weights.write_gguf(first, network, tokenizer, stops, kind, file.stem)
         if not direct:
             llama_cpp.quantise(first, file, dtype)
             first.unlink()
-        has_bos = gguf_vocabulary.begins_with_bos(self._tokenizer)
+        has_bos = gguf_vocabulary.begins_with_bos(tokenizer)
         modelfile_path.write_text(modelfile(self._template, file.name, has_bos=has_bos), "utf-8")
-        self._compare_prompts(self._tokenizer)
+        self._compare_prompts(tokenizer)
         self._compare_ids(file)
         gguf_weights.read_into(network, file)
         return checked_divergence(expected, predictions(network, self._sequences), dtype)

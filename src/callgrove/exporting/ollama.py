@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from callgrove.chat.messages import assistant_message
 from callgrove.chat.template import ChatTemplate
@@ -86,7 +87,8 @@ class _Writer:
             if role == "end"
         )
         loop = '{{ range .Messages }}{{ if ne .Role "system" }}' + before + body
-        return head + '{{ $last := "" }}' + loop + "{{ $last = .Role }}{{ end }}{{ end }}" + ends
+        noted = "{{ $last = .Role }}" + '{{ if .ToolCalls }}{{ $last = "call" }}{{ end }}' * tools
+        return head + '{{ $last := "" }}' + loop + noted + "{{ end }}{{ end }}" + ends
 
     def _text(self, *messages: Message, tools: Sequence[Tool] = ()) -> str:
         return self._template.decode(self._template.render(messages, tools).ids[self._skipped :])
@@ -109,10 +111,11 @@ class _Writer:
         return text.replace("QQsystem", "{{ .System }}")
 
     def _gaps(self, tools: bool) -> dict[tuple[str, str], str]:
-        chat = self._text(_USER, _REPLY, {"role": "user", "content": "QQagain"})
+        chat = self._text(_USER, _REPLY, again := {"role": "user", "content": "QQagain"})
         gaps = {
             ("user", "assistant"): _between(chat, "QQuser", "QQreply"),
             ("assistant", "user"): _between(chat, "QQreply", "QQagain"),
+            ("user", "user"): _between(self._text(_USER, again), "QQuser", "QQagain"),
             ("user", "end"): _between(chat, "QQagain", ""),
         }
         if tools:
@@ -120,7 +123,12 @@ class _Writer:
             asked = self._text(_USER, calling, _RESULTS[0], tools=_TOOLS)
             done = self._text(_USER, calling, _RESULTS[0], _REPLY, _USER, tools=_TOOLS)
             both = self._text(_USER, assistant_message("", _CALLS), *_RESULTS, tools=_TOOLS)
-            gaps["assistant", "tool"] = _between(asked, self._call(0), "QQresult1")
+            with suppress(InputError):  # Mistral's templates refuse these orders.
+                text = self._text(_USER, calling, _RESULTS[0], again, tools=_TOOLS)
+                gaps["tool", "user"] = _between(text, "QQresult1", "QQagain")
+                text = self._text(_USER, calling, again, tools=_TOOLS)
+                gaps["call", "user"] = _between(text, self._call(0), "QQagain")
+            gaps["call", "tool"] = _between(asked, self._call(0), "QQresult1")
             gaps["tool", "tool"] = _between(both, "QQresult1", "QQresult2")
             gaps["tool", "assistant"] = _between(done, "QQresult1", "QQreply")
             gaps["tool", "end"] = _between(asked, "QQresult1", "")

@@ -22,13 +22,15 @@ PROBES: list[Conversation] = [
 _log = logging.getLogger(__name__)
 
 
-def serving_tokenizer(template: ChatTemplate) -> Any:
+def serving_tokenizer(template: ChatTemplate, *, for_llama_cpp: bool = False) -> Any:
     """With callgrove's tool prompt written into a template that has no tools of its own."""
     tokenizer, can = copy.copy(template.tokenizer), template.can
     if can.tools:
         return tokenizer
     flags = {"takes_system": can.system, "takes_repeats": can.repeated_roles}
-    flags["needs_parts"] = template.needs_parts
+    # llama.cpp builds a parser from a conversation that ends in a call. For calls with no marks
+    # it builds a wrong one and answers 500; shown none, it passes them on as text.
+    flags |= {"needs_parts": template.needs_parts, "shows_last_calls": not for_llama_cpp}
     prelude = "".join(f"{{%- set {key} = {json.dumps(on)} -%}}\n" for key, on in flags.items())
     prelude += files("callgrove.chat").joinpath("tool_prompt.jinja").read_text(encoding="utf-8")
     # The prelude's last tag would swallow white space that the template begins with.

@@ -39,6 +39,11 @@ class Source:
         return pretrained.is_classifier(self.weights)
 
     @property
+    def calls_as_python(self) -> bool:
+        used_tools = any(tools for _, tools in self.conversations()[len(PROBES) :])
+        return used_tools and not self.template.can.tools
+
+    @property
     def settings(self) -> dict[str, Any]:
         return self.run.settings() if self.run else {}
 

@@ -1,0 +1,151 @@
+import asyncio
+import base64
+import json
+import sys
+
+import numpy as np
+import pyarrow
+import pytest
+import support
+from PIL import Image
+from pyarrow import parquet
+from seeing import as_bytes, picture
+
+import callgrove as cg
+from callgrove.chat.images import as_image, opened
+from callgrove.data.reading import TaskReader
+from callgrove.data.splits import read_splits
+from callgrove.envs.toolbox import Toolbox
+from callgrove.records import IMAGE_MARK as MARK
+
+DATA = as_bytes(picture(0))
+BASE64 = base64.b64encode(DATA).decode()
+URL = f"data:image/png;base64,{BASE64}"
+
+
+def parts(image, **columns):
+    return {
+        "messages": [{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}],
+        **columns,
+    }
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a b.png").write_bytes(DATA)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "What?", "image": "in/a b.png"},
+        {"prompt": "What?", "Image": " in\\a b.png "},
+        {"prompt": "<image>What?", "images": [URL]},
+        {"prompt": "What?", "images": json.dumps(["in/a b.png"])},
+        {"image": "in/a b.png", "conversations": [{"from": "human", "value": "<image>What?"}]},
+        {"messages": [{"role": "user", "content": "What?", "images": ["in/a b.png"]}]},
+        parts({"type": "image_url", "image_url": {"url": URL, "detail": "low"}}),
+        parts({"type": "input_image", "image_url": URL}),
+        parts({"type": "image", "source": {"type": "base64", "data": BASE64}}),
+        parts({"type": "image", "path": "in/a b.png"}),
+        parts({"type": "image", "text": None}, images=["in/a b.png"]),
+    ],
+)
+def test_each_usual_form_gives_the_same_task_and_survives_conversion(folder, row):
+    file = support.write_lines(folder / "rows.jsonl", [row])
+    files = [file, *(str(folder / "out" / name) for name in ("a.jsonl", "a.parquet"))]
+    for converted in files[1:]:
+        support.document("data", "convert", file, converted)
+    for source in files:
+        (task,) = support.tasks_in(source)
+        assert task.messages == (
+            {"role": "user", "content": f"{MARK}What?", "images": [as_image(DATA)]},
+        )
+
+
+def test_bytes_in_parquet_and_objects_from_python(tmp_path):
+    rows = [{"prompt": "What?", "images": [{"bytes": DATA, "path": "gone.png"}]}]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    objects = [{"prompt": "What?", "image": one} for one in (picture(0), DATA)]
+    for task in support.tasks_in(str(tmp_path / "rows.parquet")) + support.tasks_in(objects):
+        assert opened(task.messages[0]["images"][0]).tobytes() == picture(0).tobytes()
+
+
+def test_broken_images_are_named_by_row(folder):
+    (folder / "cut.png").write_bytes(DATA[:200])
+    (folder / "page.png").write_text("<html>")
+    Image.new("1", (9000, 9000)).save(folder / "huge.png")
+    causes = {
+        "gone.png": "does not exist",
+        "cut.png": "cut short",
+        "page.png": "is not one of PNG",
+        "huge.png": "over the limit",
+        "https://example.com/a.png": "never fetched",
+        "data:image/png,abc": "base64",
+    }
+    rows = [{"prompt": "What?", "image": name} for name in ("in/a b.png", *causes)]
+    rows += [{"prompt": "<image><image>", "image": URL}, parts({"type": "image"})]
+    file = support.write_lines(folder / "rows.jsonl", rows)
+    result = support.callgrove("data", "convert", file, folder / "out.jsonl")
+    assert result.exit_code == 2
+    assert "line 2: the image 'gone.png' does not exist" in result.stderr
+
+    reader = TaskReader(file, cg.Config().data)
+    assert len(list(reader.tolerant())) == 1
+    expected = enumerate([*causes.values(), "1 images, and its messages 2", "no image is given"], 1)
+    for problem, (row, cause) in zip(reader.tally.problems, expected, strict=True):
+        assert (problem.row, cause in problem.message) == (row, True), problem
+
+
+def test_tasks_that_differ_only_in_their_image_are_split_apart():
+
+    rows = [{"prompt": "What?", "image": as_bytes(picture(n))} for n in range(10)]
+    splits = read_splits(cg.Config(data={"train": rows, "held_out": 3}).data, evaluates=True)
+    assert (len(splits.held_out), splits.overlap) == (3, 0)
+
+
+def test_an_image_is_shown_as_a_viewer_would():
+    (turned := Image.Exif())[0x0112] = 6
+    assert as_image(as_bytes(picture(0, (40, 20)), "JPEG", exif=turned)).size == (20, 40)
+    clear, deep = Image.new("RGBA", (4, 4)), Image.fromarray(np.full((4, 4), 32896, np.uint16))
+    shown = [opened(as_image(as_bytes(one))).getpixel((0, 0)) for one in (clear, deep)]
+    assert shown == [(255, 255, 255), (128, 128, 128)]
+
+
+def test_a_file_that_changes_is_noticed(folder):
+    image = as_image(file := folder / "in" / "a b.png")
+    picture(1).save(file)
+    with pytest.raises(cg.InputError, match="has changed"):
+        opened(image)
+
+
+def test_a_tool_gives_images_as_objects_and_never_by_naming_a_file(folder):
+    file = folder / "in" / "a b.png"
+
+    def result_of(value):
+        def look() -> object:
+            """Look."""
+            return value
+
+        return asyncio.run(Toolbox([look], 5, 4000).result(cg.ToolCall("look", {}), ["look"]))
+
+    for value in (
+        picture(0),
+        np.array(picture(0)),
+        DATA,
+        URL,
+        file,
+        {"type": "image", "data": BASE64},
+    ):
+        message = result_of(["Here: ", value])
+        assert (message["content"], message["images"][0].size) == (f"Here: {MARK}", (32, 32))
+    for value in (str(file), {"type": "image", "path": str(file)}, np.zeros((7, 7, 3), np.uint8)):
+        assert "images" not in result_of(value)
+
+
+def test_without_pillow_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
+    with pytest.raises(cg.InputError, match="`vision` extra"):
+        support.tasks_in([{"prompt": "What?", "image": DATA}])
