@@ -116,10 +116,14 @@ def python_with(package):
     variable = f"CALLGROVE_{package.upper()}_PYTHON"
     if variable not in os.environ:
         pytest.skip(f"set {variable} to a Python that has {package}")
+    need_no_route_out()
+    return os.environ[variable]
+
+
+def need_no_route_out():
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
     if any(route.split()[1] == "00000000" for route in routes):
         pytest.skip("run this in a network namespace with no route out")
-    return os.environ[variable]
 
 
 def real_server(engine):

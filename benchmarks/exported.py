@@ -1,6 +1,6 @@
 """Held-out accuracy of a finished default run, exported to GGUF and served by llama.cpp.
 
-    python benchmarks/llama_cpp.py runs/learning-0 --dtype q8_0
+    python benchmarks/exported.py runs/learning-0 --dtype q8_0
 
 `llama-server` must be on the PATH. It is sent the messages and the tools, so its own rendering of
 the exported template and its own tokenizer are part of what is measured.
