@@ -3,6 +3,7 @@
 import meshes
 import pytest
 import support
+import torch
 
 import callgrove as cg
 from callgrove.protocols import Needs
@@ -26,6 +27,31 @@ def gradient(group, model, **settings):
 
 def reinforce(inputs):
     return -inputs.advantages * inputs.logprobs
+
+
+@needs(1)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_qlora_with_all_that_saves_memory_stays_within_the_guard(settings, wide, bits):
+    pytest.importorskip("bitsandbytes")
+    frugal = {"lora": {"rank": 2, "bits": bits}, "optim.bits": 8, "offload_activations": True}
+    result = cg.train(settings, model=wide, device="cuda", precision="bf16", **frugal)
+    assert all(line["grad_norm"] > 0 for line in support.training_lines(result.out))
+
+
+@needs(1)
+def test_a_step_that_runs_out_of_memory_is_done_again(caplog):
+    turns = [support.turn([n % 31, n // 31] * 500, [1]) for n in range(256)]
+    examples, found = [cg.Example((turn,), (1.0,)) for turn in turns], []
+    for limit in (2**28, None):
+        model = support.model(head_dim=64)
+        model.network.cuda()
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(limit / total if limit else 1.0)
+        support.learner(model, 10**6).accumulate(examples, reinforce, Needs(reference=False))
+        found.append(support.gradients(model))
+    assert "Out of memory" in caplog.text
+    support.assert_same(*found)
 
 
 @needs(1)

@@ -23,7 +23,7 @@ LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_f
 LLAMA_3 |= {"original_max_position_embeddings": 32, "rope_theta": 1000.0}
 SHAPE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.06}
 TOOL = support.tool("weather", "Looks it up.", city="string", days="integer")
-CALL = cg.ToolCall("weather", {"city": "Oslo", "days": 3}, "abcdefghi")
+CALL = cg.ToolCall("weather", {"city": "Oslo", "days": 3}, "abcdefgh1")
 TALK = [
     {"role": "system", "content": "Be brief."},
     *support.ask("Weather in Oslo, für 123 days?"),

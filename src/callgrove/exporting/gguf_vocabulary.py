@@ -63,6 +63,8 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int, stop_ids: Collection[
         writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
     else:  # SentencePiece numbers its pieces in the order that it merges them.
         writer.add_token_scores([-float(number) for number in range(size)])
+        after_control = tokenizer.tokenize(f"{tokenizer.eos_token}a")[-1]
+        writer.add_add_space_prefix(after_control.startswith("\u2581"))
     for name in ("bos", "eos", "unk", "pad"):
         if (number := getattr(tokenizer, f"{name}_token_id")) is not None:
             getattr(writer, f"add_{name}_token_id")(number)

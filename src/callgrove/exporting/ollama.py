@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from os.path import commonprefix
 
 from callgrove.chat.messages import assistant_message
 from callgrove.chat.template import ChatTemplate
@@ -75,7 +76,12 @@ class _Writer:
             head = "{{ if .Tools }}" + choice(*heads) + "{{ else }}" + head + "{{ end }}"
         gaps, body = self._gaps(tools), "{{ .Content }}"
         if tools:
-            body = "{{ if .ToolCalls }}" + self._calls() + "{{ else }}{{ .Content }}{{ end }}"
+            calls, lead = self._calls(gaps["user", "assistant"])
+            gaps |= {
+                key: gap.removesuffix(lead) for key, gap in gaps.items() if "assistant" in key[1]
+            }
+            words = '{{ if eq .Role "assistant" }}' + _literal(lead) + "{{ end }}{{ .Content }}"
+            body = "{{ if .ToolCalls }}" + calls + "{{ else }}" + words + "{{ end }}"
         before = "".join(
             f'{{{{ if and (eq $last "{last}") (eq .Role "{role}") }}}}{_literal(gap)}{{{{ end }}}}'
             for (last, role), gap in gaps.items()
@@ -134,10 +140,11 @@ class _Writer:
             gaps["tool", "end"] = _between(asked, "QQresult1", "")
         return gaps
 
-    def _calls(self) -> str:
-        """From the start of the reply to the end of its last call's arguments."""
+    def _calls(self, header: str) -> tuple[str, str]:
+        """A reply as far as its last call's arguments, and what of `header` only words follow."""
         text = self._text(_USER, assistant_message("", _CALLS), *_RESULTS, tools=_TOOLS)
-        reply = _between(text, "QQuser", "").removeprefix(self._gaps(False)["user", "assistant"])
+        shared = len(commonprefix([header, reply := _between(text, "QQuser", "")]))  # noqa: RUF071
+        reply = reply[shared:]
         opening, middle = _between(reply, "", "QQcall1"), _between(reply, "QQcall1", self._call(0))
         separator = _between(reply, self._call(0), "QQcall2")
         if "QQ" in opening + middle + separator:
@@ -147,7 +154,7 @@ class _Writer:
         )
         each = "{{ if $n }}" + _literal(separator) + "{{ end }}{{ $call.Function.Name }}"
         loop = "{{ range $n, $call := .ToolCalls }}" + each + _literal(middle) + arguments
-        return _literal(opening) + loop + "{{ end }}"
+        return _literal(opening) + loop + "{{ end }}", header[shared:]
 
     def _call(self, number: int) -> str:
         """Its arguments, as this model writes them."""
