@@ -103,6 +103,17 @@ def test_transformers_own_reader_loads_the_gguf(runs, tmp_path, dtype, most):
     assert (logprobs(read) - logprobs(trained)).abs().mean() < most
 
 
+def test_what_the_runs_own_loader_changed_is_exported(settings, tmp_path):
+    (file := tmp_path / "own.py").write_text(
+        "from transformers import AutoModelForCausalLM as Auto\n"
+        "def load(name, **options):\n"
+        "    return Auto.from_pretrained(name, rms_norm_eps=0.5, **options)\n"
+    )
+    run = cg.train(settings, load_model=f"{file}:load", lora={"rank": 2}, steps=1).out
+    path = support.document("export", run, "--out", tmp_path / "out")["path"]
+    assert transformers.AutoConfig.from_pretrained(path).rms_norm_eps == 0.5
+
+
 def test_a_reward_model_exports_with_its_scale(given, tmp_path):
     run = cg.train(given, algorithm="reward_model", lora={"rank": 2}).out
     path = support.document("export", run, "--out", tmp_path / "judge")["path"]
@@ -235,6 +246,7 @@ def test_pushing_makes_a_private_repository_with_one_commit(runs, tmp_path, monk
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "hf_test")
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)

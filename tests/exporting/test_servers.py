@@ -16,8 +16,11 @@ from exported import llama_server
 from processes import wait_until
 
 import callgrove as cg
+from callgrove.chat.customising import customise
 from callgrove.chat.messages import as_message, assistant_message
+from callgrove.config import Chat
 from callgrove.models.loading import load_chat
+from callgrove.models.pretrained import load_tokenizer
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 32, "rope_theta": 1000.0}
@@ -43,6 +46,9 @@ def exported(name, folder, monkeypatch, dtype="f16"):
     monkeypatch.setitem(families.FAMILIES, name, type(family)(**vars(family) | {"shape": shape}))
     (source := folder / "source").mkdir()
     families.build(name, source)
+    customise(tokenizer := load_tokenizer(str(source)), Chat(options=family.options))
+    if family.options:
+        tokenizer.save_pretrained(source)
     words = "--format", "gguf", "--dtype", dtype, "--out", folder / "out"
     return str(source), Path(support.document("export", source, *words)["path"])
 
@@ -52,7 +58,7 @@ def exported(name, folder, monkeypatch, dtype="f16"):
     ("name", "dtype"),
     [
         ("no-tools", "q8_0"),
-        ("qwen3", "f16"),
+        ("qwen3-no-thinking", "f16"),
         pytest.param("qwen2.5", "q4_k_m", marks=pytest.mark.slow),
         *(
             pytest.param(n, "f16", marks=pytest.mark.slow)
@@ -79,7 +85,7 @@ def test_llama_cpp_reads_and_predicts_as_training_did(tmp_path, monkeypatch, nam
 
 
 @needs("ollama")
-@pytest.mark.parametrize("name", ["no-tools", "qwen2.5", "mistral-v0.3"])
+@pytest.mark.parametrize("name", ["no-tools", "qwen2.5", "mistral-v0.3", "llama3.1"])
 def test_ollama_shows_the_prompt_that_training_did(tmp_path, monkeypatch, name):
     support.need_no_route_out()
     source, file = exported(name, tmp_path, monkeypatch)
@@ -113,9 +119,10 @@ def test_ollama_shows_the_prompt_that_training_did(tmp_path, monkeypatch, name):
                 shown = json.loads(answer.text)["_debug_info"]["rendered_template"]
                 ours = template.render(list(map(as_message, messages)), tools).text
                 # Ollama writes JSON without spaces, and in its own order.
-                assert sorted(shown.replace(" ", "")) == sorted(
-                    ours.removeprefix("<s>").replace(" ", "")
-                )
+                letters = [
+                    sorted("".join(text.split())) for text in (shown, ours.removeprefix("<s>"))
+                ]
+                assert letters[0] == letters[1]
                 assert shown == ours or name != "no-tools"
         finally:
             server.terminate()

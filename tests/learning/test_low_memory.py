@@ -67,6 +67,11 @@ def test_a_quantised_base_is_small_and_learns_as_its_rounded_weights_would(wide,
         support.assert_same(found[0], found[2])
 
 
+def test_the_rounding_does_not_depend_on_the_precision(wide):
+    models = (loaded(wide, lora={"rank": 2, "bits": 4}, precision=p) for p in ("fp32", "bf16"))
+    assert torch.equal(*(m.network.model.layers[0].mlp.up_proj.base_layer.weight for m in models))
+
+
 def test_no_wide_copy_of_a_quantised_matrix_is_kept(wide):
     settings = {"lora.rank": 2, "recompute": False}
     plain, quantised = (loaded(wide, **settings, **{"lora.bits": bits}) for bits in (0, 4))
@@ -111,17 +116,19 @@ def test_the_8_bit_optimiser_keeps_a_quarter_of_the_state(wide):
 def test_a_later_stage_starts_from_what_an_earlier_one_learned_on_a_quantised_base(settings, wide):
     lora = {"rank": 2, "bits": 4}
     settings |= {"lora": lora, "eval": {"every": 0}, "steps": 1}
-    first = cg.train(settings, model=wide).out
-    second = cg.train(settings, model=first, out=first.with_name("second")).out
+    first, narrow = cg.train(settings, model=wide).out, {"lora.targets": ["v_proj"]}
+    second = cg.train(settings, model=first, out=first.with_name("second"), **narrow).out
     turns = [example.turns[0] for example in examples(2)]
 
     def scores(model):
         return torch.tensor(support.learner(model).score(turns))
 
-    for run, step in ((first, first / "model"), (second, second / "checkpoints/step-000001/model")):
-        compact, merged = loaded(step, trainable=False), loaded(run / "model")
+    for run in (first, second):
+        trained = scores(loaded(run / "checkpoints/step-000001/model", trainable=False))
+        compact, merged = loaded(run / "model", trainable=False), loaded(run / "model")
         assert (compact.bits, merged.bits) == (4, 0)
-        assert torch.allclose(scores(compact), scores(merged), atol=1e-4)
+        assert torch.allclose(scores(compact), trained, atol=1e-4)
+        assert torch.allclose(scores(merged), trained, atol=1e-4)
     begun = scores(loaded(first / "model", lora=lora))
     assert torch.allclose(begun, scores(loaded(first / "model")), atol=1e-4)
     assert not torch.allclose(begun, scores(loaded(wide, lora=lora)), atol=1e-2)

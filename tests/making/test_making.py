@@ -72,7 +72,7 @@ def test_documents_become_questions_whose_answers_are_in_them(tmp_path):
     def answer(body, headers):
         said = body["messages"][0]["content"]
         if "Write one question" in said:
-            return "When did it open?"
+            return "<think>\nHm.\n</think>\n\nWhen did it open?"
         return f"{year[0]}." if (year := re.search(r"\d{4}", said)) else "1066"
 
     result = make(folder, out := tmp_path / "made.jsonl", answer, "--count", 3)

@@ -238,6 +238,25 @@ def test_an_image_is_never_dropped_in_silence(looking, tiny, change, message):
         cg.train(looking | change(tiny))
 
 
+def test_an_environment_may_write_over_its_image_file(looking, tmp_path):
+    class Screen:
+        def reset(self, seed):
+            self.steps = iter(range(9))
+            return self.step("")[0], {}
+
+        def step(self, action):
+            picture(next(self.steps)).save(file := tmp_path / f"screen-{id(self)}.png")
+            return [{"role": "user", "content": "", "images": [file]}], 0.0, False, False, {}
+
+    async def rollout(task, ctx):
+        return await cg.use_env([], ctx, Screen, turns=3)
+
+    with cg.Run(looking, eval={"every": 0}) as run:
+        (group,) = run.collect(rollout, run.tasks[:1])
+    shown = [opened(image).tobytes() for image in group.episodes[0].turns[-1].images]
+    assert shown == [picture(n).tobytes() for n in range(3)]
+
+
 def test_a_rollout_that_leaves_the_image_out_is_told(looking, caplog):
     async def blind(task, ctx):
         await ctx.chat(support.ask(task.messages[0]["content"]))
@@ -248,13 +267,13 @@ def test_a_rollout_that_leaves_the_image_out_is_told(looking, caplog):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "layout", [{"mesh.shard": 2}, {"mesh.context": 2}, {"sampler.replicas": 1}]
+    "layout", [{"mesh.shard": 2}, {"mesh.context": 2}, {"sampler.replicas": 1}, {"staleness": 1}]
 )
 def test_images_on_workers_give_the_gradient_of_one_process(looking, layout):
     alone = support.training_lines(cg.train(looking).out)
     spread = support.training_lines(
         cg.train(looking, **layout, out=looking["out"].with_name("b")).out
     )
-    assert [line["grad_norm"] for line in spread] == pytest.approx(
-        [line["grad_norm"] for line in alone], rel=1e-3
-    )
+    compared = 1 if "staleness" in layout else 2  # Its second batch is from older weights.
+    norms = [[line["grad_norm"] for line in lines[:compared]] for lines in (spread, alone)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)

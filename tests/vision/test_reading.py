@@ -99,6 +99,13 @@ def test_broken_images_are_named_by_row(folder):
         assert (problem.row, cause in problem.message) == (row, True), problem
 
 
+@pytest.mark.parametrize("row", [{"img": "in/a b.png"}, {"image": "python:3.11"}])
+def test_a_column_that_may_hold_images_and_is_not_shown_is_named(caplog, row):
+    (task,) = support.tasks_in([{"prompt": "What?", **row}])
+    assert task.extra == row
+    assert f"data.columns.images={next(iter(row))}" in caplog.text
+
+
 def test_tasks_that_differ_only_in_their_image_are_split_apart():
 
     rows = [{"prompt": "What?", "image": as_bytes(picture(n))} for n in range(10)]
@@ -115,7 +122,7 @@ def test_an_image_is_shown_as_a_viewer_would():
 
 
 def test_a_file_that_changes_is_noticed(folder):
-    image = as_image(file := folder / "in" / "a b.png")
+    image = as_image(file := folder / "in" / "a b.png", folder)
     picture(1).save(file)
     with pytest.raises(cg.InputError, match="has changed"):
         opened(image)
@@ -140,7 +147,10 @@ def test_a_tool_gives_images_as_objects_and_never_by_naming_a_file(folder):
         {"type": "image", "data": BASE64},
     ):
         message = result_of(["Here: ", value])
-        assert (message["content"], message["images"][0].size) == (f"Here: {MARK}", (32, 32))
+        assert (message["content"], message["images"][0].size) == (f"Here: \n{MARK}", (32, 32))
+    records = result_of([picture(0), {"text": "Shoe", "price": 30}, "x" * 5000, picture(1)])
+    assert records["content"].startswith(f'["{MARK}",{{"text":"Shoe","price":30}}')
+    assert records["content"].endswith(f"were cut]{MARK}")
     for value in (str(file), {"type": "image", "path": str(file)}, np.zeros((7, 7, 3), np.uint8)):
         assert "images" not in result_of(value)
 

@@ -1,5 +1,6 @@
 """Put `chat.template` and `chat.options` into the tokenizer, so that a saved model has them too."""
 
+import re
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
@@ -30,6 +31,11 @@ def customise(tokenizer: Any, chat: Chat) -> None:
         name: text if text.startswith(defaults) else defaults + text for name, text in named.items()
     }
     tokenizer.chat_template = named if isinstance(template, dict) else named["default"]
+
+
+def with_options_fixed(template: str) -> str:
+    """For llama.cpp, which defines `enable_thinking` itself and so would override a default."""
+    return re.sub(r"\{% set (\w+) = \1 if \1 is defined else ", r"{% set \1 = ", template)
 
 
 def _check_option(key: str, value: object, templates: Iterable[str]) -> None:

@@ -16,7 +16,9 @@ from callgrove.records import IMAGE_MARK, Image
 
 MAX_BYTES, MAX_PIXELS = 64 * 2**20, 64_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_BEGINNINGS = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+_BEGINNINGS = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II\*\0|MM\0\*", re.DOTALL
+)
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _PARTS = ("image", "image_url", "input_image")
 _KEYS = ("image_url", "image", "source", "bytes", "data", "url", "path")
@@ -37,7 +39,11 @@ def source_in(part: Mapping[str, Any]) -> Any:
 
 
 def as_image(given: Any, folder: Path | None = None) -> Image:
-    """Decoded once, to check it. A relative path starts at `folder`, or else where we are."""
+    """Decoded once, to check it.
+
+    A data set's paths start at its `folder`, and are read again when needed. Any other file is
+    held in memory, since an environment may write over it at its next step.
+    """
     while isinstance(given, Mapping):
         given = source_in(given)
     if isinstance(given, Image):
@@ -48,7 +54,7 @@ def as_image(given: Any, folder: Path | None = None) -> Image:
         raise InputError(f"the image {brief(given)} is never fetched. Save it, and give its path")
     if isinstance(given, str | Path):
         file = _located(str(given).strip().removeprefix("file://"), folder)
-        return _checked(_read(file), f"the image {file}", str(file))
+        return _checked(_read(file), f"the image {file}", str(file) if folder else None)
     if isinstance(given, bytes | bytearray):
         return _checked(bytes(given), "an image given as bytes")
     if _is_frame(given):
@@ -90,9 +96,23 @@ def images_taken_from(value: Any) -> tuple[Any, list[Image]]:
 
     result = marked(value)
     if isinstance(result, list) and found:  # Text and images in turn, as in a message.
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in result]
-        result = "".join(map(str, texts)) if all(isinstance(t, str) for t in texts) else result
+        texts = [part["text"] if _is_text_part(part) else part for part in result]
+        result = "\n".join(texts) if all(isinstance(text, str) for text in texts) else result
     return (result if found else value), found
+
+
+def looks_like_image(value: Any) -> bool:
+    """A row's cell, in which text may be a path."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    while isinstance(first, Mapping):
+        first = source_in(first)
+    return _is_image(first) or (
+        isinstance(first, str) and first.lower().rstrip("'\"] ").endswith(_SUFFIXES)
+    )
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.keys() == {"type", "text"} and part["type"] == "text"
 
 
 def _is_image(value: Any) -> bool:
@@ -180,6 +200,8 @@ def _flattened(picture: Any) -> Any:
     picture = pillow.ImageOps.exif_transpose(picture)
     if picture.mode.startswith("I;16"):
         picture = picture.convert("I").point(lambda value: value / 257).convert("L")
+    if picture.mode in ("I", "F"):
+        raise InputError("an image has 32 bits for a pixel, so its range is unknown. Save it in 8")
     if picture.has_transparency_data:
         white = pillow.Image.new("RGBA", picture.size, "white")
         picture = pillow.Image.alpha_composite(white, picture.convert("RGBA"))

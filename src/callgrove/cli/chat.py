@@ -1,6 +1,7 @@
 """`callgrove chat`."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -28,7 +29,7 @@ from callgrove.run.settings import parse_overrides
 from callgrove.run.setup import load_functions
 
 _BASE = "base"
-_KEPT = ("chat", "vision", "parser", "load_model")
+_KEPT = ("chat", "vision", "lora", "parser", "load_model")
 """Of a run's settings, those that say how its model is talked to."""
 _HELP = "/new starts again, /image FILE shows an image with your next message, and /quit ends."
 _ROUNDS = 10
@@ -49,7 +50,7 @@ class _Talk:
         if word == "/new":
             self.history, self.images = [], []
         elif word == "/image":
-            self.images.append(as_image(rest.strip().strip("'\"")))
+            self.images.append(as_image(rest.strip().strip("'\"").replace("\\ ", " ")))
         elif word.startswith("/") and word[1:].isalpha():
             say(_HELP)
         else:
@@ -109,9 +110,10 @@ def chat(
         opening = [m for m in turn.get("added_messages", [])[:1] if m["role"] == "system"]
         if system is not None:
             opening = [{"role": "system", "content": system}] * bool(system)
-        files = [name for name in tools or () if Path(name).suffix != ".py" and Path(name).exists()]
+        files = [name for name in tools or () if not re.search(r":[\w.]+$|\.py$", name)]
         toolbox = Toolbox([find(n, "--tools") for n in tools or () if n not in files], 60, 4000)
-        offered = [*toolbox.schemas, *(tool for file in files for tool in Catalogue(file).all)]
+        listed = [*(tool for file in files for tool in Catalogue(file).all), *toolbox.schemas]
+        offered = list({tool_name(tool): tool for tool in listed}.values())
         functions = load_functions(config, ["reward", "parser", "load_model"])
         with closing(
             Engine(resolve(config, has_tasks=False), functions, trainable=False)
@@ -130,8 +132,10 @@ def _config(run: str, stored: dict[str, Any], alone: bool) -> Config:
     config = Config(**{key: stored[key] for key in _KEPT if key in stored}, model=run)
     config = config.updated({"limits.unscored": 0})
     if stored and not alone:
-        base = {"model": stored["model"], "trainable": False, "chat": stored["chat"]}
-        config = config.updated({"policies": {_BASE: base}})
+        if Path(stored["model"]).is_absolute() and not Path(stored["model"]).exists():
+            raise InputError(f"The base model {stored['model']} is gone. Add --alone.")
+        base = {key: stored[key] for key in ("model", "chat", "vision") if key in stored}
+        config = config.updated({"policies": {_BASE: {**base, "trainable": False}}})
     return config
 
 

@@ -15,7 +15,7 @@ from callgrove.api_model import ApiModel, base_url
 from callgrove.errors import CallgroveError, InputError
 from callgrove.run.report import say
 from callgrove.run.settings import parse_overrides
-from callgrove.run.storage import to_json
+from callgrove.run.storage import check_writable, to_json
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 Overrides = Annotated[
@@ -28,6 +28,14 @@ def config_and_settings(arguments: list[str] | None) -> tuple[str | None, dict[s
     words = list(arguments or [])
     first = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
     return first, parse_overrides(words)
+
+
+def check_new(file: Path, *suffixes: str) -> None:
+    if file.suffix.lower() not in suffixes:
+        raise InputError(f"{file} must end in {' or '.join(suffixes)}.")
+    if file.exists():
+        raise InputError(f"{file} exists, and is never written over. Choose another name.")
+    check_writable(file)
 
 
 def api_model(url: str | None, model: str, key_variable: str) -> ApiModel:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from callgrove.cli.common import AsJson, Overrides, command
+from callgrove.cli.common import AsJson, Overrides, check_new, command
 from callgrove.config import Config
 from callgrove.data.splits import read_splits, read_tasks
 from callgrove.data.writing import write_jsonl, write_verl
@@ -16,7 +16,7 @@ from callgrove.run.inspection import Inspection, inspect_data
 from callgrove.run.report import printable, say
 from callgrove.run.resolving import with_absolute_paths
 from callgrove.run.settings import parse_overrides
-from callgrove.run.storage import atomically, check_writable, to_json
+from callgrove.run.storage import atomically, to_json
 
 app = typer.Typer(
     help="Check, convert, split and make data.", no_args_is_help=True, rich_markup_mode=None
@@ -76,11 +76,7 @@ def _check_new(*files: Path) -> None:
     if len({file.resolve() for file in files}) < len(files):
         raise InputError(f"Both sides would be written to {files[0]}. Give two names.")
     for file in files:
-        if file.suffix.lower() not in (".jsonl", ".parquet"):
-            raise InputError(f"{file} must end in .jsonl, or in .parquet for verl's layout.")
-        if file.exists():
-            raise InputError(f"{file} exists, and is never written over. Choose another name.")
-        check_writable(file)
+        check_new(file, ".jsonl", ".parquet")
 
 
 def _write(out: Path, tasks: Sequence[Task], source: str, reward: str | None) -> None:

@@ -18,7 +18,7 @@ _DTYPES = (
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="RUN, RUN@STEP, RUN@best or a model.")],
     out: Annotated[Path, typer.Option(help="A new folder, or for gguf also a FILE.gguf.")],
-    format: Annotated[str, typer.Option(help="hf (merged), adapter or gguf.")] = "hf",
+    format: Annotated[str | None, typer.Option(help="hf (the default), adapter or gguf.")] = None,
     dtype: Annotated[str | None, typer.Option(help=_DTYPES)] = None,
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="To the Hub too.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Of a new repository.")] = False,
@@ -27,11 +27,12 @@ def export(
     """Write a trained model for other programs, and check it against the trained one."""
     with command(as_json) as document:
         dtype = dtype and dtype.lower().replace("fp16", "f16")
+        format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
         wanted = exporting.Export(format.lower(), out.expanduser(), dtype, push, public)
         document |= exporting.export(run, wanted)
         same, checked = document["prompts"]["same"], document["prompts"]["checked"]
         say(
-            f"In {document['dtype']}, its KL divergence from the trained model is "
+            f"In {document['dtype']}, its weights' KL divergence from the trained model is "
             f"{document['kl']:.1g}, and {same} of {checked} prompts are as in training."
         )
         print(printable(document["url"] or document["path"]))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from callgrove.cli.common import AsJson, Overrides, api_model, command
+from callgrove.cli.common import AsJson, Overrides, api_model, check_new, command
 from callgrove.config import Config
 from callgrove.data.writing import write_jsonl
 from callgrove.errors import CallgroveError, InputError
@@ -20,7 +20,7 @@ from callgrove.run.report import progress_bar, say
 from callgrove.run.resolving import resolve
 from callgrove.run.settings import parse_overrides
 from callgrove.run.setup import load_functions
-from callgrove.run.storage import atomically, check_writable, to_json, write_text
+from callgrove.run.storage import atomically, to_json, write_text
 
 Out = Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="A new file.")]
 _SOURCE = "Tool schemas (.json, .jsonl), or documents (.txt, .md, .csv, .tsv, or a folder)."
@@ -37,7 +37,7 @@ def make(
 ) -> None:
     """Have model=NAME write tasks. Each is checked, and marked as made by that model."""
     with command(as_json) as document, ExitStack() as stack:
-        _check_new(out)
+        check_new(out, ".jsonl")
         config = Config(**parse_overrides(overrides or []))
         if "model" not in config.model_fields_set:
             raise InputError(
@@ -79,27 +79,21 @@ def best(
 ) -> None:
     """Write the best episode of each training task, as data for SFT or as preference pairs."""
     with command(as_json) as document:
-        _check_new(out)
+        check_new(out, ".jsonl")
         folder = RunFolder(run.expanduser())
         if not folder.exists or not folder.info() or not folder.steps_with_episodes():
-            raise InputError(f"{run} holds no episodes of training. Name the folder of an RL run.")
+            raise InputError(
+                f"{run} holds no episodes of training. Name an RL run's folder, with no @."
+            )
         harvest = Harvest(folder, min_reward)
         rows = harvest.pairs() if pairs else harvest.demonstrations()
         _report("Groups", harvest.left_out)
         if not rows:
-            raise InputError(f"No group of {run} gives a row. Set a lower --min-reward.")
+            raise InputError(f"No group of {run} gives a row, for the reasons above.")
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, "".join(f"{to_json(row)}\n" for row in rows))
         say(f"Wrote {len(rows)} {'pairs' if pairs else 'conversations'} to {out}")
         document |= {"rows": len(rows), "left_out": dict(harvest.left_out)}
-
-
-def _check_new(out: Path) -> None:
-    if out.suffix.lower() != ".jsonl":
-        raise InputError(f"{out} must end in .jsonl.")
-    if out.exists():
-        raise InputError(f"{out} exists, and is never written over. Choose another name.")
-    check_writable(out)
 
 
 def _report(what: str, reasons: Counter[str]) -> None:

@@ -71,4 +71,5 @@ def _of_the_run(model: str) -> dict[str, Any]:
         return {}
     stored = Config(**found[0].settings())
     kept = {key: value for key, value in stored.given().items() if key in ("parser", "load_model")}
+    kept["lora"] = {"bits": stored.lora.bits}
     return kept | {"policies": teammates_of(stored, model)}

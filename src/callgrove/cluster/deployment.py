@@ -22,7 +22,7 @@ from callgrove.cluster.transfer import choose_transfer, goes_direct
 from callgrove.cluster.workers import Worker, call_all, results
 from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
-from callgrove.models import loading, pretrained
+from callgrove.models import adapter_files, loading, pretrained
 from callgrove.models.loading import Blueprint
 from callgrove.models.mesh_fit import check_mesh
 from callgrove.protocols import CRITIC, Learner, Sampler
@@ -166,7 +166,7 @@ class Deployment:
 
     def _merged(self, model: str, name: str) -> Path | None:
         """Neither shards nor a server can merge an adapter."""
-        if not pretrained.is_adapter(model):
+        if not adapter_files.is_adapter(model):
             return None
         pretrained.merge_adapter(model, self._role.scratch / name)
         return self._role.scratch / name

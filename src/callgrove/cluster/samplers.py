@@ -104,6 +104,7 @@ class SamplerPool:
         version, reply = self._version, await self._generate_on(replica, request)
         return Turn(
             added_ids=request.prompt_ids,
+            images=request.images,
             sampled_ids=reply.ids,
             logprobs=reply.logprobs,
             versions=(version,) * len(reply.ids),

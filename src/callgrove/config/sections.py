@@ -90,6 +90,15 @@ class Chat(Section):
     """The template's variables, such as `enable_thinking`."""
 
 
+class Vision(Section):
+    """None is as the model's own files have it."""
+
+    tiles: bool | None = None
+    """SmolVLM's: whether an image is cut into tiles, or shrunk to one."""
+    max_pixels: Annotated[int, Field(ge=64 * 64)] | None = None
+    """Qwen-VL's: larger images are shrunk to this area."""
+
+
 class Sampling(Section):
     max_tokens: Count = 256
     max_prompt_tokens: Count | None = None
@@ -145,6 +154,8 @@ class Teammate(Section):
     lr: Positive | None = None
     chat: Chat | None = None
     """None is the run's `chat` for the run's model, and no change to any other."""
+    vision: Vision | None = None
+    """The same."""
 
 
 class Optim(Section):
@@ -168,15 +179,6 @@ class Lora(Section):
     """Module names. None is every linear layer but the head."""
     bits: Annotated[Literal[0, 4, 8], BeforeValidator(_number)] = 0
     """Of the frozen base's matrices. 0 leaves them as they are."""
-
-
-class Vision(Section):
-    """None is as the model's own files have it."""
-
-    tiles: bool | None = None
-    """SmolVLM's: whether an image is cut into tiles, or shrunk to one."""
-    max_pixels: Annotated[int, Field(ge=64 * 64)] | None = None
-    """Qwen-VL's: larger images are shrunk to this area."""
 
 
 class Checkpoint(Section):

@@ -159,10 +159,11 @@ class Config(Section):
         if name == MAIN:
             return self
         own = self.policies[name]
-        chat = own.chat or (self.chat if own.model in (None, self.model) else Chat())
+        same = own.model in (None, self.model)
+        chat = own.chat or (self.chat if same else Chat())
         optim = self.optim.model_copy(update={"lr": own.lr})
         changes = {"model": own.model or self.model, "chat": chat, "optim": optim}
-        changes |= {} if own.model in (None, self.model) else {"vision": Vision()}
+        changes["vision"] = own.vision or (self.vision if same else Vision())
         return self.model_copy(update=changes | {"policies": {}, "critic": Critic()})
 
     def given(self) -> dict[str, Any]:

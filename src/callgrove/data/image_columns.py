@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.chat.image_places import loaded
+from callgrove.chat.images import looks_like_image
 from callgrove.chat.values import decoded
 from callgrove.data.columns import Columns
 from callgrove.errors import InputError
@@ -17,7 +18,7 @@ _PLACE = "<image>"
 
 def with_images(messages: Sequence[Message], row: Columns, folder: Path | None) -> list[Message]:
     """A column's images fill the places that the messages leave, or go before the first request."""
-    if row.has(*_COLUMNS):
+    if row.is_mapped("images") or _holds_images(row.peek(*_COLUMNS), messages):
         sources = _listed(row.take(*_COLUMNS))
         places = sum(m["content"].count(_PLACE) + m.get("images", []).count(None) for m in messages)
         if places and places != len(sources):
@@ -32,6 +33,13 @@ def with_images(messages: Sequence[Message], row: Columns, folder: Path | None) 
         remaining = iter(sources)
         messages = [_filled(message, remaining) for message in messages]
     return [loaded(message, folder) for message in messages]
+
+
+def _holds_images(value: Any, messages: Sequence[Message]) -> bool:
+    """A column of that name may hold something else, such as a container's name."""
+    has_places = any(_PLACE in m["content"] or None in m.get("images", ()) for m in messages)
+    is_name = isinstance(value, str) and not value.lstrip().startswith(("[", "data:", "http"))
+    return value is not None and (has_places or not is_name or looks_like_image(value))
 
 
 def _listed(value: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from callgrove.chat.images import looks_like_image
 from callgrove.chat.values import TOO_DEEP
 from callgrove.config import Data, Rows, Source
 from callgrove.data.catalogue import Catalogue
@@ -14,7 +15,7 @@ from callgrove.data.layouts import KNOWN_COLUMNS
 from callgrove.data.sources import describe_source, entries, origins
 from callgrove.data.tasks import RowReader, tasks_in
 from callgrove.errors import InputError, UnreadableFile
-from callgrove.records import Task
+from callgrove.records import Task, images_in
 
 PROBLEMS_KEPT = 1000
 _PROMPT_PARTS = {"body", "choices", "context", "document", "input", "options", "passage", "story"}
@@ -39,6 +40,7 @@ class Tally:
     layouts: Counter[str] = field(default_factory=Counter)
     unshown: set[str] = field(default_factory=set)
     """Columns that look like part of the prompt, and are not in it."""
+    unshown_images: set[str] = field(default_factory=set)
     rewards: set[str | None] = field(default_factory=set)
     ends: list[int] = field(default_factory=list)
     """How many tasks there were after each entry of the source."""
@@ -122,6 +124,11 @@ class TaskReader:
                 f"The prompt leaves out these columns: {names}. If the model needs them, join "
                 "them to it, or show them from task.extra in your own rollout."
             )
+        for name in sorted(self.tally.unshown_images):
+            notes.append(
+                f"The column `{name}` is not shown to the model. If it holds the images, set "
+                f"data.columns.images={name}."
+            )
         return notes
 
     def _entry(self, entry: str | Rows) -> Iterator[Task | None]:
@@ -175,6 +182,12 @@ class TaskReader:
         self.tally.without_calls += not tasks
         if tasks and content.layout in ("prompt", "alpaca", "gsm8k", "math"):
             self.tally.unshown |= {key for key in tasks[0].extra if canonical(key) in _PROMPT_PARTS}
+        self.tally.unshown_images |= {
+            key
+            for key, value in whole.extra.items()
+            if value is not None and (canonical(key) == "image" or looks_like_image(value))
+            if not images_in(whole.messages)
+        }
         return tasks
 
 

@@ -74,7 +74,7 @@ class RowReader:
 
     def __init__(self, data: Data, catalogue: Catalogue, file: Path | None) -> None:
         self._data, self._catalogue, self._answers = data, catalogue, AnswerFile(file)
-        self._folder = file and file.parent
+        self._folder = file.parent if file else Path()
         self._layout: str | None = None
 
     def read(self, value: Any, number: int) -> tuple[Content, Task]:

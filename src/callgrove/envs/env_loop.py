@@ -71,15 +71,14 @@ def _as_messages(observation: Any) -> list[Message]:
         raise InputError("The environment's reset or step gave None. Return what the model sees.")
     listed = isinstance(observation, list)
     if listed and all(isinstance(one, Mapping) and "role" in one for one in observation):
-        return list(observation)
+        return [loaded(as_message(message)) for message in observation]  # Before its files change.
     return [{"role": "user", **as_content(observation)}]
 
 
 def _state(seen: list[Message]) -> str:
     """Equal for equal observations."""
-    messages = [loaded(as_message(message)) for message in seen]
-    digests = (image.digest for image in images_in(messages))
-    return "\n".join([*(message["content"] for message in messages), *digests])
+    digests = (image.digest for image in images_in(seen))
+    return "\n".join([*(message["content"] for message in seen), *digests])
 
 
 def _five(outcome: Any) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:

@@ -12,7 +12,7 @@ from callgrove.chat.tools import tool_name
 from callgrove.deadlines import within
 from callgrove.envs.functions import BadCall, FunctionTool
 from callgrove.errors import CallgroveError, InputError, suggest
-from callgrove.records import Message, ToolCall
+from callgrove.records import IMAGE_MARK, Message, ToolCall
 from callgrove.threads import awaited, in_thread
 
 
@@ -57,7 +57,8 @@ class Toolbox:
         except (Exception, SystemExit) as error:
             text = f"Error: {type(error).__name__}: {error}"
         if (excess := len(text) - self._characters) > 0:
-            text = f"{text[: self._characters]}\n[{excess} more characters were cut]"
+            marks = IMAGE_MARK * text[self._characters :].count(IMAGE_MARK) * ("images" in said)
+            text = f"{text[: self._characters]}\n[{excess} more characters were cut]{marks}"
         said["content"] = as_text(text)
         return {"role": "tool", "tool_call_id": call.id, "name": call.name, **said}
 

@@ -30,7 +30,11 @@ def predictions(network: Any, sequences: Sequence[Sequence[int]]) -> Tensor:
 def checked_divergence(trained: Tensor, exported: Tensor, dtype: str) -> float:
     divergence = max(float((trained.exp() * (trained - exported)).sum(-1).mean()), 0.0)
     if not divergence <= LIMITS[dtype]:
-        fix = "Choose a more exact --dtype." if dtype != "fp32" else "Please report this."
+        fix = (
+            "Choose a more exact --dtype."
+            if dtype != "fp32"
+            else "Does the run's load_model change what its files cannot say?"
+        )
         raise CallgroveError(
             f"The export does not predict what the trained model does: their KL divergence is "
             f"{divergence:.3g}, over the {LIMITS[dtype]:g} allowed for {dtype}. Nothing was "

@@ -9,7 +9,7 @@ from typing import Any
 
 from callgrove.errors import InputError, suggest
 from callgrove.exporting import hub
-from callgrove.run.checkpoints import locate_model
+from callgrove.run.checkpoints import find_run, locate_model
 from callgrove.run.storage import check_writable, flush
 
 DTYPES = {
@@ -70,7 +70,10 @@ def export(model: str, wanted: Export) -> dict[str, Any]:
             divergence = exporter.gguf(file, modelfile, dtype)
         else:
             divergence = getattr(exporter, wanted.format)(draft, dtype)
-        facts = source.facts() | {"Type": dtype, "KL from the trained model": f"{divergence:.1g}"}
+        facts = source.facts() | {
+            "Type": dtype,
+            "KL of its weights from the trained ones": f"{divergence:.1g}",
+        }
         tags = {"gguf": ["gguf"], "adapter": ["lora"]}.get(wanted.format, [])
         card = hub.model_card(wanted.push or out.stem, source.base(), facts, tags)
         (draft / CARD).write_text(card, encoding="utf-8")
@@ -94,6 +97,10 @@ def _check(model: str, wanted: Export) -> None:
         is_empty = not wanted.is_file and path.is_dir() and not any(path.iterdir())
         if os.path.lexists(path) and not is_empty:
             raise InputError(f"{path} exists, and is never written over. Choose another --out.")
+    if (found := find_run(model)) and out.resolve().is_relative_to(
+        found[0].path.resolve() / "checkpoints"
+    ):
+        raise InputError(f"{out} is among the run's checkpoints. Choose another --out.")
     check_writable(out)
     if wanted.push:
         hub.check_access(wanted.push)

@@ -17,12 +17,14 @@ from callgrove.exporting.ollama import modelfile
 from callgrove.exporting.serving_template import same_prompts, serving_tokenizer
 from callgrove.exporting.source import Source
 from callgrove.models import pretrained
-from callgrove.models.fingerprint import BASE_BITS, BASE_FINGERPRINT
-from callgrove.models.lora import ADAPTER_FILE
+from callgrove.models.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE, BASE_BITS
+from callgrove.models.fingerprint import BASE_FINGERPRINT
+from callgrove.models.memory import check_fits
 from callgrove.models.score_scale import SCALE_FILE
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-_ADAPTER_FILES = ("adapter_config.json", ADAPTER_FILE, BASE_BITS, BASE_FINGERPRINT)
+_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_FILE, BASE_BITS, BASE_FINGERPRINT)
+_ELSEWHERE = "Export it on a machine with more."
 _LONGEST = 1024
 _log = logging.getLogger(__name__)
 
@@ -88,11 +90,12 @@ class Exporter:
 
     def _merged(self) -> tuple[Any, torch.Tensor]:
         """The whole network in fp32, and what it predicted before any merging."""
-        weights = self._source.weights
+        weights, own = self._source.weights, self._source.loader
+        check_fits(pretrained.load_architecture(weights), 4, torch.device("cpu"), None, _ELSEWHERE)
         if not self._source.is_adapter:
-            network = pretrained.load_network(weights, torch.float32, scalar=self._scalar)
+            network = pretrained.load_network(weights, torch.float32, own, scalar=self._scalar)
             return network, predictions(network, self._sequences)
-        adapted = pretrained.load_adapted(weights, scalar=self._scalar)
+        adapted = pretrained.load_adapted(weights, own, scalar=self._scalar)
         expected = predictions(adapted, self._sequences)
         return adapted.merge_and_unload(), expected
 

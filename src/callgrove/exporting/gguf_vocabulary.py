@@ -73,7 +73,7 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int, stop_ids: Collection[
         add(number)
     # Servers leave the first token to the tokenizer, and take it out of the template's text.
     writer.add_add_bos_token(begins_with_bos(tokenizer))
-    writer.add_chat_template(tokenizer.get_chat_template(tools=[{}]))
+    writer.add_chat_template(tokenizer.chat_template)
 
 
 def begins_with_bos(tokenizer: Any) -> bool:

@@ -24,7 +24,7 @@ def check_writable(config: Any) -> None:
         )
 
     if config.model_type not in _ARCHITECTURES:
-        raise refuse(f"a {config.model_type} model (only {', '.join(_ARCHITECTURES)})")
+        raise refuse(f"the architecture {config.model_type} (only {', '.join(_ARCHITECTURES)})")
     if (kind := config.rope_parameters.get("rope_type", "default")) not in ("default", "llama3"):
         raise refuse(f"{kind} position scaling")
     if config.hidden_act != "silu":

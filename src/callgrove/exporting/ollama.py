@@ -66,6 +66,7 @@ class _Writer:
 
     def __init__(self, template: ChatTemplate, has_bos: bool) -> None:
         self._template, self._skipped = template, int(has_bos)
+        self._is_parallel = template.can.parallel_calls or not template.can.tools
 
     def whole(self, *, tools: bool) -> str:
         heads = [self._head(system, tools) for system in (True, False)]
@@ -104,7 +105,10 @@ class _Writer:
         text = _between(self._text(*[_SYSTEM] * system, _USER, tools=_TOOLS * tools), "", "QQuser")
         if tools:
             native = self._template.can.tools
-            first, second = (_listed(tool) if native else _signature(tool) for tool in _TOOLS)
+            indent = None if json.dumps(_TOOLS[0]) in text else 4
+            first, second = (
+                json.dumps(t, indent=indent) if native else _signature(t) for t in _TOOLS
+            )
             start, rest = _between(text, "", first), text[text.index(second) + len(second) :]
             separator = _literal(_between(text, first, second))
             each = (
@@ -135,7 +139,8 @@ class _Writer:
                 text = self._text(_USER, calling, again, tools=_TOOLS)
                 gaps["call", "user"] = _between(text, self._call(0), "QQagain")
             gaps["call", "tool"] = _between(asked, self._call(0), "QQresult1")
-            gaps["tool", "tool"] = _between(both, "QQresult1", "QQresult2")
+            if self._is_parallel:
+                gaps["tool", "tool"] = _between(both, "QQresult1", "QQresult2")
             gaps["tool", "assistant"] = _between(done, "QQresult1", "QQreply")
             gaps["tool", "end"] = _between(asked, "QQresult1", "")
         return gaps
@@ -146,9 +151,7 @@ class _Writer:
         shared = len(commonprefix([header, reply := _between(text, "QQuser", "")]))  # noqa: RUF071
         reply = reply[shared:]
         opening, middle = _between(reply, "", "QQcall1"), _between(reply, "QQcall1", self._call(0))
-        separator = _between(reply, self._call(0), "QQcall2")
-        if "QQ" in opening + middle + separator:
-            raise ValueError("It writes one call in each message.")
+        separator = _between(reply, self._call(0), "QQcall2") if self._is_parallel else ""
         arguments = (
             "{{ $call.Function.Arguments }}" if self._template.can.tools else _PYTHON_ARGUMENTS
         )
@@ -160,10 +163,6 @@ class _Writer:
         """Its arguments, as this model writes them."""
         native = self._template.can.tools
         return json.dumps(_CALLS[number].arguments) if native else f"QQkey={number + 1}"
-
-
-def _listed(tool: Tool) -> str:
-    return json.dumps(tool)
 
 
 def _signature(tool: Tool) -> str:

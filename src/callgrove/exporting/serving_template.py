@@ -8,6 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from callgrove.chat.abilities import CALL, QUESTION, TOOL
+from callgrove.chat.customising import with_options_fixed
 from callgrove.chat.messages import as_message, assistant_message
 from callgrove.chat.template import ChatTemplate
 from callgrove.errors import InputError
@@ -25,6 +26,8 @@ _log = logging.getLogger(__name__)
 def serving_tokenizer(template: ChatTemplate, *, for_llama_cpp: bool = False) -> Any:
     """With callgrove's tool prompt written into a template that has no tools of its own."""
     tokenizer, can = copy.copy(template.tokenizer), template.can
+    if for_llama_cpp:
+        tokenizer.chat_template = with_options_fixed(tokenizer.get_chat_template(tools=[{}]))
     if can.tools:
         return tokenizer
     flags = {"takes_system": can.system, "takes_repeats": can.repeated_roles}

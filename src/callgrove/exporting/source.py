@@ -9,11 +9,11 @@ from callgrove.chat.template import ChatTemplate
 from callgrove.config import Config
 from callgrove.errors import InputError
 from callgrove.exporting.serving_template import PROBES, Conversation
-from callgrove.models import pretrained
-from callgrove.models.fingerprint import base_bits
+from callgrove.models import adapter_files, pretrained
 from callgrove.models.loading import load_chat
 from callgrove.run.checkpoints import find_run, locate_model
 from callgrove.run.folder import RunFolder
+from callgrove.run.setup import load_functions
 
 _EPISODES = 4
 
@@ -32,7 +32,7 @@ class Source:
 
     @property
     def is_adapter(self) -> bool:
-        return pretrained.is_adapter(self.weights)
+        return adapter_files.is_adapter(self.weights)
 
     @property
     def is_classifier(self) -> bool:
@@ -44,6 +44,12 @@ class Source:
         return used_tools and not self.template.can.tools
 
     @property
+    def loader(self) -> Any:
+        """The run's own `load_model`, if it had one."""
+        config = Config(load_model=self.settings.get("load_model"))
+        return load_functions(config, ["load_model"])["load_model"]
+
+    @property
     def settings(self) -> dict[str, Any]:
         return self.run.settings() if self.run else {}
 
@@ -53,7 +59,7 @@ class Source:
                 f"{self.weights} is a whole model: it was trained without lora.rank, or on top of "
                 "another adapter. Use --format hf."
             )
-        if pretrained.is_adapter(str(pretrained.base_of_adapter(self.weights))):
+        if adapter_files.is_adapter(str(adapter_files.base_of_adapter(self.weights))):
             raise InputError("peft cannot load an adapter that lies on another. Use --format hf.")
 
     def conversations(self) -> list[Conversation]:
@@ -77,7 +83,7 @@ class Source:
             if not (
                 following := earlier.settings()["model"]
                 if earlier
-                else pretrained.base_of_adapter(name)
+                else adapter_files.base_of_adapter(name)
             ):
                 break
             name = following
@@ -85,7 +91,7 @@ class Source:
 
     def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"Algorithm": self.settings.get("algorithm")}
-        if bits := base_bits(self.weights):
+        if bits := adapter_files.base_bits(self.weights):
             facts["Base in training"] = f"{bits}-bit, by bitsandbytes"
         if self.run is None:
             return facts

@@ -15,11 +15,12 @@ from callgrove.config import Config
 from callgrove.data.examples import scored_whole
 from callgrove.errors import InputError, suggest
 from callgrove.learning.learner import score
-from callgrove.models import loading, pretrained
+from callgrove.models import adapter_files, loading, pretrained
 from callgrove.models.devices import pick_device, pick_dtype
 from callgrove.models.scalar_head import has_scalar_head
 from callgrove.models.score_scale import read_scale
 from callgrove.records import Episode, Task
+from callgrove.rewards.unseen import note_unseen_images
 
 _TOKENS_PER_PASS = 4096
 _Encoded = dict[str, Sequence[int]]
@@ -63,7 +64,7 @@ class Classifier:
         """None for a model with one output."""
         architecture = pretrained.load_architecture(self.model)
         labels = {name: index for index, name in architecture.id2label.items()}
-        if pretrained.is_adapter(self.model) or len(labels) == 1:
+        if adapter_files.is_adapter(self.model) or len(labels) == 1:
             if self.label is not None:
                 raise InputError(f"The reward {self.model} has one output. Remove its `label`.")
             return None
@@ -109,10 +110,12 @@ class _Loaded:
 
     def _encode(self, episode: Episode) -> _Encoded | InputError:
         turn = episode.turns[-1]
+        note_unseen_images(episode, "The reward model")
         encoded: _Encoded
         plain = {"split_special_tokens": True, "verbose": False}
         if self._template:
-            messages = [*turn.messages, self._template.message(turn.reply)]
+            texts = ({k: v for k, v in m.items() if k != "images"} for m in turn.messages)
+            messages = [*texts, self._template.message(turn.reply)]
             encoded = {"input_ids": self._template.transcript(messages, turn.tools)}
         elif self._reads == "reply":
             encoded = dict(self._tokenizer(turn.reply.text, **plain))

@@ -82,7 +82,7 @@ class TorchLearner:
         # With no gradient Adam would still drift on its momentum, and only when nothing is skipped.
         if finite and norm > 0:
             optimizers.set_rate(self._optimizer, lr)
-            self._optimizer.step()
+            optimizers.step(self._optimizer)
             self.version += 1
         self.model.network.zero_grad()
         return {"grad_norm": norm, "lr": lr, "updates/not_finite": float(not finite)}

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from callgrove.config import Optim
-from callgrove.errors import InputError, describe
+from callgrove.errors import CallgroveError, InputError, describe
 from callgrove.models.model import Model
 from callgrove.models.quantised import bitsandbytes
 from callgrove.models.shards import read_index, read_like, write_shards
@@ -59,6 +59,15 @@ def set_rate(optimizer: Optimizer, lr: float) -> None:
     """The first group's. The others keep their ratio to it."""
     for group in optimizer.param_groups:
         group["lr"] = lr * group["lr_scale"]
+
+
+def step(optimizer: Optimizer) -> None:
+    try:
+        optimizer.step()
+    except torch.OutOfMemoryError:  # Some weights may have moved, so nothing is saved.
+        raise CallgroveError(
+            "The GPU ran out of memory for the optimiser's state. Set optim.bits=8 or lora.rank=16."
+        ) from None
 
 
 def save_state(optimizer: Optimizer, model: Model, folder: Path, version: int) -> None:

@@ -13,6 +13,7 @@ from callgrove.run.episodes import restored
 from callgrove.run.folder import RunFolder
 
 Row = dict[str, Any]
+_BROKEN = "the good episodes are malformed, or cut off by sampling.max_tokens"
 
 
 @dataclass
@@ -60,8 +61,9 @@ class Harvest:
             yield from ((task, episodes) for (task, _), episodes in groups.items())
 
     def _best_of(self, episodes: Sequence[Episode]) -> Episode | None:
-        fit = [e for e in episodes if self._is_good(e) and all(map(_is_whole, e.turns))]
-        self.left_out += Counter({"no episode is whole and good enough": not fit})
+        good = [episode for episode in episodes if self._is_good(episode)]
+        if not (fit := [episode for episode in good if all(map(_is_whole, episode.turns))]):
+            self.left_out[_BROKEN if good else "no episode is good enough (--min-reward)"] += 1
         return max(fit, key=lambda episode: (_value(episode), -episode.tokens), default=None)
 
     def _is_good(self, episode: Episode) -> bool:

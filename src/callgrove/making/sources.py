@@ -1,5 +1,6 @@
 """What tasks are made from: tools, or passages of documents."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from callgrove.records import Tool
 PASSAGE_CHARACTERS = 1500
 _SHORTEST = 20
 _TEXT, _TABLES, _TOOLS = (".txt", ".md", ".rst"), (".csv", ".tsv"), (".json", ".jsonl")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ def read_source(source: Path, encoding: str | None) -> list[Tool] | list[Passage
         files = sorted(
             f for f in inside if not any(p[0] == "." for p in f.relative_to(source).parts)
         )
+        others = [f for f in source.rglob("*") if f.suffix.lower() in (".pdf", ".html", ".docx")]
+        if others:
+            _log.warning(
+                "%d files such as %s are left out. Save them as text.", len(others), others[0]
+            )
     elif source.suffix.lower() not in _TEXT + _TABLES:
         raise InputError(
             f"{source} must hold tools ({', '.join(_TOOLS)}) or documents "

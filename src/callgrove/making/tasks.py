@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from callgrove.data.tasks import content_key
 from callgrove.errors import CallgroveError
 from callgrove.making.sources import Passage
 from callgrove.making.writers import Rejected, passage_task, tool_task
@@ -37,7 +38,8 @@ class Made:
         else:
             self._seen.add(key)
             extra = {**outcome.extra, "made_by": f"model:{self.model}"}
-            self.tasks.append(replace(outcome, id=f"made-{len(self.tasks)}", extra=extra))
+            name = f"made-{content_key(outcome.messages)}"  # So that files can be joined.
+            self.tasks.append(replace(outcome, id=name, extra=extra))
 
 
 def make_tasks(
@@ -65,15 +67,14 @@ def make_tasks(
 
     tried, most = 0, ATTEMPTS_PER_TASK * count
     while len(made.tasks) < count and tried < most:
-        size = min(_AT_ONCE, most - tried, 2 * (count - len(made.tasks)))
+        size = min(_AT_ONCE, most - tried, count - len(made.tasks))
         orders = [Task(f"{seed}/{n}", (), answer=n) for n in range(tried, tried + size)]
         tried += size
         try:
             groups = collector.collect(rollout, orders, batch=None)
         finally:
             for number in sorted(outcomes):
-                if len(made.tasks) < count:
-                    made.add(outcomes[number])
+                made.add(outcomes[number])
             outcomes.clear()
         failures = [episode.error for group in groups for episode in group.unscored]
         if len(failures) == size:

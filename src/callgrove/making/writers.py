@@ -49,6 +49,8 @@ async def tool_task(tool: Tool, catalogue: Sequence[Tool], ctx: Context) -> Task
     request = await _written(order, ctx, temperature=1.0)
     if re.search(rf"{re.escape(name)}\s*\(|[\"']name[\"']\s*:", request):
         raise Rejected("the request is itself a call")
+    if "_" in name and name in request:
+        raise Rejected("the request names the function")
 
     others = [other for other in catalogue if other is not tool]
     tools = [tool, *draws.sample(others, min(len(others), TOOLS_SHOWN - 1))]
@@ -73,7 +75,7 @@ async def passage_task(passage: Passage, ctx: Context) -> Task:
     asking = _ANSWERING.format(passage=passage.text, question=question)
     answer = (await _written(asking, ctx, temperature=0.0)).rstrip(".")
     pattern = r"\s+".join(map(re.escape, answer.split()))
-    found = re.search(rf"(?i)(?<![a-z0-9]){pattern}(?![a-z0-9])", passage.text)
+    found = re.search(rf"(?i)(?<![a-z0-9-])(?<!\d[.,]){pattern}(?![a-z0-9]|[.,]\d)", passage.text)
     if not found or not 0 < len(answer.split()) <= _ANSWER_WORDS:
         raise Rejected("the answer is not a few words of the text")
     if answer.casefold() in question.casefold():

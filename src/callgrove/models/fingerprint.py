@@ -1,17 +1,10 @@
-"""What something was built on: in how many bits, and whether those weights have changed."""
+"""Notice that the weights in a folder are no longer those that something was built on."""
 
 import hashlib
 from pathlib import Path
 
 BASE_FINGERPRINT = "base_fingerprint.txt"
-BASE_BITS = "base_bits.txt"
-"""Beside an adapter that was trained on a quantised base."""
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
-
-
-def base_bits(adapter: str) -> int:
-    file = Path(adapter) / BASE_BITS
-    return int(file.read_text()) if file.is_file() else 0
 
 
 def fingerprint(model: str) -> str | None:

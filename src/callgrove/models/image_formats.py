@@ -4,7 +4,6 @@ transformers' whole processors need torchvision, for video, so only their image 
 """
 
 import json
-from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ import transformers
 
 from callgrove.config import Vision
 from callgrove.errors import InputError
-from callgrove.models.pretrained import base_of_adapter
+from callgrove.models.adapter_files import base_of_adapter
+from callgrove.models.pretrained import optional_file
 
 TILED = ("idefics3", "smolvlm")
 GRIDDED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
@@ -67,9 +67,8 @@ class Preprocessor:
         while not (Path(name) / _IMAGES).exists() and (base := base_of_adapter(name)):
             name = base
         for file in _FILES:
-            with suppress(OSError):
-                path = transformers.utils.cached_file(name, file)
-                files[file] = json.loads(Path(path).read_bytes())
+            if path := optional_file(name, file):
+                files[file] = json.loads(path.read_bytes())
         own = files.get(_WHOLE, {}).pop("image_processor", None) or files.get(_IMAGES, {})
         if self._vision.tiles is not None:
             own["do_image_splitting"] = self._vision.tiles

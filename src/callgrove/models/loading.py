@@ -1,5 +1,6 @@
 """Make one of a run's models from its settings, whole or in shards."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,8 +14,8 @@ from callgrove.chat.parsing import auto
 from callgrove.chat.template import ChatTemplate
 from callgrove.config import FUNCTION_KEYS, MODEL_FUNCTION_KEYS, Config
 from callgrove.errors import InputError
+from callgrove.models.adapter_files import base_bits
 from callgrove.models.devices import pick_device, pick_dtype
-from callgrove.models.fingerprint import base_bits
 from callgrove.models.image_formats import Placeholders, preprocessor_of
 from callgrove.models.lora import add_lora, share_base
 from callgrove.models.memory import budgets, bytes_each, check_fits, count_parameters
@@ -35,6 +36,7 @@ from callgrove.models.vision import ImageEncoder
 from callgrove.protocols import Parser
 from callgrove.records import MAIN
 
+_log = logging.getLogger(__name__)
 _NOT_SENT = ("data", *FUNCTION_KEYS)
 _RATE_FACTORS = {"sft": 10, "reward_model": 10, "critic": 10, "dpo": 1 / 3}
 
@@ -85,6 +87,8 @@ def with_budgets(config: Config, device: str, free: int, *, training: bool) -> C
     names += [policy.model or config.model for policy in config.policies.values()]
     parameters = sum(count_parameters(load_architecture(name)) for name in names if name)
     weights = parameters * bytes_each(config, dtype, full=full, bits=config.lora.bits)
+    if full and (config.shaping.kl or (config.loss.model_extra or {}).get("kl")):
+        weights += parameters * dtype.itemsize  # The reference.
     mesh, architecture = config.mesh, load_architecture(config.model)
     held = 0 if mesh.offload and device == "cuda" else weights * mesh.replicate / mesh.size
     micro_batch, cache = budgets(
@@ -128,6 +132,15 @@ class Blueprint:
         return self.config.model if is_quantised else str(self.merged or self.config.model)
 
 
+def _bits_for(source: str, wanted: int, trainable: bool) -> int:
+    """An adapter that was trained on a quantised base is used on one too."""
+    if wanted and (own := base_bits(source)) not in (0, wanted):
+        _log.warning(
+            "%s learned on a base in %d bits, and differs on one in %d.", source, own, wanted
+        )
+    return wanted or (0 if trainable else base_bits(source))
+
+
 def load_model(
     blueprint: Blueprint,
     *,
@@ -146,8 +159,7 @@ def load_model(
     lora = trainable and config.lora.rank > 0
     full = trainable and not lora
     source = str(checkpoint) if checkpoint and not lora else blueprint.initial
-    # An adapter that was trained on a quantised base is used on one too.
-    bits = 0 if ranks or full else config.lora.bits or (0 if trainable else base_bits(source))
+    bits = 0 if ranks else _bits_for(source, config.lora.bits, trainable)
     each = bytes_each(config, dtype, full=full, bits=bits)
     check_fits(load_architecture(config.model), each, device, ranks.shape if ranks else None)
     # Small updates vanish in bf16, so whatever is trained stays in fp32.

@@ -8,12 +8,11 @@ import torch
 
 from callgrove.config import Config
 from callgrove.errors import InputError, suggest
+from callgrove.models.adapter_files import ADAPTER_FILE
 from callgrove.models.model import IMAGE_PARTS
 from callgrove.models.ranks import Ranks
 from callgrove.models.scalar_head import HEAD
 from callgrove.models.shards import part_for, read_like
-
-ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks | None) -> Any:

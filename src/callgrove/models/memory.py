@@ -11,6 +11,10 @@ from callgrove.models.free_memory import memory_of
 from callgrove.models.model import auto_class
 
 SMALLEST_BUDGET = 256
+_SMALLER = (
+    "The least is needed with lora.rank=16 lora.bits=4. Or use a smaller model, or spread it over "
+    "more devices with mesh.shard."
+)
 _SHARE = 0.4
 """Of the spare memory, for each of the two budgets. The estimates are rough."""
 _LARGEST = {"cpu": (4096, 16384), "mps": (4096, 16384), "cuda": (16384, 262144)}
@@ -31,18 +35,18 @@ def bytes_each(config: Config, dtype: torch.dtype, *, full: bool, bits: int) -> 
     return 8 + config.optim.bits / 4 if full else bits / 8 or dtype.itemsize
 
 
-def check_fits(architecture: Any, each: float, device: torch.device, mesh: Mesh | None) -> None:
+def check_fits(
+    architecture: Any, each: float, device: torch.device, mesh: Mesh | None, fix: str = _SMALLER
+) -> None:
     parameters = count_parameters(architecture)
     needed = parameters * each
     if mesh:
         device = torch.device("cpu") if mesh.offload else device
         needed = needed * mesh.replicate / mesh.size * local_peers(device)
     if needed > (present := memory_of(device).total):
-        fix = "Set lora.rank=16 lora.bits=4, use" if each > 0.5 else "Use"
         raise InputError(
             f"A model of {parameters / 1e9:.1f}B parameters needs at least {needed / 1e9:.0f} GB "
-            f"for this, and the {device.type} has {present / 1e9:.0f} GB. {fix} a smaller model, "
-            "or spread it over more devices with mesh.shard."
+            f"for this, and the {device.type} has {present / 1e9:.0f} GB. {fix}"
         )
 
 

@@ -74,7 +74,7 @@ class Model:
         return {
             "device": self.device.type,
             "precision": "fp32" if self.dtype == torch.float32 else "bf16",
-            "base": f"{self.bits}-bit" if self.bits else None,
+            "base": f"{self.bits} bits" if self.bits else None,
             "path": "tree" if self.on_tree else "flat",
             "flat_reason": self.flat_reason,
         }

@@ -11,7 +11,7 @@ import transformers
 
 from callgrove.errors import InputError, describe
 from callgrove.models import quantised
-from callgrove.models.fingerprint import BASE_FINGERPRINT, base_bits, fingerprint
+from callgrove.models.adapter_files import adapter_settings, base_bits, base_of_adapter, is_adapter
 from callgrove.models.model import IMAGE_PARTS, auto_class
 from callgrove.models.scalar_head import HEAD, scalar_options
 
@@ -21,26 +21,34 @@ def load_tokenizer(name: str) -> Any:
         return load_tokenizer(base)
     # Mistral's own class takes no chat template. Converted, it gives the same ids and does.
     tokenizer = _load(transformers.AutoTokenizer.from_pretrained, name, mistral_format=False)
-    if not (Path(name) / "chat_template.jinja").exists():
-        with suppress(OSError):  # A vision model's processor has the template that is used.
-            file = transformers.utils.cached_file(name, "chat_template.json")
-            tokenizer.chat_template = json.loads(Path(file).read_bytes())["chat_template"]
+    # A vision model's processor has the template that is used.
+    if not optional_file(name, "chat_template.jinja") and (
+        file := optional_file(name, "chat_template.json")
+    ):
+        tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     # transformers marks the tokenizer.json files that split words otherwise than Mistral does.
     if tokenizer.chat_template and getattr(tokenizer, "fix_mistral_regex", True):
         return tokenizer
-    try:
-        tekken = transformers.utils.cached_file(name, "tekken.json")
-    except OSError:
+    if not (tekken := optional_file(name, "tekken.json")):
         return tokenizer
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
-    converted = convert_tekken_tokenizer(tekken, tokenizer.chat_template)
+    converted = convert_tekken_tokenizer(str(tekken), tokenizer.chat_template)
     converted.name_or_path = name
     return converted
 
 
+def optional_file(model: str, file: str) -> Path | None:
+    try:
+        return Path(transformers.utils.cached_file(model, file))
+    except OSError:
+        return None
+
+
 def load_architecture(name: str) -> Any:
     """The model's config, without its weights."""
+    if name.lower().endswith(".gguf"):
+        raise InputError(f"{name} is for llama.cpp or Ollama. Name the run that it came from.")
     if base := base_of_adapter(name):
         return load_architecture(base)
     return _load(transformers.AutoConfig.from_pretrained, name)
@@ -75,30 +83,9 @@ def load_classifier(name: str, dtype: torch.dtype) -> Any:
 
 def is_classifier(name: str) -> bool:
     if is_adapter(name):
-        return bool(_adapter_settings(name).get("task_type") == "SEQ_CLS")
+        return bool(adapter_settings(name).get("task_type") == "SEQ_CLS")
     kinds = load_architecture(name).architectures or ()
     return any(kind.endswith("ForSequenceClassification") for kind in kinds)
-
-
-def is_adapter(name: str) -> bool:
-    return (Path(name) / "adapter_config.json").is_file()
-
-
-def _adapter_settings(name: str) -> Any:
-    return json.loads((Path(name) / "adapter_config.json").read_text(encoding="utf-8"))
-
-
-def base_of_adapter(name: str) -> str | None:
-    if not is_adapter(name):
-        return None
-    base = str(_adapter_settings(name)["base_model_name_or_path"])
-    recorded = Path(name) / BASE_FINGERPRINT
-    if recorded.exists() and recorded.read_text() != fingerprint(base):
-        raise InputError(
-            f"The adapter {name} was trained on {base}, which has since changed or gone. Put those "
-            "weights back."
-        )
-    return base
 
 
 def load_network(
@@ -171,8 +158,9 @@ def load_quantised(
         raise InputError(f"{name} is already quantised. Name the model that it was made from.")
     kept = ["lm_head", HEAD, *(f"model.{part}" for part in IMAGE_PARTS)]
     options = quantised.quantising(bits, dtype, device, kept)
-    network = load_network(name, dtype, own, scalar=scalar, **options)
-    quantised.keep_inputs_exact(network)
+    # Always by way of bf16, so that how a matrix is rounded does not depend on the precision.
+    network = load_network(name, torch.bfloat16, own, scalar=scalar, **options)
+    quantised.compute_in(network, dtype)
     return network
 
 

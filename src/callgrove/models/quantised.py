@@ -1,21 +1,17 @@
 """A frozen base in 4 or 8 bits, by bitsandbytes. Only the weights are rounded, never the inputs."""
 
-import json
 import logging
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import linear
 
-from callgrove.errors import InputError, missing_extra
-
-_NOT_PLAIN = ("use_dora", "use_rslora", "alpha_pattern", "rank_pattern", "target_parameters")
+from callgrove.errors import missing_extra
+from callgrove.models.adapter_files import read_adapter
 
 
 def bitsandbytes(purpose: str) -> Any:
@@ -42,34 +38,29 @@ def quantising(bits: int, dtype: torch.dtype, device: torch.device, kept: list[s
     return {"quantization_config": settings, "device_map": {"": device}}
 
 
-def keep_inputs_exact(network: Any) -> None:
-    """bitsandbytes' shortcuts would make a token's score depend on its batch, or lose gradients."""
+def compute_in(network: Any, dtype: torch.dtype) -> None:
     library = bitsandbytes("A quantised base")
+    for parameter in network.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
     for module in network.modules():
+        # Its own forward rounds the inputs too, so a token's score would depend on its batch.
         if isinstance(module, library.nn.Linear8bitLt):
             module.forward = partial(_linear, module, _from_8_bits)
-        # On a CPU its own forward may repack the weights, for inference alone.
-        elif isinstance(module, library.nn.Linear4bit) and module.weight.is_cpu:
-            module.forward = partial(_linear, module, _from_4_bits)
+        elif isinstance(module, library.nn.Linear4bit):
+            module.weight.quant_state.dtype = dtype
+            if module.weight.is_cpu:  # There it may repack the weights, for inference alone.
+                module.forward = partial(_linear, module, _from_4_bits)
 
 
 def add_frozen_adapter(network: Any, adapter: str) -> None:
     """Beside the base and not merged into it, since rounding again would undo what it learned."""
-    settings = json.loads((Path(adapter) / "adapter_config.json").read_bytes())
-    if settings["peft_type"] != "LORA" or any(map(settings.get, _NOT_PLAIN)):
-        raise InputError(
-            f"{adapter} is not a plain LoRA adapter, so it cannot lie on a quantised base. Merge "
-            f"it first: callgrove export {adapter} --format hf --out FOLDER."
-        )
-    stored = load_file(Path(adapter) / "adapter_model.safetensors", str(network.device))
-    tensors = {name.removeprefix("base_model.model."): value for name, value in stored.items()}
-    for name, value in tensors.items():
-        if name.endswith(".lora_A.weight"):
-            up = tensors[name.replace(".lora_A.", ".lora_B.")] * settings["lora_alpha"] / len(value)
-            module = network.get_submodule(name.removesuffix(".lora_A.weight"))
-            module.register_forward_hook(partial(_with_low_rank, value.float(), up.float()))
-        elif not name.endswith(".lora_B.weight"):  # Such as a reward model's head.
-            network.get_parameter(name).data.copy_(value)
+    factors, whole = read_adapter(adapter)
+    for name, pair in factors.items():
+        hook = partial(_with_low_rank, *(factor.to(network.device) for factor in pair))
+        network.get_submodule(name).register_forward_hook(hook)
+    for name, value in whole.items():
+        network.get_parameter(name).data.copy_(value)
 
 
 def _with_low_rank(down: Tensor, up: Tensor, module: Any, inputs: Any, outputs: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from callgrove.models.fingerprint import BASE_BITS, BASE_FINGERPRINT, fingerprint
-from callgrove.models.lora import ADAPTER_FILE, stored_name
+from callgrove.models.adapter_files import ADAPTER_FILE, BASE_BITS
+from callgrove.models.fingerprint import BASE_FINGERPRINT, fingerprint
+from callgrove.models.lora import stored_name
 from callgrove.models.model import Model
 from callgrove.models.ranks import Ranks
 from callgrove.models.scalar_head import HEAD

@@ -13,6 +13,7 @@ from callgrove.data.expected import plain_answer
 from callgrove.deadlines import in_turn
 from callgrove.errors import CallgroveError
 from callgrove.records import Episode, Task
+from callgrove.rewards.unseen import note_unseen_images
 from callgrove.rewards.verdicts import Verdicts
 
 RUBRIC = "The assistant does what was asked, correctly and without needless steps."
@@ -74,7 +75,9 @@ async def _scores(
     # which favours no place in the group and lets the cache know the group again.
     shown = sorted(set(told))
     random.Random(repr(shown)).shuffle(shown)
-    about = {"messages": task.messages, "reference_answer": plain_answer(task.answer)}
+    note_unseen_images(episodes[0], "The judge")
+    asked = [{k: v for k, v in message.items() if k != "images"} for message in task.messages]
+    about = {"messages": asked, "reference_answer": plain_answer(task.answer)}
     evidence = {
         "task": {k: v for k, v in about.items() if v},
         "attempts": [*map(json.loads, shown)],

@@ -12,12 +12,14 @@ from callgrove.errors import InputError
 from callgrove.protocols import RewardFunction
 from callgrove.records import Episode, Reward, Task
 from callgrove.rewards.peers import openrlhf_inputs, openrlhf_reward
+from callgrove.rewards.unseen import note_unseen_images
 
 _PAUSES = (0.5, 2.0)
 
 
 def remote(url: str, seconds: float) -> RewardFunction:
     async def reward(task: Task, episode: Episode) -> Reward | None:
+        note_unseen_images(episode, "The reward server")
         body = dict(
             zip(("query", "prompts", "labels"), openrlhf_inputs(task, episode), strict=True)
         )

@@ -1,12 +1,14 @@
 """Episodes with a model behind an API. With no ids, they can be scored and not trained on."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from callgrove.api_model import ApiModel
 from callgrove.chat.image_places import in_parts, loaded, tagged
 from callgrove.chat.images import data_url
 from callgrove.chat.messages import as_call, as_message, assistant_message
+from callgrove.chat.parsing import split_thinking
 from callgrove.chat.tools import as_tool
 from callgrove.endpoint.dialects.parts import compact
 from callgrove.errors import InputError
@@ -39,7 +41,12 @@ class ApiContext(EpisodeContext):
         used = self._completed(settings, policy)
         body: dict[str, Any] = {"messages": list(map(_sent, shown)), "max_tokens": used.max_tokens}
         body |= {"temperature": used.temperature}
-        optional = {"tools": offered, "stop": used.stop, "top_p": used.top_p < 1 and used.top_p}
+        optional: dict[str, Any] = {
+            "tools": offered,
+            "stop": used.stop,
+            "top_p": used.top_p < 1 and used.top_p,
+        }
+        optional["chat_template_kwargs"] = self._config.chat.options  # As vLLM and llama.cpp take.
         body |= {key: value for key, value in optional.items() if value}
         with self._clock.stopped():
             choice = await self._model.complete(body)
@@ -80,8 +87,10 @@ def _sent(message: Message) -> Message:
 
 def _reply(message: Message) -> Reply:
     content = str(message.get("content") or "")
+    thought, answer = split_thinking(content)  # Some servers leave it in.
+    said = Reply(content, content=(answer or "").strip(), reasoning=thought)
     try:
         calls = list(map(as_call, message.get("tool_calls") or ()))
     except InputError as error:
-        return Reply(content, content=content.strip(), parse_error=str(error))
-    return Reply(content, calls, content.strip())
+        return replace(said, parse_error=str(error))
+    return replace(said, tool_calls=calls)

@@ -93,13 +93,15 @@ class Checkpoints:
 
     def export(self, step: int, name: str, initial: str, template: ChatTemplate) -> None:
         """Make `model/` from a checkpoint, sharing its large files where the disk allows."""
-        from callgrove.models.pretrained import is_adapter, merge_adapter
+        from callgrove.models.adapter_files import base_bits, is_adapter, stack_adapters
+        from callgrove.models.pretrained import merge_adapter
 
         source = self.home(step, name) / "model"
         (home := home_in(self._folder.path, name)).mkdir(parents=True, exist_ok=True)
         with atomically(home / "model") as draft:
             if is_adapter(str(source)) and is_adapter(initial):  # peft cannot load one on another.
-                merge_adapter(str(source), draft)
+                # Merged, a quantised base might not fit, and could not be rounded again.
+                (stack_adapters if base_bits(str(source)) else merge_adapter)(str(source), draft)
                 template.save(draft)
             else:
                 shutil.copytree(source, draft, copy_function=_link_or_copy)

@@ -54,7 +54,7 @@ def describe_data(config: Config, splits: Splits) -> str:
 def describe_model(model: str, facts: Mapping[str, str | None]) -> str:
     text = f"{model} on {facts['device']} in {facts['precision']}"
     if facts.get("base"):
-        text += f" with a {facts['base']} base"
+        text += f" with its base in {facts['base']}"
     if "path" in facts:
         reason = facts["flat_reason"]
         text += (

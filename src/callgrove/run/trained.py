@@ -6,7 +6,6 @@ from typing import Any
 
 from callgrove.config import SCALE_KEYS, Config
 from callgrove.errors import InputError
-from callgrove.models.fingerprint import base_bits
 from callgrove.run.checkpoints import home_in, locate_model
 from callgrove.run.folder import RunFolder
 from callgrove.run.foundations import check_unchanged
@@ -21,7 +20,7 @@ def teammates_of(stored: Config, model: str) -> dict[str, Any]:
     for name, policy in stored.policies.items():
         own = stored.of_policy(name)
         weights = home_in(beside, name) / "model" if policy.trainable else own.model
-        found[name] = {"model": weights, "chat": own.chat, "trainable": policy.trainable}
+        found[name] = {**dict(policy), "model": weights, "chat": own.chat, "vision": own.vision}
     return found
 
 
@@ -34,8 +33,6 @@ def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Confi
     settings = {k: v for k, v in run.settings().items() if k not in (*SCALE_KEYS, "critic")}
     stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
     stored = stored.updated({"micro_batch_tokens": None, "sampling.cache_tokens": None})
-    if not base_bits(locate_model(model)):  # Rounding merged weights would undo their training.
-        stored = stored.updated({"lora.bits": 0})
     stored = stored.updated({"policies": teammates_of(Config(**settings), model)})
     asks_replies = stored.algorithm == "dpo" and given.keys() & {"reward", "rollout"}
     algorithm = given.get("algorithm", "grpo" if asks_replies else stored.algorithm)
