@@ -24,6 +24,7 @@ from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
 from callgrove.models import adapter_files, loading, pretrained
 from callgrove.models.loading import Blueprint
+from callgrove.models.memory import with_budgets
 from callgrove.models.mesh_fit import check_mesh
 from callgrove.protocols import CRITIC, Learner, Sampler
 from callgrove.records import MAIN
@@ -105,7 +106,7 @@ class Deployment:
         if ranks:
             fast = self.config.precision == "auto" and all(ranks.all("has_fast_bf16"))
             config, free = loading.completed(self.config, fast_bf16=fast), ranks.all("free_memory")
-            self.config = loading.with_budgets(config, config.device, min(free), training=True)
+            self.config = with_budgets(config, config.device, min(free), training=True)
         return Blueprint.of(self.config, functions, self._merged(self.config.model, "initial"))
 
     def _blueprint_of(self, name: str) -> Blueprint:

@@ -185,7 +185,7 @@ class TaskReader:
         self.tally.unshown_images |= {
             key
             for key, value in whole.extra.items()
-            if value is not None and (canonical(key) == "image" or looks_like_image(value))
+            if looks_like_image(value) or (canonical(key) == "image" and str(value or "").strip())
             if not images_in(whole.messages)
         }
         return tasks

@@ -18,7 +18,7 @@ from callgrove.models.adapter_files import base_bits
 from callgrove.models.devices import pick_device, pick_dtype
 from callgrove.models.image_formats import Placeholders, preprocessor_of
 from callgrove.models.lora import add_lora, share_base
-from callgrove.models.memory import budgets, bytes_each, check_fits, count_parameters
+from callgrove.models.memory import bytes_each, check_fits, count_parameters
 from callgrove.models.model import IMAGE_PARTS, Model
 from callgrove.models.pretrained import (
     is_classifier,
@@ -78,26 +78,6 @@ def completed(config: Config, *, fast_bf16: bool) -> Config:
             "critic": {"lr": critic.lr or rate(critic.model, "critic")} if critic.model else {},
         }
     )
-
-
-def with_budgets(config: Config, device: str, free: int, *, training: bool) -> Config:
-    """With the micro-batch and the cache sized to what `free` leaves beside the weights."""
-    dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
-    full, names = training and not config.lora.rank, [config.model, config.critic.model]
-    names += [policy.model or config.model for policy in config.policies.values()]
-    parameters = sum(count_parameters(load_architecture(name)) for name in names if name)
-    weights = parameters * bytes_each(config, dtype, full=full, bits=config.lora.bits)
-    if full and (config.shaping.kl or (config.loss.model_extra or {}).get("kl")):
-        weights += parameters * dtype.itemsize  # The reference.
-    mesh, architecture = config.mesh, load_architecture(config.model)
-    held = 0 if mesh.offload and device == "cuda" else weights * mesh.replicate / mesh.size
-    micro_batch, cache = budgets(
-        architecture, free - held, device, dtype, recompute=config.recompute
-    )
-    chosen: dict[str, int] = {"micro_batch_tokens": config.micro_batch_tokens or micro_batch}
-    if config.samples:
-        chosen["sampling.cache_tokens"] = config.sampling.cache_tokens or cache
-    return config.updated(chosen)
 
 
 @dataclass(frozen=True)

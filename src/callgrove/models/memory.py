@@ -9,6 +9,7 @@ from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
 from callgrove.models.free_memory import memory_of
 from callgrove.models.model import auto_class
+from callgrove.models.pretrained import load_architecture
 
 SMALLEST_BUDGET = 256
 _SMALLER = (
@@ -53,6 +54,26 @@ def check_fits(
 def local_peers(device: torch.device) -> int:
     """The ranks on a machine share its memory."""
     return int(os.environ.get("CALLGROVE_LOCAL_PEERS", 1)) if device.type == "cpu" else 1
+
+
+def with_budgets(config: Config, device: str, free: int, *, training: bool) -> Config:
+    """With the micro-batch and the cache sized to what `free` leaves beside the weights."""
+    dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
+    full, names = training and not config.lora.rank, [config.model, config.critic.model]
+    names += [policy.model or config.model for policy in config.policies.values()]
+    parameters = sum(count_parameters(load_architecture(name)) for name in names if name)
+    weights = parameters * bytes_each(config, dtype, full=full, bits=config.lora.bits)
+    if full and (config.shaping.kl or (config.loss.model_extra or {}).get("kl")):
+        weights += parameters * dtype.itemsize  # The reference.
+    mesh, architecture = config.mesh, load_architecture(config.model)
+    held = 0 if mesh.offload and device == "cuda" else weights * mesh.replicate / mesh.size
+    micro_batch, cache = budgets(
+        architecture, free - held, device, dtype, recompute=config.recompute
+    )
+    chosen: dict[str, int] = {"micro_batch_tokens": config.micro_batch_tokens or micro_batch}
+    if config.samples:
+        chosen["sampling.cache_tokens"] = config.sampling.cache_tokens or cache
+    return config.updated(chosen)
 
 
 def budgets(

@@ -78,7 +78,8 @@ class Engine:
         from callgrove.learning.learner import TorchLearner
         from callgrove.models.devices import pick_device, pick_dtype
         from callgrove.models.free_memory import memory_of
-        from callgrove.models.loading import Blueprint, completed, with_budgets
+        from callgrove.models.loading import Blueprint, completed
+        from callgrove.models.memory import with_budgets
         from callgrove.models.model import Model
         from callgrove.sampling.absent import NoSampler
         from callgrove.sampling.sampler import BuiltinSampler
