@@ -121,7 +121,9 @@ def test_a_system_message_survives_a_template_that_shows_it_only_before_a_user_m
 
 def test_templates_that_lose_text_are_refused_or_worked_around():
     with pytest.raises(InputError, match="leaves out a user's text"):
-        ChatTemplate(support.tokenizer(families.template("smolvlm")))
+        ChatTemplate(support.tokenizer("{% for m in messages %}{{ m.role }}{% endfor %}"))
+    takes_parts = ChatTemplate(support.tokenizer(families.template("smolvlm")))
+    assert "User: Oslo?" in takes_parts.render(support.ask("Oslo?"), []).text
     keeps_the_last = ChatTemplate(support.tokenizer(families.template("deepseek_r1_distill")))
     roles = ("system", "user", "assistant", "system", "user")
     messages = [{"role": role, "content": f"Text {n}."} for n, role in enumerate(roles)]

@@ -12,7 +12,7 @@ from callgrove.errors import OutOfMemory
 from callgrove.learning import scoring
 from callgrove.models import memory
 from callgrove.models.free_memory import Memory, memory_of
-from callgrove.models.loading import Blueprint, load_model, with_budgets
+from callgrove.models.loading import Blueprint, load_model
 from callgrove.models.pretrained import load_network
 from callgrove.models.probe import probe_head
 from callgrove.models.recompute import recompute_activations
@@ -273,7 +273,9 @@ def test_budgets_follow_the_memory_that_the_weights_leave(tmp_path):
     config = cg.Config(model=str(tmp_path), precision="bf16", lora={"rank": 16})
 
     def chosen(gigabytes, **change):
-        found = with_budgets(config.updated(change), "cuda", gigabytes * 10**9, training=True)
+        found = memory.with_budgets(
+            config.updated(change), "cuda", gigabytes * 10**9, training=True
+        )
         return found.micro_batch_tokens, found.sampling.cache_tokens
 
     assert chosen(14) == (memory.SMALLEST_BUDGET,) * 2

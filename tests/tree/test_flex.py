@@ -4,7 +4,7 @@ import support
 import torch
 
 from callgrove.learning.scoring import score_turns
-from callgrove.tree import attention
+from callgrove.tree import attention, blocks
 from callgrove.tree.flex import BLOCK, FlexMasks
 from callgrove.tree.trie import build_tree
 
@@ -52,6 +52,6 @@ def test_the_kernel_would_see_exactly_each_nodes_path(seed, window):
 def test_its_forward_pass_equals_the_flat_one(monkeypatch):
     expected = score_turns(support.model("qwen3-mixed", tree=False, head_dim=16), turns(0))
     monkeypatch.setattr(attention, "FLEX_DEVICES", ("cpu",))
-    monkeypatch.delattr(attention, "scaled_dot_product_attention")
+    monkeypatch.delattr(blocks, "scaled_dot_product_attention")
     actual = score_turns(support.model("qwen3-mixed", head_dim=16), turns(0))
     torch.testing.assert_close(actual.outputs_E, expected.outputs_E, atol=1e-4, rtol=0)
