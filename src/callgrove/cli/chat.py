@@ -21,7 +21,7 @@ from callgrove.errors import InputError
 from callgrove.lookup import find
 from callgrove.protocols import Context
 from callgrove.records import MAIN, Image, Message, Reply, Task, Tool, ToolCall
-from callgrove.run.checkpoints import find_run
+from callgrove.run.checkpoints import run_behind
 from callgrove.run.engine import Engine
 from callgrove.run.report import printable, say
 from callgrove.run.resolving import resolve
@@ -102,7 +102,7 @@ def chat(
 ) -> None:
     """Talk to a trained model. The model that it began as answers beside it."""
     with command(False):
-        found = find_run(run.rstrip("/").removesuffix("/model"))
+        found = run_behind(run)
         stored = found[0].settings() if found else {}
         config = _config(run, stored, alone).updated(parse_overrides(overrides or []))
         seen = found[0].latest_episodes(1) if found else []

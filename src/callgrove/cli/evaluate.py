@@ -13,7 +13,7 @@ from callgrove.data.sources import describe_source, entries
 from callgrove.errors import InputError
 from callgrove.records import Task
 from callgrove.run import evaluation
-from callgrove.run.checkpoints import find_run
+from callgrove.run.checkpoints import run_behind
 from callgrove.run.engine import Engine
 from callgrove.run.folder import RunFolder
 from callgrove.run.given import GivenExamples, GivenReplies
@@ -34,8 +34,7 @@ def evaluate(
     """Measure a model on held-out tasks: a run's own, or those in data.eval=FILE."""
     with command(as_json) as document:
         given = parse_overrides(overrides or [])
-        # RUN/model is the path that training prints, and means the run.
-        found = find_run(model.rstrip("/").removesuffix("/model"))
+        found = run_behind(model)
         config = config_of_run(model, found[0], given) if found else _config_of(model, given)
         _check_measurable(config, given)
         parser = load_functions(config, ["parser"])["parser"]

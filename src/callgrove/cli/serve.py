@@ -9,7 +9,7 @@ from callgrove.cli.common import Overrides, command
 from callgrove.config import Config, merge
 from callgrove.endpoint import listening
 from callgrove.errors import InputError
-from callgrove.run.checkpoints import find_run
+from callgrove.run.checkpoints import run_behind
 from callgrove.run.resolving import resolve
 from callgrove.run.settings import parse_overrides
 from callgrove.run.trained import teammates_of
@@ -67,7 +67,7 @@ def _check(given: dict[str, Any], *, collect: bool, train: bool) -> None:
 
 def _of_the_run(model: str) -> dict[str, Any]:
     """How its replies are read, and its other policies. Its template is in its model's folder."""
-    if (found := find_run(model.rstrip("/").removesuffix("/model"))) is None:
+    if (found := run_behind(model)) is None:
         return {}
     stored = Config(**found[0].settings())
     kept = {key: value for key, value in stored.given().items() if key in ("parser", "load_model")}

@@ -1,6 +1,7 @@
 """What is to be exported: the weights, how they were prompted, and what is known of their run."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from callgrove.errors import InputError
 from callgrove.exporting.serving_template import PROBES, Conversation
 from callgrove.models import adapter_files, pretrained
 from callgrove.models.loading import load_chat
-from callgrove.run.checkpoints import find_run, locate_model
+from callgrove.run.checkpoints import locate_model, run_behind
 from callgrove.run.folder import RunFolder
 from callgrove.run.setup import load_functions
 
@@ -27,7 +28,7 @@ class Source:
     @classmethod
     def of(cls, model: str) -> Self:
         # The saved tokenizer and image settings already hold what the run's config changed.
-        weights, found = locate_model(model), find_run(model.rstrip("/").removesuffix("/model"))
+        weights, found = locate_model(model), run_behind(model)
         return cls(weights, load_chat(Config(model=weights))[0], found[0] if found else None)
 
     @property
@@ -49,7 +50,7 @@ class Source:
         config = Config(load_model=self.settings.get("load_model"))
         return load_functions(config, ["load_model"])["load_model"]
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
         return self.run.settings() if self.run else {}
 

@@ -118,6 +118,11 @@ def find_run(name: str) -> tuple[RunFolder, str] | None:
     return None
 
 
+def run_behind(model: str) -> tuple[RunFolder, str] | None:
+    """As `find_run`. RUN/model, the path that training prints, also means the run."""
+    return find_run(model.rstrip("/").removesuffix("/model"))
+
+
 def locate_model(name: str) -> str:
     """A hub name as it is, and a folder or a run as the absolute path of its weights."""
     if (found := find_run(name)) is None:
