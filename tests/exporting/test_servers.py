@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import families
@@ -39,7 +40,7 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not on the PATH")
 
 
-def exported(name, folder, monkeypatch, dtype="f16"):
+def exported(name, folder, monkeypatch, dtype="f16", *, taught=False):
     rope = {"rope_parameters": LLAMA_3} if name.startswith("llama3") else {}
     family = families.FAMILIES[name]
     shape = SHAPE | rope | ({"hidden_size": 32} if family.vocabulary else {})
@@ -49,6 +50,10 @@ def exported(name, folder, monkeypatch, dtype="f16"):
     customise(tokenizer := load_tokenizer(str(source)), Chat(options=family.options))
     if family.options:
         tokenizer.save_pretrained(source)
+    if taught:  # To make the one call, by heart.
+        rows = [{"messages": TALK[1:3], "tools": [TOOL]}]
+        sizes = {"steps": 60, "tasks_per_step": 1, "eval.every": 0, "optim.lr": 3e-3}
+        source = cg.train(algorithm="sft", model=source, data=rows, out=folder / "run", **sizes).out
     words = "--format", "gguf", "--dtype", dtype, "--out", folder / "out"
     return str(source), Path(support.document("export", source, *words)["path"])
 
@@ -84,45 +89,59 @@ def test_llama_cpp_reads_and_predicts_as_training_did(tmp_path, monkeypatch, nam
         assert entry["logprob"] == pytest.approx(expected[entry["id"]].item(), abs=most)
 
 
+@contextmanager
+def ollama(home, file):
+    """Gives the function that asks it."""
+    env = os.environ | {"HOME": str(home), "OLLAMA_HOST": "127.0.0.1:11434", "OLLAMA_NO_CLOUD": "1"}
+
+    def is_up():
+        return not subprocess.run(["ollama", "list"], env=env, capture_output=True).returncode
+
+    def ask(**body):
+        url = "http://127.0.0.1:11434/api/chat"
+        return httpx2.post(url, json={"model": "m", "stream": False, **body}, timeout=60).json()
+
+    with subprocess.Popen(["ollama", "serve"], env=env, stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_until(is_up)
+            subprocess.run(["ollama", "create", "m"], env=env, cwd=file.parent, check=True)
+            yield ask
+        finally:
+            server.terminate()
+
+
 @needs("ollama")
 @pytest.mark.parametrize("name", ["no-tools", "qwen2.5", "mistral-v0.3", "llama3.1"])
 def test_ollama_shows_the_prompt_that_training_did(tmp_path, monkeypatch, name):
     support.need_no_route_out()
     source, file = exported(name, tmp_path, monkeypatch)
     template = load_chat(cg.Config(model=source))[0]
-    env = os.environ | {
-        "HOME": str(tmp_path),
-        "OLLAMA_HOST": "127.0.0.1:11434",
-        "OLLAMA_NO_CLOUD": "1",
-    }
-    with subprocess.Popen(["ollama", "serve"], env=env, stderr=subprocess.DEVNULL) as server:
-        try:
-            wait_until(
-                lambda: (
-                    not subprocess.run(["ollama", "list"], env=env, capture_output=True).returncode
-                )
-            )
-            subprocess.run(["ollama", "create", "m"], env=env, cwd=file.parent, check=True)
-            reply, more = assistant_message("Wet."), support.ask("Thanks")
-            for messages, tools in (
-                (TALK, [TOOL]),
-                (TALK[1:2], [TOOL]),
-                ([*TALK[1:2], reply, *more], []),
-            ):
-                body = {
-                    "model": "m",
-                    "messages": messages,
-                    "tools": tools,
-                    "_debug_render_only": True,
-                }
-                answer = httpx2.post("http://127.0.0.1:11434/api/chat", json=body, timeout=60)
-                shown = json.loads(answer.text)["_debug_info"]["rendered_template"]
-                ours = template.render(list(map(as_message, messages)), tools).text
-                # Ollama writes JSON without spaces, and in its own order.
-                letters = [
-                    sorted("".join(text.split())) for text in (shown, ours.removeprefix("<s>"))
-                ]
-                assert letters[0] == letters[1]
-                assert shown == ours or name != "no-tools"
-        finally:
-            server.terminate()
+    plain = [*TALK[1:2], assistant_message("Wet."), *support.ask("Thanks")]
+    with ollama(tmp_path, file) as ask:
+        for messages, tools in ((TALK, [TOOL]), (TALK[1:2], [TOOL]), (plain, [])):
+            answer = ask(messages=messages, tools=tools, _debug_render_only=True)
+            shown = answer["_debug_info"]["rendered_template"]
+            ours = template.render(list(map(as_message, messages)), tools).text
+            # Ollama writes JSON without spaces, and in its own order.
+            letters = [sorted("".join(text.split())) for text in (shown, ours.removeprefix("<s>"))]
+            assert letters[0] == letters[1]
+            assert shown == ours or name != "no-tools"
+
+
+@pytest.mark.slow
+@needs("llama-server")
+@pytest.mark.parametrize("name", ["qwen2.5", "mistral-v0.3"])
+def test_a_learned_call_is_a_tool_call_where_it_is_served(tmp_path, monkeypatch, name):
+    _, file = exported(name, tmp_path, monkeypatch, taught=True)
+    body = {"messages": TALK[1:2], "tools": [TOOL]}
+    with llama_server(file) as client:
+        greedy = {"temperature": 0, "max_tokens": 100}
+        (choice,) = client.post("/v1/chat/completions", json=body | greedy).json()["choices"]
+    (call,) = (one["function"] for one in choice["message"]["tool_calls"])
+    assert cg.ToolCall(call["name"], json.loads(call["arguments"])) == CALL
+    if shutil.which("ollama"):
+        support.need_no_route_out()
+        with ollama(tmp_path, file) as ask:
+            message = ask(**body, options={"temperature": 0, "num_predict": 100})["message"]
+        (call,) = (one["function"] for one in message["tool_calls"])
+        assert cg.ToolCall(call["name"], call["arguments"]) == CALL
