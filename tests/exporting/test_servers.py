@@ -20,6 +20,7 @@ import callgrove as cg
 from callgrove.chat.customising import customise
 from callgrove.chat.messages import as_message, assistant_message
 from callgrove.config import Chat
+from callgrove.exporting.ollama import modelfile
 from callgrove.models.loading import load_chat
 from callgrove.models.pretrained import load_tokenizer
 
@@ -44,15 +45,18 @@ def exported(name, folder, monkeypatch, dtype="f16", *, taught=False):
     rope = {"rope_parameters": LLAMA_3} if name.startswith("llama3") else {}
     family = families.FAMILIES[name]
     shape = SHAPE | rope | ({"hidden_size": 32} if family.vocabulary else {})
+    shape |= {"initializer_range": 0.01} if taught else {}  # Less swayed by its prompt.
     monkeypatch.setitem(families.FAMILIES, name, type(family)(**vars(family) | {"shape": shape}))
     (source := folder / "source").mkdir()
     families.build(name, source)
     customise(tokenizer := load_tokenizer(str(source)), Chat(options=family.options))
     if family.options:
         tokenizer.save_pretrained(source)
-    if taught:  # To make the one call, by heart.
-        rows = [{"messages": TALK[1:3], "tools": [TOOL]}]
-        sizes = {"steps": 60, "tasks_per_step": 1, "eval.every": 0, "optim.lr": 3e-3}
+    if taught:  # To make the one call, however a server spaces the tools.
+        spelled = ('"it":"up",' * n for n in range(8))
+        tools = [support.tool("weather", text, city="string", days="integer") for text in spelled]
+        rows = [{"messages": TALK[1:3], "tools": [tool]} for tool in (TOOL, *tools)]
+        sizes = {"steps": 90, "tasks_per_step": 2, "eval.every": 0, "optim.lr": 4e-3 if family.vocabulary else 1e-3}
         source = cg.train(algorithm="sft", model=source, data=rows, out=folder / "run", **sizes).out
     words = "--format", "gguf", "--dtype", dtype, "--out", folder / "out"
     return str(source), Path(support.document("export", source, *words)["path"])
@@ -87,6 +91,14 @@ def test_llama_cpp_reads_and_predicts_as_training_did(tmp_path, monkeypatch, nam
     for entry in first["top_logprobs"]:
         most = {"f16": 0.02, "q8_0": 0.15, "q4_k_m": 1.0}[dtype]
         assert entry["logprob"] == pytest.approx(expected[entry["id"]].item(), abs=most)
+
+
+@pytest.mark.parametrize("name", ["no-tools", "qwen2.5", "mistral-v0.3", "llama3.1"])
+def test_a_modelfile_has_tools_and_none_of_the_probes_that_it_was_made_from(tmp_path, name):
+    families.build(name, tmp_path)
+    text = modelfile(load_chat(cg.Config(model=tmp_path))[0], "m.gguf", has_bos=False)
+    assert ".ToolCalls" in text
+    assert "QQ" not in text
 
 
 @contextmanager

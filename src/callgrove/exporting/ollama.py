@@ -133,10 +133,11 @@ class _Writer:
             asked = self._text(_USER, calling, _RESULTS[0], tools=_TOOLS)
             done = self._text(_USER, calling, _RESULTS[0], _REPLY, _USER, tools=_TOOLS)
             both = self._text(_USER, assistant_message("", _CALLS), *_RESULTS, tools=_TOOLS)
-            with suppress(InputError):  # Mistral's templates refuse these orders.
-                text = self._text(_USER, calling, _RESULTS[0], again, tools=_TOOLS)
+            # With no tools, which Mistral lists before the last request. Some refuse these orders.
+            with suppress(InputError):
+                text = self._text(_USER, calling, _RESULTS[0], again)
                 gaps["tool", "user"] = _between(text, "QQresult1", "QQagain")
-                text = self._text(_USER, calling, again, tools=_TOOLS)
+                text = self._text(_USER, calling, again)
                 gaps["call", "user"] = _between(text, self._call(0), "QQagain")
             gaps["call", "tool"] = _between(asked, self._call(0), "QQresult1")
             if self._is_parallel:
