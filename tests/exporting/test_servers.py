@@ -56,7 +56,12 @@ def exported(name, folder, monkeypatch, dtype="f16", *, taught=False):
         spelled = ('"it":"up",' * n for n in range(8))
         tools = [support.tool("weather", text, city="string", days="integer") for text in spelled]
         rows = [{"messages": TALK[1:3], "tools": [tool]} for tool in (TOOL, *tools)]
-        sizes = {"steps": 90, "tasks_per_step": 2, "eval.every": 0, "optim.lr": 4e-3 if family.vocabulary else 1e-3}
+        sizes = {
+            "steps": 90,
+            "tasks_per_step": 2,
+            "eval.every": 0,
+            "optim.lr": 4e-3 if family.vocabulary else 1e-3,
+        }
         source = cg.train(algorithm="sft", model=source, data=rows, out=folder / "run", **sizes).out
     words = "--format", "gguf", "--dtype", dtype, "--out", folder / "out"
     return str(source), Path(support.document("export", source, *words)["path"])
