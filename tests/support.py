@@ -183,9 +183,10 @@ def read_lines(path):
 
 
 def training_lines(out):
-    """A run's metrics, without the timings."""
+    """A run's metrics, without those of the machine."""
     lines = [line for line in read_lines(Path(out) / "metrics.jsonl") if "loss" in line]
-    return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in lines]
+    machine = ("time/", "memory/")
+    return [{k: v for k, v in line.items() if not k.startswith(machine)} for line in lines]
 
 
 def evaluation_lines(out):

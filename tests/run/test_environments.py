@@ -163,4 +163,4 @@ def test_a_mix_does_not_go_on_without_one_of_its_environments(settings):
 
 def test_a_policy_that_never_speaks_is_reported(settings, caplog):
     cg.train(settings, policies={"idle": {}}, steps=1)
-    assert "No recent turn was by the policy idle" in caplog.text
+    assert "no recent turn was by the policy idle" in caplog.text

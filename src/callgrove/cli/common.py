@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +13,8 @@ import typer
 
 from callgrove.api_model import ApiModel, base_url
 from callgrove.errors import CallgroveError, InputError
-from callgrove.run.report import say
+from callgrove.run.history import Finding
+from callgrove.run.report import printable, say
 from callgrove.run.settings import parse_overrides
 from callgrove.run.storage import check_writable, to_json
 
@@ -43,6 +44,17 @@ def api_model(url: str | None, model: str, key_variable: str) -> ApiModel:
         return ApiModel(base_url(url or ""), model, key_variable)
     except ValueError as error:
         raise InputError(f"The API's address is not valid: {error}.") from None
+
+
+def describe_findings(findings: Sequence[Finding]) -> str:
+    parts = (f"[{one.code}] {one.message}\n  Fix: {one.fix}" for one in findings)
+    return "\n\n".join(parts) or "No problem was found."
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[printable(" ".join(str(cell).split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 class _Warnings(logging.Handler):

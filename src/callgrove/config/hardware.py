@@ -15,11 +15,8 @@ from callgrove.config.values import (
     NotNegative,
     Section,
     Text,
+    listed,
 )
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 def _words(value: Any) -> Any:
@@ -73,7 +70,7 @@ class Sampler(Section):
     """0 shares the learner's."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     python: Text | None = None
-    url: Annotated[list[_Url], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    url: Annotated[list[_Url], BeforeValidator(listed), Field(min_length=1)] | None = None
     args: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
     transfer: Literal["auto", "direct", "disk"] = "auto"
 

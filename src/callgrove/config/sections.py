@@ -20,6 +20,7 @@ from callgrove.config.values import (
     Positive,
     Section,
     Text,
+    listed,
 )
 
 
@@ -65,6 +66,8 @@ class Data(Section):
     """Tasks kept out of `train` when there is no `eval`. None is a tenth, at most 300."""
     tools: Text | None = None
     """A catalogue of tools that rows refer to by name."""
+    passes: Positive | None = None
+    """With RL: how often to go through the training tasks, in place of `steps`."""
     columns: Annotated[dict[_Role, str], BeforeValidator(_without_nulls)] = Field(
         default_factory=dict
     )
@@ -162,7 +165,10 @@ class Optim(Section):
     lr: Positive | None = None
     """None is chosen from the model's size, and stored with the run."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup: CountOrZero = 0
+    warmup: CountOrZero | Annotated[float, Field(gt=0, lt=1)] = 0
+    """Steps, or below 1 a share of them."""
+    floor: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of `lr` that the schedule falls toward."""
     max_grad_norm: NotNegative = 1.0
     """0 turns clipping off."""
     betas: tuple[Decay, Decay] = (0.9, 0.99)
@@ -196,12 +202,22 @@ class Eval(Section):
     """Episodes of each task, for pass@k."""
     temperature: NotNegative | None = None
     """None is greedy for one sample, and `sampling.temperature` for more."""
+    patience: Count | None = None
+    """Stop after so many evaluations in a row without a new best."""
 
     @model_validator(mode="after")
     def _samples_differ(self) -> "Eval":
         if self.samples > 1 and self.temperature == 0:
             raise ValueError("greedy samples are all the same, so raise eval.temperature")
         return self
+
+
+class Log(Section):
+    to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(listed)] = Field(
+        default_factory=list
+    )
+    project: str = "callgrove"
+    """W&B's."""
 
 
 class Limits(Section):

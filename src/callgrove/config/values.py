@@ -36,6 +36,10 @@ class Rows:
 Source = str | list[str] | Rows
 
 
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _as_source(value: Any) -> Source | None:
     if value is None or isinstance(value, str | Path | Rows):
         return str(value) if isinstance(value, Path) else value

@@ -21,6 +21,7 @@ from callgrove.config.sections import (
     Eval,
     Filter,
     Limits,
+    Log,
     Lora,
     Optim,
     Sampling,
@@ -123,6 +124,7 @@ class Config(Section):
     lora: Lora = Lora()
     checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()
+    log: Log = Log()
     limits: Limits = Limits()
     mesh: Mesh = Mesh()
     sampler: Sampler = Sampler()
@@ -263,4 +265,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return "IPO is a loss for pairs. Write algorithm=dpo loss=ipo."
     if key == "algorithm":
         return f"There is no algorithm {value!r}. Choose from: {', '.join(get_args(Algorithm))}."
+    if key == "optim.warmup":
+        return f"{key}={value!r} is not valid. Give a number of steps, or a share below 1."
     return f"{key}={value!r} is not valid. {problem['msg'].removeprefix('Value error, ')}."

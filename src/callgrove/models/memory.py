@@ -1,7 +1,8 @@
 """What a run needs in memory: refuse a model that cannot fit, and size the budgets to the rest."""
 
 import os
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
@@ -20,6 +21,37 @@ _SHARE = 0.4
 """Of the spare memory, for each of the two budgets. The estimates are rough."""
 _LARGEST = {"cpu": (4096, 16384), "mps": (4096, 16384), "cuda": (16384, 262144)}
 """The micro-batch and the cache, past which little speed is gained."""
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    width: int
+    inner: int
+    layers: int
+    keys: int
+    """The width of one token's keys."""
+    vocabulary: int
+    experts: int
+    active_experts: int
+
+    @classmethod
+    def of(cls, architecture: Any) -> Self:
+        text = architecture.get_text_config()
+
+        def size(names: str, otherwise: int) -> int:
+            value = next(filter(None, (getattr(text, n, None) for n in names.split())), otherwise)
+            return max(value) if isinstance(value, list | tuple) else int(value)
+
+        width, heads = size("hidden_size", 1024), size("num_attention_heads", 16)
+        return cls(
+            width,
+            size("intermediate_size", 4 * width),
+            size("num_hidden_layers", 32),
+            size("num_key_value_heads", heads) * size("head_dim", width // heads),
+            size("vocab_size", 32000),
+            size("num_experts num_local_experts n_routed_experts", 1),
+            size("num_experts_per_tok", 1),
+        )
 
 
 def count_parameters(architecture: Any) -> int:
@@ -80,18 +112,11 @@ def budgets(
     architecture: Any, spare: float, device: str, dtype: torch.dtype, *, recompute: bool
 ) -> tuple[int, int]:
     """Tokens in a micro-batch and in the cache. As powers of two, they seldom vary between runs."""
-    text = architecture.get_text_config()
-
-    def size(name: str, otherwise: int) -> int:
-        value = getattr(text, name, None) or otherwise
-        return max(value) if isinstance(value, list | tuple) else int(value)
-
-    width, layers = size("hidden_size", 1024), size("num_hidden_layers", 32)
-    heads = size("num_attention_heads", 16)
-    keys = size("num_key_value_heads", heads) * size("head_dim", width // heads)
-    in_layer = 4 * (16 * width + 6 * size("intermediate_size", 4 * width))
+    sizes = Dimensions.of(architecture)
+    width, layers = sizes.width, sizes.layers
+    in_layer = 4 * (16 * width + 6 * sizes.inner)
     learning = 4 * layers * width + 2 * in_layer if recompute else layers * in_layer
-    caching = 2 * layers * keys * (4 + dtype.itemsize)  # The cache grows by doubling.
+    caching = 2 * layers * sizes.keys * (4 + dtype.itemsize)  # The cache grows by doubling.
 
     def fitting(each: int, most: int) -> int:
         tokens = max(SMALLEST_BUDGET, min(most, int(_SHARE * spare / each)))

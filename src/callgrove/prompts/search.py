@@ -1,11 +1,10 @@
 """A beam search over prompts: propose on some tasks, choose on others, report on a third set."""
 
-import math
 import random
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from callgrove.api_model import ApiModel
@@ -17,12 +16,10 @@ from callgrove.protocols import Rollout
 from callgrove.records import Evaluation, Group, Task
 from callgrove.rollouts.collector import Collector
 from callgrove.run.collectors import collector_for
-from callgrove.run.evaluation import check_some, evaluation_of
+from callgrove.run.evaluation import check_some, evaluation_of, paired_interval
 from callgrove.run.report import say
 from callgrove.run.resolving import with_reward_for
 from callgrove.run.setup import load_functions, load_splits
-
-_FEWEST_FOR_AN_INTERVAL = 30
 
 
 @dataclass(frozen=True)
@@ -148,7 +145,4 @@ def _gain(before: Sequence[Group], after: Sequence[Group]) -> tuple[float, float
 
     pairs = zip(before, after, strict=True)
     gains = [worth(b) - worth(a) for a, b in pairs if judged or (a.episodes and b.episodes)]
-    if len(gains) < _FEWEST_FOR_AN_INTERVAL:
-        return None
-    mean, margin = fmean(gains), 1.96 * stdev(gains) / math.sqrt(len(gains))
-    return mean, mean - margin, mean + margin
+    return (fmean(gains), *interval) if (interval := paired_interval(gains)) else None

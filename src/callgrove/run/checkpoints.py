@@ -123,6 +123,12 @@ def run_behind(model: str) -> tuple[RunFolder, str] | None:
     return find_run(model.rstrip("/").removesuffix("/model"))
 
 
+def run_at(name: str | Path) -> RunFolder:
+    if not (found := run_behind(str(name))):
+        raise InputError(f"There is no run at {name}. Name the folder that holds its run.json.")
+    return found[0]
+
+
 def locate_model(name: str) -> str:
     """A hub name as it is, and a folder or a run as the absolute path of its weights."""
     if (found := find_run(name)) is None:

@@ -12,7 +12,7 @@ from callgrove.run.resolving import storable
 from callgrove.run.settings import flatten
 
 _FOR_RL = (
-    *("group_size", "minibatches", "staleness", "sampling.baseline"),
+    *("group_size", "minibatches", "staleness", "sampling.baseline", "data.passes"),
     *("advantage.", "filter.", "shaping.", "critic.", "policies."),
 )
 _FOR_SAMPLING = (
@@ -23,6 +23,7 @@ _FOR_GIVEN_REPLIES = ("data.max_tokens", "data.truncate")
 _DEPENDS_ON = {
     **{f"critic.{key}": "critic.model" for key in ("lr", "warmup", "clip", "gpus")},
     "lora.bits": "lora.rank",
+    "optim.floor": "optim.schedule",
     "filter.rounds": "filter.no_signal",
     "shaping.overlong_penalty": "shaping.overlong",
     "shaping.kl_estimator": "shaping.kl",
@@ -40,6 +41,8 @@ _log = logging.getLogger(__name__)
 
 def check_combination(config: Config, *, own_loop: bool) -> None:
     problems = [*_unused(config), *_of_the_loss(config), *_of_memory(config)]
+    if config.eval.patience and not config.eval.every:
+        problems.append("eval.patience counts evaluations during the run. Set eval.every too.")
     if not config.offline:
         problems += _of_the_batch(config)
     if not config.offline and not own_loop:  # An own loop need not use the configured one.
@@ -162,7 +165,7 @@ def _of_the_batch(config: Config) -> Iterator[str]:
     for name, policy in config.policies.items():
         if policy.lr and not policy.trainable:
             yield f"policies.{name}.lr does nothing with trainable=false. Remove one."
-    if config.critic.warmup >= config.steps:
+    if config.critic.warmup >= config.steps and not config.data.passes:
         yield f"critic.warmup={config.critic.warmup} leaves the policy no step. Raise steps."
     if config.shaping.kl_target and episodes >= 5 * config.shaping.kl_horizon:
         yield "One step could take the KL coefficient below 0. Raise shaping.kl_horizon."

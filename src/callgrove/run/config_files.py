@@ -32,20 +32,26 @@ def read_settings(path: str | Path) -> dict[str, Any]:
             f"There is no config file or recipe called {path}. {suggest(str(path), RECIPES)}"
         )
     text, not_tasks = read_text(path), f"If it holds tasks, pass it as data.train={path}."
-    if len(text) > MAX_CONFIG:
-        raise InputError(
-            f"{path} is over a config's limit of {MAX_CONFIG:,} characters. {not_tasks}"
-        )
     try:
-        settings = _parsed(text, Path(path).suffix.lower())
+        settings = parsed_settings(text, str(path), Path(path).suffix.lower())
+    except InputError as error:
+        raise InputError(f"{error} {not_tasks}") from None
+    return long_form(_with_our_names(settings, "", path))
+
+
+def parsed_settings(text: str, name: str, suffix: str) -> dict[str, Any]:
+    if len(text) > MAX_CONFIG:
+        raise InputError(f"{name} is over a config's limit of {MAX_CONFIG:,} characters.")
+    try:
+        settings = _parsed(text, suffix)
         check_depth(settings)
         _check_size(settings)
     except (ValueError, yaml.YAMLError, InputError, RecursionError) as error:
         cause = TOO_DEEP if isinstance(error, RecursionError) else error
-        raise InputError(f"{path} is not a valid config: {cause}\nMend it. {not_tasks}") from None
+        raise InputError(f"{name} is not a valid config: {cause}\nMend it.") from None
     if not isinstance(settings, dict):
-        raise InputError(f"{path} must hold settings by name, such as `steps = 100`. {not_tasks}")
-    return long_form(_with_our_names(settings, "", path))
+        raise InputError(f"{name} must hold settings by name, such as `steps = 100`.")
+    return settings
 
 
 def our_name(key: str) -> str:

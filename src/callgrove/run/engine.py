@@ -72,6 +72,15 @@ class Engine:
         for name, learner in self.learners.items():
             self.samplers[name].publish(learner.version)
 
+    def host_memory(self) -> float:
+        """The share that is in use on this machine, or in its container."""
+        import torch
+
+        from callgrove.models.free_memory import memory_of
+
+        memory = memory_of(torch.device("cpu"))
+        return round(1 - memory.free / memory.total, 3)
+
     def _in_this_process(self, config: Config) -> None:
         import torch
 

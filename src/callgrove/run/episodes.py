@@ -1,9 +1,30 @@
 """An episode as JSON, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
-from callgrove.records import Episode, Image, Message, Reply, Reward, ToolCall, Turn
+from callgrove.data.expected import plain_answer
+from callgrove.records import Episode, Example, Group, Image, Message, Reply, Reward, ToolCall, Turn
+
+
+def rows_of(groups: Sequence[Group], examples: Sequence[Example] = ()) -> Iterator[dict[str, Any]]:
+    """A turn that was trained on has its `advantages`: one for each sampled id, or one for all."""
+    # Scoring and shaping make new turns, which keep the very tuple of sampled ids.
+    learned: dict[int, list[float]] = {}
+    for example in examples:
+        remaining = iter(example.advantages)
+        for turn in example.turns:
+            own = [float(f"{value:.5g}") for value in islice(remaining, len(turn.sampled_ids))]
+            learned[id(turn.sampled_ids)] = own if len(set(own)) > 1 else own[:1]
+    for number, group in enumerate(groups):
+        task = {"task": group.task.id, "group": number, "answer": plain_answer(group.task.answer)}
+        for episode in filter(None, (*group.episodes, *group.unscored, group.baseline)):
+            row = task | stored(episode)
+            for turn, fields in zip(episode.turns, row["turns"], strict=True):
+                if advantages := learned.get(id(turn.sampled_ids)):
+                    fields["advantages"] = advantages
+            yield row
 
 
 def stored(episode: Episode) -> dict[str, Any]:
@@ -23,6 +44,7 @@ def stored(episode: Episode) -> dict[str, Any]:
 def restored(document: Mapping[str, Any]) -> Episode:
     turns: dict[int, Turn] = {}
     for fields in map(_with_tuples, document["turns"]):
+        fields.pop("advantages", None)
         parent, reply = turns.get(fields.get("parent", -1)), fields["reply"]
         calls = [ToolCall(**call) for call in reply["tool_calls"]]
         linked: Any = {"parent": parent, "reply": Reply(**reply | {"tool_calls": calls})}

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, stdev
 
 from callgrove.errors import InputError
 from callgrove.protocols import Rollout
@@ -15,6 +15,7 @@ from callgrove.run.environments import environment_of
 from callgrove.run.metrics import describe_groups
 from callgrove.run.report import progress_bar
 
+_FEWEST_FOR_AN_INTERVAL = 30
 _log = logging.getLogger(__name__)
 
 
@@ -92,6 +93,14 @@ def _pass_at(k: int, samples: int, right: int) -> float:
     """The unbiased estimate of arXiv:2107.03374, eq. 1."""
     k = min(k, samples)
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def paired_interval(gains: Sequence[float]) -> tuple[float, float] | None:
+    """For the mean of each task's gain, at 95%."""
+    if len(gains) < _FEWEST_FOR_AN_INTERVAL:
+        return None
+    margin = 1.96 * stdev(gains) / math.sqrt(len(gains))
+    return fmean(gains) - margin, fmean(gains) + margin
 
 
 def wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:

@@ -2,22 +2,24 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import psutil
 import tomli_w
 from filelock import FileLock, Timeout
 
 from callgrove.chat.images import contents
 from callgrove.cluster.placement import SCRATCH_PREFIX
-from callgrove.data.expected import plain_answer
 from callgrove.errors import InputError
-from callgrove.records import Evaluation, Group
+from callgrove.records import Evaluation, Example, Group
 from callgrove.run.config_files import read_settings
-from callgrove.run.episodes import image_file, stored
+from callgrove.run.episodes import image_file, rows_of
 from callgrove.run.storage import atomically, read_json, remove, to_json, write_text
 
 FORMAT = 1
@@ -76,6 +78,25 @@ class RunFolder:
             )
         return info
 
+    def trainer(self) -> psutil.Process | None:
+        """The process that is training here, if it is on this machine."""
+        info = self.info()
+        noted = info.get("process") or {}
+        if info["status"] == "running" and noted.get("host") == socket.gethostname():
+            with suppress(psutil.Error):
+                process = psutil.Process(noted["pid"])
+                # A pid is used again, and the clock that gives the time may have been adjusted.
+                same = abs(process.create_time() - noted["began"]) < 2
+                return process if same and process.status() != psutil.STATUS_ZOMBIE else None
+        return None
+
+    def status(self) -> str:
+        """`running`, `finished`, `interrupted`, `failed`; or `killed`, which it could not note."""
+        info = self.info()
+        was_here = (info.get("process") or {}).get("host") == socket.gethostname()
+        is_gone = info["status"] == "running" and was_here and not self.trainer()
+        return "killed" if is_gone and self.info() == info else str(info["status"])
+
     def note(self, **facts: Any) -> None:
         info = self.info() if self.exists else {"format": FORMAT, "functions": {}}
         write_text(self.path / "run.json", to_json(info | facts, indent=2))
@@ -87,7 +108,9 @@ class RunFolder:
     def begin(self, settings: Mapping[str, Any], step: int, **facts: Any) -> None:
         """Start or continue from `step`, dropping what an earlier process logged past it."""
         packages = {name: version(name) for name in _PACKAGES}
-        self.note(status="running", error=None, packages=packages, **facts)
+        own = psutil.Process()
+        process = {"host": socket.gethostname(), "pid": own.pid, "began": own.create_time()}
+        self.note(status="running", error=None, packages=packages, process=process, **facts)
         write_text(self.path / "config.toml", tomli_w.dumps(settings))
         kept = [line for line in self.metrics() if line["step"] <= step]
         write_text(self._metrics, "".join(to_json(line) + "\n" for line in kept))
@@ -110,12 +133,6 @@ class RunFolder:
         except ValueError as error:
             raise InputError(f"{self._metrics} has a damaged line ({error}). Delete it.") from None
 
-    def log_evaluation(self, step: int, evaluation: Evaluation, groups: Sequence[Group]) -> None:
-        if groups:
-            self.write_episodes("eval", step, groups)
-        fields = {**evaluation.measured, **vars(evaluation)}
-        self.log({"step": step, **{f"eval/{k}": v for k, v in fields.items() if k != "measured"}})
-
     def evaluations(self) -> dict[int, Evaluation]:
         """Their totals, without the categories."""
         found = {}
@@ -134,36 +151,28 @@ class RunFolder:
         }
         return max(scores, key=scores.__getitem__, default=None)
 
-    def write_episodes(self, kind: str, step: int, groups: Sequence[Group]) -> None:
-        played = [
-            (group, episode)
-            for group in groups
-            for episode in (*group.episodes, *group.unscored, group.baseline)
-            if episode
-        ]
-        for image in {i for _, episode in played for turn in episode.turns for i in turn.images}:
+    def write_episodes(
+        self, kind: str, step: int, groups: Sequence[Group], examples: Sequence[Example] = ()
+    ) -> None:
+        played = (e for g in groups for e in (*g.episodes, *g.unscored, g.baseline) if e)
+        for image in {image for e in played for turn in e.turns for image in turn.images}:
             if not (file := self.path / image_file(image)).exists():
                 file.parent.mkdir(exist_ok=True)
                 with atomically(file) as draft:
                     draft.write_bytes(contents(image))
-        lines = (
-            to_json(
-                {
-                    "task": group.task.id,
-                    "answer": plain_answer(group.task.answer),
-                    **stored(episode),
-                }
-            )
-            + "\n"
-            for group, episode in played
-        )
+        lines = (f"{to_json(row)}\n" for row in rows_of(groups, examples))
         write_text(self._episode_file(kind, step), "".join(lines))
 
     def episodes(self, kind: str, step: int) -> list[dict[str, Any]]:
+        return list(self.each_episode(kind, step))
+
+    def each_episode(self, kind: str, step: int) -> Iterator[dict[str, Any]]:
         file = self._episode_file(kind, step)
-        return (
-            [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
-        )
+        try:
+            with suppress(FileNotFoundError), file.open("rb") as lines:
+                yield from (json.loads(line) for line in lines if line.strip())
+        except ValueError as error:
+            raise InputError(f"{file} has a damaged line ({error}). Delete it.") from None
 
     def steps_with_episodes(self, kind: str = "step") -> list[int]:
         files = self.path.glob(f"episodes/{kind}-[0-9]*.jsonl")

@@ -1,20 +1,25 @@
 """A run's progress: what the step in hand has gathered, and what is written when it ends."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from callgrove.errors import CallgroveError, Interrupted, describe
-from callgrove.records import Evaluation, Group
+from callgrove.records import Evaluation, Example, Group
 from callgrove.run import report
 from callgrove.run.checkpoints import Checkpoints, Progress
 from callgrove.run.engine import Engine
 from callgrove.run.folder import RunFolder
+from callgrove.run.loggers import Loggers
 from callgrove.run.metrics import combine, describe_environments, describe_groups
 from callgrove.run.stopping import StopRequest
+from callgrove.run.watch import Watch
 
 Metrics = dict[str, float]
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Step:
     started: float = field(default_factory=time.perf_counter)
     batches: int = 0
     groups: list[Group] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
     work: list[Metrics] = field(default_factory=list)
     logged: Metrics = field(default_factory=dict)
     updated: bool = False
@@ -52,26 +58,39 @@ class Journal:
         self._progress, self._progress_at = progress, progress_at
         self._evaluate, self._on_step = evaluate, on_step
         self._checkpoints, self.printer = Checkpoints(folder), report.StepPrinter(self._config)
-        self._evaluated = set(folder.evaluations())
+        self._evaluated, self._best = set(folder.evaluations()), folder.best_step()
+        self.loggers, self._watch = Loggers(self._config, folder), Watch(self._config)
+        for line in folder.metrics():  # What was said before a resume is not said again.
+            self._watch.see(line)
         self.current, self.stop = Step(self._updates, progress.tasks_taken), StopRequest()
 
     @property
     def step(self) -> int:
         return self._progress.step
 
+    @property
+    def out_of_patience(self) -> bool:
+        patience, best = self._config.eval.patience, self._best
+        return bool(patience and best and sum(step > best for step in self._evaluated) >= patience)
+
+    def write(self, line: dict[str, Any]) -> None:
+        self._folder.log(line)
+        self.loggers.send(line)
+
     def end_step(self) -> None:
         current, step = self.current, self.step + 1
         line = describe_groups(current.groups) if current.groups else {}
         line |= describe_environments(current.groups)
         line |= combine(current.work) | {"time/step": time.perf_counter() - current.started}
-        line = {"step": step, **line, **current.logged}
+        line = {"step": step, **line, "memory/host": self._engine.host_memory(), **current.logged}
         progress = self._progress_at(step, current.tasks_taken)
         if not self._config.offline:
-            self._folder.write_episodes("step", step, current.groups)
-        self._folder.log(line)
+            self._folder.write_episodes("step", step, current.groups, current.examples)
+        self.write(line)
         self._progress, self.current = progress, Step(self._updates, current.tasks_taken)
         self._engine.samplers.release()  # A resumed run starts with an empty cache, so all do.
         self.printer.show(line)
+        self._warn_of(line)
         if self._on_step:
             self._on_step(line)
         self.evaluate_if_due()
@@ -87,11 +106,19 @@ class Journal:
         if not due or every == 0 or not self._evaluate or step in self._evaluated:
             return
         evaluation, groups = self._evaluate()
-        self._folder.log_evaluation(step, evaluation, groups)
+        if groups:
+            self._folder.write_episodes("eval", step, groups)
+        fields = {**evaluation.measured, **vars(evaluation)}
+        line = {"step": step, **{f"eval/{k}": v for k, v in fields.items() if k != "measured"}}
+        self.write(line)
         self._evaluated.add(step)
+        self._best = self._folder.best_step()
         report.say(f"Held out at step {step}: {report.describe_evaluation(evaluation)}")
-        if step == self._folder.best_step():
+        self._warn_of(line)
+        if step == self._best:
             self._checkpoint()
+        elif self.out_of_patience and step < self._config.steps:
+            report.say(f"Stopping early. The best is {self._folder.path}@best, step {self._best}.")
 
     def save(self) -> None:
         """Between two steps, with the loop's state as it is now."""
@@ -124,6 +151,10 @@ class Journal:
                 f"Stopped after step {self.step}, and saved. To go on, add --resume "
                 f"out={self._folder.path} (in Python, resume=True)."
             )
+
+    def _warn_of(self, line: dict[str, Any]) -> None:
+        for finding in self._watch.see(line):
+            _log.warning("%s %s", finding.message, finding.fix)
 
     def _checkpoint(self) -> None:
         self._checkpoints.save(self._progress, self._engine.models, self._engine.templates)

@@ -40,6 +40,7 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
         "replies/repeated": (repeat for _, episode in everyone for repeat in repeats(episode)),
         "replies/prompt_dependence": [prompt_dependence(groups)],
         "replies/tokens": (len(turn.sampled_ids) for turn in turns),
+        "replies/surprise": (-logprob for turn in turns for logprob in turn.logprobs),
         "replies/truncated": (turn.finish_reason == "length" for turn in turns),
         "replies/malformed": (turn.reply.parse_error is not None for turn in turns),
         "tools/expected_not_shown": (_hid_a_tool(group, episode) for group, episode in everyone),
@@ -97,3 +98,9 @@ def _hid_a_tool(group: Group, episode: Episode) -> bool | None:
     expected = {call.name for call in answer if isinstance(call, Expected)}
     shown = {tool_name(tool) for turn in episode.turns for tool in turn.tools}
     return not expected <= shown if expected and episode.turns else None
+
+
+def numbers_in(line: Mapping[str, object]) -> dict[str, float]:
+    """What can be drawn of a line of metrics."""
+    numbers = {k: v for k, v in line.items() if isinstance(v, int | float) and math.isfinite(v)}
+    return {key: float(value) for key, value in numbers.items() if key != "step"}

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, suppress
 
+from callgrove.chat.template import ChatTemplate
 from callgrove.errors import InputError
 from callgrove.models.mesh_fit import check_mesh
 from callgrove.protocols import Completion, Request
@@ -49,8 +50,11 @@ def _describe_example(setup: Setup) -> str:
     return f"The first example, with what is trained ⟦in brackets⟧:\n{''.join(parts)}\n"
 
 
-def _describe_prompts(setup: Setup) -> str:
-    """Run the rollout on the first tasks as far as its first call, and say what it would send."""
+def first_prompts(setup: Setup) -> tuple[list[tuple[int, ...]], ChatTemplate, str]:
+    """Run the rollout on the first tasks as far as its first call.
+
+    Gives what it would send, the template of the first, and a note of the tasks that fail.
+    """
     from callgrove.models import loading  # Imports torch.
 
     config = setup.config.updated({"group_size": 1, "limits": {"unscored": 1.0}})
@@ -69,8 +73,13 @@ def _describe_prompts(setup: Setup) -> str:
         raise InputError(f"{failed}, such as {errors[0]}")
     template, _ = stage.chats[listener.requests[0].policy]
     prompts = [request.prompt_ids for request in listener.requests]
+    return prompts, template, f"{failed}." * bool(errors)
+
+
+def _describe_prompts(setup: Setup) -> str:
+    prompts, template, failed = first_prompts(setup)
     return (
         f"The first prompt:\n{template.decode(prompts[0])}\n"
         f"It has {len(prompts[0])} tokens, and the longest of the first {len(prompts)} has "
-        f"{max(map(len, prompts))}.{f' {failed}.' if errors else ''}"
-    )
+        f"{max(map(len, prompts))}. {failed}"
+    ).rstrip()

@@ -1,6 +1,5 @@
 """What a person sees while a run goes on. All of it goes to standard error."""
 
-import logging
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +20,6 @@ from callgrove.run.folder import RunFolder
 from callgrove.run.functions import name_of
 
 _RECENT_STEPS = 5
-_log = logging.getLogger(__name__)
 
 
 def say(text: str) -> None:
@@ -93,17 +91,15 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 class StepPrinter:
-    """A line for each step, and a warning when the last few show that nothing can be learned."""
-
     def __init__(self, config: Config) -> None:
         self._config, self.endless = config, False
         self._recent: list[Mapping[str, float]] = []
-        self._warned: set[str] = set()
 
     def show(self, line: Mapping[str, float]) -> None:
         self._recent = [*self._recent, line][-_RECENT_STEPS:]
         step, total = int(line["step"]), self._config.steps
-        minutes, seconds = divmod(round(self._mean("time/step") * max(0, total - step)), 60)
+        pace = fmean(recent["time/step"] for recent in self._recent)
+        minutes, seconds = divmod(round(pace * max(0, total - step)), 60)
         parts = [f"step {step}" if self.endless else f"step {step:>{len(str(total))}}/{total}"]
         shown = {"reward/mean": "reward {:.3f}", "reward/correct": "correct {:4.0%}"}
         shown |= {
@@ -130,40 +126,6 @@ class StepPrinter:
         if line.get("tools/expected_not_shown"):
             parts.append(f"expected tool not shown {line['tools/expected_not_shown']:.0%}")
         say("  ".join(parts))
-        if len(self._recent) == min(_RECENT_STEPS, total):
-            self._warn()
-
-    def _warn(self) -> None:
-        warnings = {
-            "groups/no_signal": "groups have equal rewards throughout, which teaches nothing. If "
-            "the tasks are not already solved, give partial credit or use a stronger model",
-            "replies/truncated": "replies are cut off. Raise sampling.max_tokens, which is "
-            f"{self._config.sampling.max_tokens}",
-        }
-        if all(line.get("grad_norm") == 0 for line in self._recent):
-            self._warn_once(
-                "grad_norm",
-                f"The last {len(self._recent)} steps had no gradient, so nothing was learned. "
-                "Every advantage was zero, or a filter left no episode.",
-            )
-        for name in self._config.trained[1:]:
-            if not any(line.get(f"policies/{name}/tokens/flat") for line in self._recent):
-                self._warn_once(
-                    name,
-                    f"No recent turn was by the policy {name}, so it learned nothing. Use "
-                    f"ctx.chat(policy={name!r}), or a workflow such as rollout=debate.",
-                )
-        for key, advice in warnings.items():
-            if self._mean(key) > 0.9:
-                self._warn_once(key, f"{self._mean(key):.0%} of recent {advice}.")
-
-    def _warn_once(self, key: str, text: str) -> None:
-        if key not in self._warned:
-            self._warned.add(key)
-            _log.warning("%s", text)
-
-    def _mean(self, key: str) -> float:
-        return fmean(line.get(key, 0.0) for line in self._recent)
 
 
 def show_result(folder: RunFolder, step: int) -> None:

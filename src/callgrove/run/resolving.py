@@ -29,21 +29,24 @@ def as_config(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
 
 
 def resolve(config: Config, *, has_tasks: bool = True) -> Config:
-    """Put the algorithm's and the built-in task's settings beneath these; make paths absolute."""
+    own_task = has_tasks and not (config.data.train or config.data.eval or brings_tasks(config))
+    return with_absolute_paths(with_presets(config, assistant.SETTINGS if own_task else {}))
+
+
+def with_presets(config: Config, of_the_task: Mapping[str, Any]) -> Config:
+    """With the algorithm's settings beneath these, and the task's beneath those."""
     preset, given = long_form(PRESETS[config.algorithm]), config.given()
     for role in ("advantage", "loss"):
         # The preset's own function, though passed as an object, keeps the preset's parameters.
         if (use := given.get(role, {}).get("use")) and name_of(role, use) in BUILT_IN[role]:
             given[role]["use"] = name_of(role, use)
-    own_task = has_tasks and not (config.data.train or config.data.eval or brings_tasks(config))
-    beneath = merge(assistant.SETTINGS if own_task else {}, preset)
-    config = Config(**merge(beneath, given))
+    config = Config(**merge(merge(of_the_task, preset), given))
     if config.algorithm in WITH_CRITIC and not config.critic.model:
         config = config.updated({"critic.model": config.model})
     loss = config.loss.model_extra or {}
     if loss.get("aggregation") == "constant" and "divisor" not in loss:
         config = config.updated({"loss.divisor": config.sampling.max_tokens})
-    return with_absolute_paths(config)
+    return config
 
 
 def with_reward_for(config: Config, layouts_own: str | None) -> Config:

@@ -17,12 +17,13 @@ _RUNS = Path("runs")
 _FREE_ON_RESUME = (
     *("steps", "out", "device", "precision", "micro_batch_tokens", "recompute"),
     "offload_activations",
-    *("sampling.cache_tokens", "eval.every", "checkpoint.", "limits.", "data."),
+    *("sampling.cache_tokens", "eval.every", "eval.patience", "checkpoint.", "limits."),
+    *("data.", "log."),
     *SCALE_KEYS,
     "parallelize.",
 )
-_CUTTING = ("data.max_tokens", "data.truncate")
-"""They change the examples and not the tasks, so the hash does not notice them."""
+_CUTTING = ("data.max_tokens", "data.truncate", "data.passes")
+"""They change what is made of the tasks, so the hash does not notice them."""
 
 
 def new_folder(out: str | None) -> RunFolder:

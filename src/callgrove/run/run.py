@@ -127,7 +127,7 @@ class Run:
         self._looping = True
         self._journal.current.started = time.perf_counter()  # What came before is no step's time.
         try:
-            while self.step < self.config.steps:
+            while self.step < self.config.steps and not self._journal.out_of_patience:
                 yield self.step + 1
                 self._journal.end_step()
         finally:
@@ -179,6 +179,7 @@ class Run:
         loss = self._functions.use("loss", loss, step)
         results = self._updater.update(examples, loss, critic_loss, plan)
         self._journal.current.work += [*results, {"time/update": time.perf_counter() - started}]
+        self._journal.current.examples += examples
         self._journal.current.updated = True
         if not self._looping:
             self._journal.end_step()
@@ -198,7 +199,7 @@ class Run:
         if self._looping:
             self._journal.current.logged |= numbers
         else:
-            self._folder.log({"step": self.step, **numbers})
+            self._journal.write({"step": self.step, **numbers})
 
     def save(self) -> None:
         """Write a checkpoint: now, or inside a loop when its step ends."""
@@ -211,6 +212,7 @@ class Run:
         self._entered = True
         self._journal.stop.listen()
         self._resources.callback(self._journal.stop.close)
+        self._resources.enter_context(self._journal.loggers)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -55,5 +55,5 @@ def _value(key: str, text: str) -> Any:
                 f"{key}={text} is not valid TOML. Quote each name, and the whole for the shell, as "
                 """in 'reward=["gsm8k", {use="length", free=200, limit=256}]'."""
             )
-        return [item.strip() for item in text[1:-1].split(",")]
+        return [item.strip() for item in text[1:-1].split(",") if item.strip()]
     return text

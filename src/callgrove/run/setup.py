@@ -1,5 +1,6 @@
 """Everything that can be settled and checked before a model is loaded."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ from callgrove.run.updating import uses_reference
 BUILT_IN_LOOP = "built-in"
 SERVICE_LOOP = "service"
 """Its clients bring the episodes, so it has no tasks."""
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,9 @@ def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
         check_unchanged(folder, [config.model] * bool(needs_initial) + others)
     if config.critic.model:
         check_critic(config)
-    if config.offline:
-        config = config if resume else _with_steps(config, given, len(splits.train))
-    elif config.data.held_out is None and _splits_one_source(config):
+    if not resume:
+        config = _with_steps(config, given, len(splits.train))
+    if not config.offline and config.data.held_out is None and _splits_one_source(config):
         config = config.updated({"data": {"held_out": len(splits.held_out)}})
     # Any other rollout may give the reward itself.
     if not (config.offline or own_loop) and functions["rollout"] is single_turn:
@@ -81,15 +83,17 @@ def _splits_one_source(config: Config) -> bool:
 
 
 def _with_steps(config: Config, given: Config, rows: int) -> Config:
-    """As many as `epochs` passes over the data take, unless their number is given."""
-    steps = math.ceil(config.epochs * rows / config.tasks_per_step)
+    """As many as the passes over the data take, unless their number is given."""
+    passes = config.epochs if config.offline else config.data.passes
+    if not passes:
+        return config
+    steps = math.ceil(passes * rows / config.tasks_per_step)
     if "steps" not in given.model_fields_set:
         return config.updated({"steps": steps})
-    if config.epochs > 1 and config.steps != steps:
-        raise InputError(
-            f"epochs={config.epochs} over {rows} rows is {steps} steps, but steps={config.steps}. "
-            "Give one of the two."
-        )
+    if config.steps != steps:
+        key = "epochs" if config.offline else "data.passes"
+        if passes != 1 or not config.offline:
+            _log.warning("steps=%d holds, though %s=%g is %d.", config.steps, key, passes, steps)
     return config
 
 

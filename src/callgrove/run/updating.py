@@ -25,7 +25,8 @@ from callgrove.sampling.team import Samplers
 
 SCORES = {"old": "old_logprobs", "reference": "reference_logprobs", "values": "values"}
 """For each, the field of a turn that holds it."""
-_GAP_LIMITS = {"fp32": 0.01, "bf16": 0.1}
+GAP_LIMITS = {"fp32": 0.01, "bf16": 0.1}
+GAP_ERROR = "The sampler's and the learner's log-probabilities differ"
 _NOT_FINITE_IN_A_ROW = 5
 _log = logging.getLogger(__name__)
 
@@ -33,11 +34,12 @@ _log = logging.getLogger(__name__)
 def schedule(config: Config, step: int) -> float:
     """The share of the learning rate for a step, counted from 1. No step gets zero."""
     optim = config.optim
-    if step <= optim.warmup:
-        return step / (optim.warmup + 1)
-    done = max(0, min(step, config.steps) - optim.warmup - 1) / max(1, config.steps - optim.warmup)
+    warmup = math.ceil(optim.warmup * config.steps) if optim.warmup < 1 else optim.warmup
+    if step <= warmup:
+        return step / (warmup + 1)
+    done = max(0, min(step, config.steps) - warmup - 1) / max(1, config.steps - warmup)
     shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return shares[optim.schedule]
+    return optim.floor + (1 - optim.floor) * shares[optim.schedule]
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Plan:
 class Updater:
     def __init__(self, learners: Mapping[str, Learner], samplers: Samplers, config: Config) -> None:
         self._learners, self._samplers, self._config = learners, samplers, config
-        self._gap_limit = config.limits.logprob_gap or _GAP_LIMITS[config.precision]
+        self._gap_limit = config.limits.logprob_gap or GAP_LIMITS[config.precision]
         self._not_finite = Counter[str]()
         self._last_witnessed: dict[str, float] = {}
         self.sampled_since: dict[str, int] = {}
@@ -176,8 +178,8 @@ class Updater:
     def _check_gap(self, gap: float) -> None:
         if not gap <= self._gap_limit:
             raise CallgroveError(
-                f"The sampler's and the learner's log-probabilities differ by {gap:.3g} on "
-                f"average, over the limit of {self._gap_limit:g}, so the update was not made. "
+                f"{GAP_ERROR} by {gap:.3g} on average, over the limit of {self._gap_limit:g}, so "
+                "the update was not made. "
                 "Likely causes: turns were edited after sampling; the sampler has stale "
                 "weights; the model is random even in eval mode; or bf16 is too coarse for it (try "
                 "precision=fp32, then tree=false). To accept the gap, raise limits.logprob_gap."

@@ -1,0 +1,1 @@
+"""Advice before and after a run. It launches nothing, and changes nothing."""

@@ -1,0 +1,231 @@
+"""From a model, data and hardware to a commented config, with what it will take."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from callgrove.advisor import choices
+from callgrove.advisor.choices import Choices
+from callgrove.advisor.estimate import Estimate, Estimator, sizes_of
+from callgrove.advisor.hardware import GB, Hardware
+from callgrove.advisor.probe import probe
+from callgrove.advisor.workload import Workload
+from callgrove.cluster.placement import check_settings, gpus_by_role, needs_workers, place
+from callgrove.config import Config, long_form, merge
+from callgrove.config.hardware import Mesh
+from callgrove.errors import InputError
+from callgrove.models.loading import completed
+from callgrove.models.mesh_fit import check_mesh
+from callgrove.models.pretrained import load_architecture
+from callgrove.run.combinations import check_combination
+from callgrove.run.commented import commented_toml
+from callgrove.run.history import Finding
+from callgrove.run.resolving import resolve, with_reward_for
+from callgrove.run.rewards import models_in
+from callgrove.run.settings import flatten
+from callgrove.run.setup import BUILT_IN_LOOP, Setup, prepare
+
+
+@dataclass(frozen=True)
+class Plan:
+    document: dict[str, Any]
+    summary: list[str]
+    findings: list[Finding]
+    text: str
+    """The config, as commented TOML."""
+
+
+def make_plan(given: Config, kind: str, hardware: Hardware, *, probing: bool = False) -> Plan:
+    """What the user has set is kept, and the rest is chosen around it."""
+    parameters, sizes = sizes_of(resolve(given).model)
+    chosen = choices.algorithm(kind, has_experts=sizes.experts > 1)
+    if "algorithm" in given.model_fields_set:
+        chosen = {}
+    setup = prepare(_with(given, chosen), resume=False, loop=BUILT_IN_LOOP)
+    if kind == "reward_model" and not (models_in(setup.config.reward) or given.reward.use):
+        raise InputError("Name the reward model too, as reward=MODEL_OR_RUN.")
+    work = Workload.of(setup)
+    chosen |= choices.batch(setup.config, work, hardware)
+    findings, sampled = list[Finding](), None
+    if probing and not setup.config.offline:
+        sampled, findings = probe(setup, _settled(given, chosen, setup))
+        work = replace(work, episode_tokens=sampled.get("episodes/tokens"))
+    layout, config, estimate = _first_that_fits(given, chosen, setup, work, hardware)
+    chosen |= layout
+    if "optimizer" not in given.model_fields_set:
+        why = (
+            f"A starting point for {parameters / 1e9:.2g}B parameters. Halve it if the reward "
+            "falls."
+        )
+        chosen["optim.lr"] = config.optim.lr, why
+    findings = [*_findings(config, work, hardware, estimate, sampled is not None), *findings]
+    settings, reasons = _written(given, chosen)
+    figures = _figures(config, work, hardware, estimate)
+    summary = _summary(config, work, hardware, estimate, figures)
+    document = {"algorithm": config.algorithm, "reward_kind": kind, "hardware": hardware.name}
+    answer = {
+        **document,
+        "config": long_form(settings),
+        "reasons": reasons,
+        **figures,
+        "probe": sampled,
+    }
+    return Plan(answer, summary, findings, commented_toml(summary, settings, reasons))
+
+
+def _with(given: Config, chosen: Choices) -> Config:
+    return Config(**merge({key: value for key, (value, _) in chosen.items()}, given.given()))
+
+
+def _settled(given: Config, chosen: Choices, setup: Setup) -> Config:
+    return with_reward_for(resolve(_with(given, chosen)), setup.splits.reward)
+
+
+def _first_that_fits(
+    given: Config, chosen: Choices, setup: Setup, work: Workload, hardware: Hardware
+) -> tuple[Choices, Config, Estimate]:
+    """Or else the smallest."""
+    tried, refusal = [], InputError(f"No layout suits {hardware.name}.")
+    for layout in choices.layouts(setup.config, hardware):
+        layout = _around(given.mesh, layout)
+        config = _settled(given, chosen | layout, setup)
+        try:
+            _check(config, hardware)
+        except InputError as error:
+            refusal = error
+            continue
+        config = completed(config, fast_bf16=hardware.bf16)
+        tried.append((layout, config, Estimator(config, work, hardware).estimate()))
+        if tried[-1][2].fits:
+            return tried[-1]
+    if not tried:
+        raise refusal
+    return min(tried, key=lambda one: one[2].memory)
+
+
+def _around(mesh: Mesh, layout: Choices) -> Choices:
+    """The user's own axes stay, and the ranks that they leave are sharded."""
+    if not mesh.model_fields_set & {
+        "shard",
+        "replicate",
+        "tensor",
+        "pipeline",
+        "context",
+        "expert",
+    }:
+        return layout
+    rest = {key: choice for key, choice in layout.items() if not key.startswith("mesh.")}
+    if "shard" in mesh.model_fields_set or "mesh.shard" not in layout:
+        return rest
+    ranks = math.prod(layout[key][0] for key in layout.keys() - rest.keys())
+    why = "FSDP shards the model over the GPUs that the other axes leave."
+    return rest | {"mesh.shard": (max(1, ranks // mesh.size), why)}
+
+
+def _check(config: Config, hardware: Hardware) -> None:
+    check_combination(config, own_loop=False)
+    check_settings(config)
+    check_mesh(load_architecture(config.model), config.mesh)
+    if hardware.device == "cuda" and needs_workers(config):
+        if (needed := sum(gpus_by_role(config, training=True).values())) > hardware.count:
+            raise InputError(f"These settings need {needed} GPUs, and there are {hardware.count}.")
+        place(config, hardware.per_node, training=True)
+
+
+def _written(given: Config, chosen: Choices) -> tuple[dict[str, Any], dict[str, str]]:
+    own = flatten(given.given())
+    rest = {key: choice for key, choice in chosen.items() if key not in own}
+    settings = {"model": given.model} | own | {key: value for key, (value, _) in rest.items()}
+    return settings, {key: reason for key, (_, reason) in rest.items()}
+
+
+def _figures(
+    config: Config, work: Workload, hardware: Hardware, estimate: Estimate
+) -> dict[str, Any]:
+    seconds, steps = estimate.seconds, work.steps(config)
+    both = seconds["sampling"], seconds["update"]
+    step = max(both) if config.staleness and hardware.device == "cuda" else sum(both)
+    evaluations = 1 + (math.ceil(steps / config.eval.every) if config.eval.every else 1)
+    return {
+        "memory": {
+            "per_device_gb": round(estimate.memory / GB, 2),
+            "available_gb": round(hardware.memory / GB, 2),
+            "sampler_gb": estimate.sampler and round(estimate.sampler / GB, 2),
+            "parts_gb": {key: round(value / GB, 2) for key, value in estimate.parts.items()},
+            "fits": estimate.fits,
+            "basis": "computed, by a formula checked against measured runs on a CPU"
+            if hardware.device == "cpu"
+            else "computed, and never measured on a GPU",
+        },
+        "time": {
+            "steps": steps,
+            "step_seconds": float(f"{step:.2g}"),
+            "total_seconds": float(f"{steps * step + evaluations * seconds['evaluation']:.2g}"),
+        },
+    }
+
+
+def _summary(
+    config: Config, work: Workload, hardware: Hardware, estimate: Estimate, figures: dict[str, Any]
+) -> list[str]:
+    memory, time = figures["memory"], figures["time"]
+    parts = ", ".join(
+        f"{key} {value:.1f}" for key, value in memory["parts_gb"].items() if value >= 0.05
+    )
+    apart = (
+        f" A sampler's GPU has {memory['sampler_gb']:.1f} GB in use." if estimate.sampler else ""
+    )
+    unit = "examples" if config.offline else "prompts"
+    return [
+        f"{config.algorithm} for {config.model} ({sizes_of(config.model)[0] / 1e9:.2g}B "
+        f"parameters) on {hardware.name}.",
+        f"Data: {work.tasks} tasks and {work.held_out} held out. The first {unit} have "
+        f"{work.mean:.0f} tokens on average and {work.longest} at most, of which "
+        f"{work.shared:.0f} are shared.",
+        f"Memory: about {memory['per_device_gb']:.1f} of {memory['available_gb']:.0f} GB on each "
+        "device "
+        f"({parts}).{apart} This is {memory['basis']}.",
+        f"Time: roughly {_duration(time['step_seconds'])} a step, and "
+        f"{_duration(time['total_seconds'])} "
+        f"for {time['steps']} steps with evaluation. It may be off by a factor of two or more.",
+    ]
+
+
+def _duration(seconds: float) -> str:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    unit, size = next((one for one in units if seconds >= 2 * one[1]), ("s", 1))
+    return f"{max(1, seconds / size):.0f} {unit}"
+
+
+def _findings(
+    config: Config, work: Workload, hardware: Hardware, estimate: Estimate, probed: bool
+) -> Iterator[Finding]:
+    if not estimate.fits:
+        yield Finding(
+            "does_not_fit",
+            f"The smallest layout needs {max(estimate.memory, estimate.sampler or 0) / GB:.1f} GB "
+            f"on a device that has {hardware.memory / GB:.1f}.",
+            "Use a smaller model, shorter prompts and replies, or more devices.",
+        )
+    if work.note:
+        yield Finding("tasks_fail", work.note, "See why with `callgrove data check`.")
+    if work.held_out < 100 and config.eval.every != 0:
+        message = (
+            f"{work.held_out} held-out tasks are too few to show a gain of under 15 points or so."
+        )
+        yield Finding("few_held_out", message, "Add tasks, or set data.held_out or data.eval.")
+    if not probed and config.rollout.use not in (None, "single_turn", "shortlist"):
+        message = "The estimates count one reply to each prompt, and this rollout may ask for more."
+        yield Finding("turns_unknown", message, "Add --probe, which measures its episodes.")
+    kept = config.checkpoint.keep + 1  # The next is written before the oldest goes.
+    needed = 0 if config.lora.rank else 12 * sizes_of(config.model)[0] * kept
+    out = Path(config.out or "runs").expanduser().resolve()
+    nearest = next(folder for folder in (out, *out.parents) if folder.exists())
+    if hardware.is_here and needed > (free := shutil.disk_usage(nearest).free):
+        message = f"Checkpoints take {needed / GB:.0f} GB, and {nearest} has {free / GB:.0f} free."
+        yield Finding(
+            "disk", message, "Set `out` to a larger disk, checkpoint.keep=1, or lora.rank."
+        )

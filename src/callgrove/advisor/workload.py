@@ -1,0 +1,93 @@
+"""How many tokens a run's steps have, from its real prompts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
+
+import numpy as np
+
+from callgrove.chat.parsing import THINKING
+from callgrove.chat.replies import encode
+from callgrove.chat.template import ChatTemplate
+from callgrove.config import Config
+from callgrove.data.expected import plain_answer
+from callgrove.rewards.function_calls import calls_in
+from callgrove.run.preview import first_prompts
+from callgrove.run.setup import Setup
+from callgrove.run.storage import to_json
+from callgrove.tree.trie import build_tree
+
+_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Workload:
+    tasks: int
+    held_out: int
+    longest: int
+    """Of the prompts, or without RL of the examples."""
+    mean: float
+    shared: float
+    """The tokens of those that any task has in common with the others of a step."""
+    call_tokens: int | None = None
+    """Of the longest answer, where answers are calls."""
+    episode_tokens: float | None = None
+    """What an episode adds to its first prompt, if some were sampled."""
+    note: str = ""
+    thinks: bool = False
+    """Whether the template lets replies begin with thinking."""
+
+    @classmethod
+    def of(cls, setup: Setup) -> Self:
+        tasks, calls, note, thinks = setup.splits.train[:_ROWS], None, "", False
+        if setup.examples:
+            turns = (setup.examples.of(task).turns for task in tasks)
+            rows = [[turn.prompt_ids + turn.sampled_ids for turn in own] for own in turns]
+        else:
+            prompts, template, note = first_prompts(setup)
+            rows = [[prompt] for prompt in prompts]
+            thinks = _thinks(template, prompts[0])
+            if not thinks and all(calls_in(task.answer) for task in tasks):
+                answers = (to_json(plain_answer(task.answer)) for task in tasks)
+                calls = max(len(encode(template.tokenizer, answer)) for answer in answers)
+        sizes, few = [_tree_size(row) for row in rows], rows[:8]
+        saved = sum(sizes[:8]) - _tree_size([ids for row in few for ids in row])
+        counts = len(setup.splits.train), len(setup.splits.held_out)
+        shared = saved / max(1, len(few) - 1)
+        return cls(*counts, max(sizes), fmean(sizes), shared, calls, note=note, thinks=thinks)
+
+    def reply(self, config: Config) -> float:
+        most = config.sampling.max_tokens
+        return self.episode_tokens or min(most, self.call_tokens or most)
+
+    def prompt_tokens(self, config: Config, tasks: float) -> float:
+        if not config.tree:
+            return tasks * self.mean * (1 if config.offline else config.group_size)
+        return self.shared + tasks * max(0.0, self.mean - self.shared)
+
+    def step_tokens(self, config: Config) -> float:
+        """Those that a step's update computes."""
+        replies = 0 if config.offline else config.tasks_per_step * config.group_size
+        # The samples of a task begin alike, and some groups have nothing to teach.
+        distinct = 0.7 if config.tree else 1
+        return self.prompt_tokens(config, config.tasks_per_step) + distinct * replies * self.reply(
+            config
+        )
+
+    def steps(self, config: Config) -> int:
+        passes = config.epochs if config.offline else config.data.passes
+        if passes and "steps" not in config.model_fields_set:
+            return math.ceil(passes * self.tasks / config.tasks_per_step)
+        return config.steps
+
+
+def _thinks(template: ChatTemplate, prompt: Sequence[int]) -> bool:
+    source = str(template.tokenizer.chat_template)
+    is_closed = template.decode(prompt).rstrip().endswith(tuple(THINKING.values()))
+    return not is_closed and any(mark in source for mark in (*THINKING, "<|channel|>analysis"))
+
+
+def _tree_size(sequences: Sequence[Sequence[int]]) -> int:
+    return len(build_tree([np.array(ids, np.int64) for ids in sequences]).tokens)

@@ -1,0 +1,94 @@
+"""`callgrove doctor` and `callgrove diagnose`."""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from callgrove.advisor import diagnose as diagnosing
+from callgrove.advisor.doctor import examine
+from callgrove.advisor.logs import findings_in
+from callgrove.cli.common import AsJson, command, config_and_settings, describe_findings, table
+from callgrove.config import Config, merge
+from callgrove.run.checkpoints import run_at
+from callgrove.run.config_files import read_settings
+from callgrove.run.report import printable, say
+
+
+def doctor(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG] [KEY=VALUE]...", help="To check its samplers and Ray too."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the installation and the machine, and take a tiny training step."""
+    with command(as_json) as document:
+        file, given = config_and_settings(arguments)
+        config = Config(**merge(read_settings(file) if file else {}, given))
+        say("Checking, with a training step on a tiny model...")
+        facts, findings = examine(config)
+        print(printable(f"{table(_rows(facts))}\n\n{describe_findings(findings)}"))
+        document |= facts | {"findings": findings}
+    if not facts["step"]:
+        raise typer.Exit(1)
+
+
+def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    def versions(found: dict[str, str | None]) -> str:
+        return ", ".join(f"{name} {version or '(absent)'}" for name, version in found.items())
+
+    present, absent = (
+        [name for name, has in facts["extras"].items() if has == side] for side in (True, False)
+    )
+    rows = [("Versions", versions({"Python": facts["python"], **facts["packages"]}))]
+    if "device" in facts:
+        devices = "; ".join(facts["gpus"]) or f"{facts['device']}, {facts['cores']} cores"
+        rows.append(("Devices", f"{devices}; training in {'bf16' if facts['bf16'] else 'fp32'}"))
+        rows.append(("Memory", f"{facts['free_gb']} of {facts['memory_gb']} GB free"))
+    step = facts["step"] and "{seconds} s, with sampler and learner {logprob_gap:.0e} apart".format(
+        **facts["step"]
+    )
+    return [
+        *rows,
+        ("Disk", f"{facts['disk_gb']} GB free"),
+        ("Extras", ", ".join(present) or "none"),
+        *[
+            ("Not installed", f"{', '.join(absent)}. Add one with pip install '.[{absent[0]}]'")
+            for _ in absent[:1]
+        ],
+        ("Samplers", f"builtin, {versions(facts['samplers'])}"),
+        ("Ray", facts["ray"] or "absent; only several machines need it"),
+        ("Two tiny steps", step or "failed"),
+    ]
+
+
+def diagnose(
+    what: Annotated[
+        str, typer.Argument(metavar="RUN | LOG", help="A run, an error log, or - to paste one.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Say what is wrong with a run, or with the error in a log, and what to change."""
+    with command(as_json) as document:
+        if what == "-" or Path(what).is_file():
+            if what == "-" and sys.stdin.isatty():
+                say("Paste the log, and then press Ctrl-D.")
+            with nullcontext(sys.stdin.buffer) if what == "-" else Path(what).open("rb") as raw:
+                # A log may be in any encoding. Without its zero bytes, UTF-16 reads too.
+                lines = (line.replace(b"\0", b"").decode(errors="replace") for line in raw)
+                findings = findings_in(lines)
+            nothing = "No known failure of CUDA, NCCL, Ray or vLLM is in this log."
+        else:
+            findings = diagnosing.diagnose(folder := run_at(what))
+            steps = sum("time/step" in line for line in folder.metrics())
+            document |= {"status": folder.status(), "steps": steps}
+            nothing = f"No problem was found in {steps} steps." + " Most checks need five." * (
+                steps < 5
+            )
+        print(printable(describe_findings(findings) if findings else nothing))
+        document["findings"] = findings

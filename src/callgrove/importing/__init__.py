@@ -1,0 +1,1 @@
+"""From a command of verl or OpenRLHF to a config."""

@@ -1,0 +1,82 @@
+"""Import a launch, and check the config that comes of it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from callgrove.cluster.placement import check_settings
+from callgrove.config import Config, long_form
+from callgrove.errors import InputError
+from callgrove.importing import openrlhf, verl
+from callgrove.importing.shell import UNKNOWN
+from callgrove.importing.sources import Launch
+from callgrove.importing.translation import Translation
+from callgrove.run.combinations import check_combination
+from callgrove.run.commented import commented_toml
+from callgrove.run.functions import load_function
+from callgrove.run.resolving import with_presets
+
+_FATES = ("translated", "ignored", "unsupported")
+
+
+@dataclass(frozen=True)
+class Imported:
+    config: dict[str, Any]
+    text: str
+    """The config as commented TOML."""
+    lists: dict[str, list[dict[str, str]]]
+    """Each fate's settings with their notes, and the peer's `defaults` that were kept."""
+    notes: list[str]
+
+
+def convert(launch: Launch, *, here: bool = False) -> Imported:
+    peer = openrlhf if launch.module.startswith("openrlhf") else verl
+    given, spelled = peer.read(launch)
+    unknown = {name: value for name, value in given.items() if UNKNOWN in _text_of(value)}
+    translation = Translation({k: v for k, v in given.items() if k not in unknown}, spelled, here)
+    peer.translate(translation, launch)
+    for name, value in unknown.items():
+        parts = ", ".join(re.findall(f"{UNKNOWN}(.*?){UNKNOWN}", _text_of(value)))
+        note = f"Only running the script would give {parts}. Write its value in, and import again."
+        translation.fates[name] = "unsupported", note
+    settings, lists = translation.settings, _lists(translation, list(given))
+    notes = [*launch.notes, *_problems(settings)]
+    lacking = [f"Not carried over: {one['setting']}. {one['note']}" for one in lists["unsupported"]]
+    heading = [f"Imported from {launch.module}.", *translation.hints, *notes, *lacking]
+    text = commented_toml(heading, settings, translation.reasons)
+    return Imported(long_form(settings), text, lists, notes)
+
+
+def _lists(translation: Translation, order: list[str]) -> dict[str, list[dict[str, str]]]:
+    def entry(name: str, note: str) -> dict[str, str]:
+        return {"setting": translation.name(name).replace(UNKNOWN, ""), "note": note}
+
+    fates = {name: translation.fates[name] for name in (*order, *translation.fates)}
+    lists = {
+        fate: [entry(name, note) for name, (own, note) in fates.items() if own == fate]
+        for fate in _FATES
+    }
+    return lists | {"defaults": [entry(*pair) for pair in translation.defaults]}
+
+
+def _problems(settings: dict[str, Any]) -> list[str]:
+    """The checks of `train` that need neither the model nor the data, which may be elsewhere."""
+    missing = {"model": "a model", "data.train": "data"}
+    problems = [
+        f"It names no {what.split()[-1]}. Set {key}."
+        for key, what in missing.items()
+        if key not in settings
+    ]
+    try:
+        config = with_presets(Config(**settings), {})
+        check_combination(config, own_loop=False)
+        check_settings(config)
+        for role in ("advantage", "loss"):
+            load_function(role, getattr(config, role))
+    except InputError as error:
+        problems.append(f"`train` will refuse this config: {error}")
+    return problems
+
+
+def _text_of(value: Any) -> str:
+    return " ".join(map(_text_of, value)) if isinstance(value, list) else str(value)
