@@ -51,7 +51,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "learning_rate": SHORT | {"optim.lr": 3e-3},
     "no_signal": SHORT | {"reward": constant},
     "truncation": SHORT | {"sampling.max_tokens": 4},
-    "length_growth": SHORT | {"reward": pays_for_length, "sampling.max_tokens": 48},
+    "length_growth": SHORT | {"reward": pays_for_length, "sampling.max_tokens": 48, "steps": 16},
     "stale_weights": SHORT,
     "default": {},
 }

@@ -137,3 +137,9 @@ def test_a_run_whose_process_is_gone_was_killed(settings):
 def test_a_log_gives_its_cause_and_not_the_effects(tmp_path, log, expected, encoding):
     (tmp_path / "log").write_text(f"\x1b[36m(café pid=7)\x1b[0m start\r\n{log}\n", encoding)
     assert codes(tmp_path / "log") == expected
+
+
+@pytest.mark.parametrize(("name", "message"), [("log", "is empty"), ("m.jsonl", "name its folder")])
+def test_what_is_no_log_gets_no_all_clear(tmp_path, name, message):
+    (tmp_path / name).touch()
+    assert message in support.callgrove("diagnose", tmp_path / name).stderr

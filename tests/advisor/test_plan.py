@@ -69,6 +69,8 @@ def codes(document):
         ("RTX 4090 GPU", 1, 1, 24),
         ("4 x V100 32GB", 1, 4, 32),
         ("8 x H100, 2 nodes", 2, 8, 80),
+        ("4 x A100 40GB, 64 cores", 1, 4, 40),
+        ("1 x A100, 16 cpu, 128 GB RAM", 1, 1, 80),
     ],
 )
 def test_hardware_is_read_as_people_write_it(text, nodes, each, gigabytes):
@@ -96,6 +98,12 @@ def test_the_best_layout_that_fits_is_chosen(words, size, hardware, chosen):
     assert plan["memory"]["fits"]
     assert "never measured on a GPU" in plan["memory"]["basis"]
     assert all(key in plan["reasons"] for key in (*chosen, "algorithm"))
+
+
+@pytest.mark.parametrize("text", ["16 GB RAM", "MacBook 16GB", "M2 16 GB", "8 x A40"])
+def test_hardware_is_not_guessed(text):
+    with pytest.raises(cg.InputError, match="Write it as"):
+        described(text)
 
 
 def test_memory_is_sixteen_bytes_a_parameter_over_the_shards(words):

@@ -104,3 +104,12 @@ def test_a_sweep_is_checked_before_any_run_and_outlasts_one_that_fails(settings,
     result = support.callgrove("sweep", *words(settings), "--over", rewards, "--json")
     assert result.exit_code == 1
     assert [len(row["values"]) for row in json.loads(result.stdout)["rows"]] == [0, 1]
+
+
+def test_a_sweep_does_not_mix_results_of_an_edited_reward(settings, tmp_path):
+    file = tmp_path / "swept.py"
+    command = "sweep", *words(settings | {"steps": 1, "reward": f"{file}:reward"}), "--over"
+    file.write_text("def reward(task, episode):\n    return episode.tokens > 1\n")
+    support.document(*command, "optim.lr=0.001")
+    file.write_text("def reward(task, episode):\n    return episode.tokens > 100\n")
+    assert "the reward has changed" in support.callgrove(*command, "optim.lr=0.001,0.002").stderr

@@ -136,6 +136,7 @@ def test_what_has_no_counterpart_is_said_in_the_list_and_in_the_file(tmp_path):
         (*VERL, "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent"),
         (*VERL, "actor_rollout_ref.rollout.multi_turn.tool_config_path=tools.yaml"),
         (*VERL, "actor_rollout_ref.rollout.do_sample=False"),
+        (*VERL, "actor_rollout_ref.rollout.temprature=0.6"),
         (*VERL, f"{ACTOR}.freeze_vision_tower=False"),
         (*VERL, "critic.optim.lr_warmup_steps_ratio=0.05"),
     ],
@@ -143,6 +144,14 @@ def test_what_has_no_counterpart_is_said_in_the_list_and_in_the_file(tmp_path):
 def test_a_setting_that_changes_learning_is_never_called_needless(words):
     last = words[-2] if words[0] == PPO[0] else words[-1].partition("=")[0]
     assert last in names(imported(*words), "unsupported")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("a: [1", "line 1"), ("data: {path: x}\n", "none of verl's settings")]
+)
+def test_other_yaml_is_refused(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    assert message in support.callgrove("import", tmp_path / "c.yaml").stderr
 
 
 def test_the_two_sft_trainers_keep_their_own_defaults(tmp_path):

@@ -22,11 +22,14 @@ _GPUS = {
     "3090": (24, 71, 936),
     "a10": (24, 125, 600),
     "l4": (24, 121, 300),
+    "v100": (32, 15, 900),  # These two have no bf16, so their rates are of fp32.
     "t4": (16, 8, 320),
 }
 _REACHED = 0.35
 """The share of a GPU's peak rate that training usually gets."""
 _CORE_FLOPS, _HOST_BANDWIDTH = 40e9, 10e9
+_SIZE, _CORES = r"(\d{1,5}(?:\.\d+)?)\s*g(?:i?b)?\b", r"(\d{1,4})\s*(?:v?cpu cores?|v?cpus?|cores?)"
+_FILLERS = set("x node nodes gpu gpus of with and each per nvidia geforce pcie nvl ti vram".split())
 _EXAMPLES = 'Write it as "8 x 80 GB", "2 x 8 x H100" for two nodes, or "4 cores 16 GB".'
 
 
@@ -49,25 +52,24 @@ class Hardware:
 
 
 def described(text: str) -> Hardware:
-    words = text.lower().replace("\N{MULTIPLICATION SIGN}", "x").replace("*", "x")
-    size = re.search(r"(\d{1,5}(?:\.\d+)?)\s*g(?:i?b)?\b", words)
-    memory = float(size[1]) if size else 0.0
-    if "cpu" in words or "core" in words:
-        cores = int(named[1]) if (named := re.search(r"(\d{1,4})\s*(?:v?cpu|core)", words)) else 4
-        if not memory or not cores:
+    words = text[:200].lower().replace("\N{MULTIPLICATION SIGN}", "x").replace("*", "x")
+    kind, cores = _kind_in(words), re.search(_CORES, words)
+    if kind or "gpu" in words or re.search(r"\d\s*x", words):  # Then the host's do not count.
+        words = re.sub(rf"{_CORES}|{_SIZE}\s*(?:of )?ram", " ", words)
+    elif cores or re.search(r"cpu|\bram\b", words):
+        size = re.search(_SIZE, words)
+        if not (size and float(size[1]) and cores and int(cores[1])):
             raise InputError(f"--hardware {text!r} needs cores and memory. {_EXAMPLES}")
-        name = f"{cores} CPU cores with {memory:g} GB"
-        return Hardware(
-            name, "cpu", 0.85 * memory * 2**30, cores * _CORE_FLOPS, _HOST_BANDWIDTH, False
-        )
-    kind = _kind_in(words)
+        name, flops = f"{cores[1]} CPU cores with {size[1]} GB", int(cores[1]) * _CORE_FLOPS
+        return Hardware(name, "cpu", 0.85 * float(size[1]) * 2**30, flops, _HOST_BANDWIDTH, False)
+    memory = float(size[1]) if (size := re.search(_SIZE, words)) else 0.0
     # Without the size and the GPU's name, the numbers that are left say how many there are.
-    rest = words.replace(size[0], " ") if size else words
-    rest = re.sub(rf"{kind}|(?:[a-wyz]|[rg]tx ?)\d+", " ", rest)
-    counts = [int(count) for count in re.findall(r"\d+", rest[:200])] or [1]
-    if re.search(r"\d\s*nodes?\b\D*$", rest) and len(counts) == 2:
+    rest = re.sub(rf"{_SIZE}|(?:[rg]tx ?)?{kind}s?|(?:[a-wyz]|[rg]tx ?)\d{{2,}}|sxm\d?", " ", words)
+    counts = [int(count) for count in re.findall(r"\d+", rest)] or [1]
+    if re.search(r"\d\s*nodes?\b\D*$", rest):
         counts.reverse()
-    if not (memory or kind) or len(counts) > 2 or 0 in counts or max(counts) > 100_000:
+    is_known = (memory or kind) and set(re.findall("[a-z]+", rest)) <= _FILLERS
+    if not is_known or len(counts) > 2 or not all(0 < count <= 100_000 for count in counts):
         raise InputError(f"--hardware {text!r} is not understood. {_EXAMPLES}")
     nodes, each = [1, *counts][-2:]
     if nodes == 1 and each > _PER_NODE and each % _PER_NODE == 0:
@@ -108,4 +110,4 @@ def _gpus(kind: str | None, memory: float, each: int, nodes: int, *, is_here: bo
     name = f"{f'{nodes} nodes of ' * (nodes > 1)}{each} x {memory / 2**30:.0f} GB"
     name += f" ({kind.upper()})" if kind else f" (timed as {like.upper()})"
     speeds = _REACHED * peak * 1e12, bandwidth * GB / 2
-    return Hardware(name, "cuda", memory, *speeds, like != "t4", each, nodes, is_here)
+    return Hardware(name, "cuda", memory, *speeds, like not in ("v100", "t4"), each, nodes, is_here)

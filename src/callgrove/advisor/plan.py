@@ -56,10 +56,7 @@ def make_plan(given: Config, kind: str, hardware: Hardware, *, probing: bool = F
     layout, config, estimate = _first_that_fits(given, chosen, setup, work, hardware)
     chosen |= layout
     if "optimizer" not in given.model_fields_set:
-        why = (
-            f"A starting point for {parameters / 1e9:.2g}B parameters. Halve it if the reward "
-            "falls."
-        )
+        why = f"A starting point for {_size(parameters)}. Halve it if the results get worse."
         chosen["optim.lr"] = config.optim.lr, why
     findings = [*_findings(config, work, hardware, estimate, sampled is not None), *findings]
     settings, reasons = _written(given, chosen)
@@ -179,19 +176,22 @@ def _summary(
         f" A sampler's GPU has {memory['sampler_gb']:.1f} GB in use." if estimate.sampler else ""
     )
     unit = "examples" if config.offline else "prompts"
+    size = _size(sizes_of(config.model)[0])
     return [
-        f"{config.algorithm} for {config.model} ({sizes_of(config.model)[0] / 1e9:.2g}B "
-        f"parameters) on {hardware.name}.",
+        f"{config.algorithm} for {config.model} ({size}) on {hardware.name}.",
         f"Data: {work.tasks} tasks and {work.held_out} held out. The first {unit} have "
         f"{work.mean:.0f} tokens on average and {work.longest} at most, of which "
         f"{work.shared:.0f} are shared.",
         f"Memory: about {memory['per_device_gb']:.1f} of {memory['available_gb']:.0f} GB on each "
-        "device "
-        f"({parts}).{apart} This is {memory['basis']}.",
+        f"device ({parts}).{apart} This is {memory['basis']}.",
         f"Time: roughly {_duration(time['step_seconds'])} a step, and "
-        f"{_duration(time['total_seconds'])} "
-        f"for {time['steps']} steps with evaluation. It may be off by a factor of two or more.",
+        f"{_duration(time['total_seconds'])} for {time['steps']} steps with evaluation. "
+        "It may be off by a factor of two or more.",
     ]
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.3g}B parameters" if count >= 1e9 else f"{count / 1e6:.3g}M parameters"
 
 
 def _duration(seconds: float) -> str:

@@ -10,6 +10,7 @@ from callgrove.run.history import Finding
 from callgrove.run.metrics import describe_groups
 from callgrove.run.report import progress_bar
 from callgrove.run.setup import Setup
+from callgrove.run.symptoms.of_replies import room_for_replies
 
 TASKS = 8
 
@@ -50,9 +51,7 @@ def _findings(metrics: dict[str, float], config: Config, errors: list[str | None
     if (share := metrics.get("replies/truncated", 0)) > 0.5:
         limit = config.sampling.max_tokens
         message = f"{share:.0%} of the sampled replies are cut off at {limit} tokens."
-        findings.append(
-            Finding("truncation", message, f"Set sampling.max_tokens={2 * limit}, or more.")
-        )
+        findings.append(Finding("truncation", message, room_for_replies(limit)))
     if metrics["episodes/scored"] and metrics.get("groups/no_signal", 0) > 0.9:
         message = (
             f"Within each sampled group all rewards are equal ({metrics['reward/mean']:.3g} on "

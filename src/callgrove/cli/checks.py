@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +13,10 @@ from callgrove.advisor.doctor import examine
 from callgrove.advisor.logs import findings_in
 from callgrove.cli.common import AsJson, command, config_and_settings, describe_findings, table
 from callgrove.config import Config, merge
+from callgrove.errors import InputError
 from callgrove.run.checkpoints import run_at
 from callgrove.run.config_files import read_settings
+from callgrove.run.history import Finding
 from callgrove.run.report import printable, say
 
 
@@ -58,7 +61,10 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Disk", f"{facts['disk_gb']} GB free"),
         ("Extras", ", ".join(present) or "none"),
         *[
-            ("Not installed", f"{', '.join(absent)}. Add one with pip install '.[{absent[0]}]'")
+            (
+                "Not installed",
+                f"{', '.join(absent)}. In callgrove's folder: pip install '.[{absent[0]}]'",
+            )
             for _ in absent[:1]
         ],
         ("Samplers", f"builtin, {versions(facts['samplers'])}"),
@@ -76,19 +82,26 @@ def diagnose(
     """Say what is wrong with a run, or with the error in a log, and what to change."""
     with command(as_json) as document:
         if what == "-" or Path(what).is_file():
-            if what == "-" and sys.stdin.isatty():
-                say("Paste the log, and then press Ctrl-D.")
-            with nullcontext(sys.stdin.buffer) if what == "-" else Path(what).open("rb") as raw:
-                # A log may be in any encoding. Without its zero bytes, UTF-16 reads too.
-                lines = (line.replace(b"\0", b"").decode(errors="replace") for line in raw)
-                findings = findings_in(lines)
+            document["findings"] = findings = _in_log(what)
             nothing = "No known failure of CUDA, NCCL, Ray or vLLM is in this log."
-        else:
-            findings = diagnosing.diagnose(folder := run_at(what))
-            steps = sum("time/step" in line for line in folder.metrics())
-            document |= {"status": folder.status(), "steps": steps}
-            nothing = f"No problem was found in {steps} steps." + " Most checks need five." * (
-                steps < 5
-            )
-        print(printable(describe_findings(findings) if findings else nothing))
-        document["findings"] = findings
+            return print(printable(describe_findings(findings) if findings else nothing))
+        findings, status = diagnosing.diagnose(folder := run_at(what)), folder.status()
+        steps = sum("time/step" in line for line in folder.metrics())
+        document |= {"status": status, "steps": steps, "findings": findings}
+        state = f"The run is {status}, after {steps} of {folder.settings()['steps']} steps."
+        state += f" Go on with `callgrove train --resume {what}`." * (status == "interrupted")
+        state += " Most checks need five." * (steps < 5)
+        print(printable(f"{state}\n\n{describe_findings(findings)}"))
+
+
+def _in_log(name: str) -> list[Finding]:
+    if name != "-" and Path(name).suffix in (".json", ".jsonl", ".toml", ".safetensors"):
+        raise InputError(f"{name} is no log. To diagnose a run, name its folder.")
+    if name == "-" and sys.stdin.isatty():
+        say("Paste the log, and then press Ctrl-D.")
+    with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as raw:
+        if not (first := raw.readline()):
+            raise InputError("The log is empty. Errors are on standard error: keep it with 2>&1.")
+        # A log may be in any encoding. Without its zero bytes, UTF-16 reads too.
+        lines = (line.replace(b"\0", b"").decode(errors="replace") for line in chain([first], raw))
+        return findings_in(lines)

@@ -35,6 +35,8 @@ def sweep(
             figures = ("-" if row[key] is None else f"{row[key]:.3f}" for key in ("mean", "std"))
             rows.append([*row["settings"].values(), *figures, len(row["values"])])
         print(table(rows))
+        if any(key.startswith("reward") for key in grid):
+            say("Each row is measured by its own reward. `callgrove compare` uses one for both.")
         for out, error in document["failed"].items():
             say(f"Failed: {out}: {error}")
     if document["failed"]:
@@ -74,14 +76,16 @@ def compare(
 
 
 def _difference(found: dict[str, Any], form: str) -> str:
-    text = f"{found['a']:{form}} to {found['b']:{form}}, {found['difference']:+{form}}"
+    def change(value: float) -> str:
+        return f"{value:+{form}}".removesuffix("%")
+
+    text = f"{found['a']:{form}} to {found['b']:{form}}, {change(found['difference'])}"
+    text += " points" * form.endswith("%")
     if not found["interval"]:
         return f"{text}, on too few tasks for an interval."
     low, high = found["interval"]
-    return (
-        f"{text} (paired 95%: {low:+{form}} to "
-        f"{high:+{form}}){', which may be chance' * (low <= 0 <= high)}."
-    )
+    doubt = ", which may be chance" * (low <= 0 <= high)
+    return f"{text} (paired 95%: {change(low)} to {change(high)}){doubt}."
 
 
 def _errors(counts: dict[str, int]) -> str:

@@ -61,7 +61,8 @@ def plan(
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, made.text)
         print(printable(f"{made.text}\n{describe_findings(made.findings)}"))
-        say(f"\nWrote {out}. Start it with: callgrove train {shlex.quote(str(out))}")
+        where = "" if machine.is_here else " on that hardware"
+        say(f"\nWrote {out}. Start it{where} with: callgrove train {shlex.quote(str(out))}")
         document |= made.document | {"path": str(out), "text": made.text, "findings": made.findings}
         if (
             machine.is_here

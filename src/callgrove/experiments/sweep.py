@@ -12,11 +12,12 @@ from statistics import fmean, stdev
 from typing import Any
 
 from callgrove.config import Config, merge
-from callgrove.errors import CallgroveError, InputError
+from callgrove.errors import CallgroveError, InputError, describe
 from callgrove.loops.train import train
 from callgrove.run.checkpoints import run_at
 from callgrove.run.config_files import our_name
 from callgrove.run.folder import RunFolder
+from callgrove.run.provenance import whole_source
 from callgrove.run.report import say
 from callgrove.run.settings import flatten, parse_overrides
 from callgrove.run.setup import BUILT_IN_LOOP, prepare
@@ -58,18 +59,17 @@ def sweep(base: Config, grid: Mapping[str, list[str]], seeds: int) -> dict[str, 
     shared = flatten(base.model_dump(mode="json", exclude_unset=True, exclude={"out", "seed"}))
     _check_same(folder, shared)
     for cell in cells:  # Every mistake shows now, and not after hours of other runs.
-        if not RunFolder(str(cell.runs[0].out)).exists:
-            try:
-                prepare(cell.runs[0], resume=False, loop=BUILT_IN_LOOP)
-            except InputError as error:
-                raise InputError(f"With {_label(cell.values)}: {error}") from None
+        try:
+            _check(cell)
+        except InputError as error:
+            raise InputError(f"With {_label(cell.values)}: {error}") from None
     folder.mkdir(parents=True, exist_ok=True)
     write_text(folder / "sweep.json", to_json({"format": _FORMAT, "settings": shared}, indent=2))
     # Seed by seed, so that a sweep that is cut short has a result in every cell.
     runs = [config for each in zip(*(cell.runs for cell in cells), strict=True) for config in each]
     errors = {}
     for number, config in enumerate(runs, 1):
-        if failure := _finish(config, f"Run {number} of {len(runs)}"):
+        if failure := _train_to_end(config, f"Run {number} of {len(runs)}"):
             errors[str(config.out)] = failure
     return {"out": str(folder), **_table(cells, errors), "failed": errors}
 
@@ -119,7 +119,27 @@ def _check_same(folder: Path, shared: Mapping[str, Any]) -> None:
             )
 
 
-def _finish(config: Config, label: str) -> str | None:
+def _check(cell: _Cell) -> None:
+    """Its settings can run, and its finished runs had the data and the code of today."""
+    setup = prepare(cell.runs[0].updated({"out": None}), resume=False, loop=BUILT_IN_LOOP)
+    for folder in (RunFolder(str(config.out)) for config in cell.runs):
+        if not folder.exists or folder.status() != "finished":
+            continue
+        info = folder.info()
+        changed = ["data"] * (info["data_hash"] != setup.splits.digest) + [
+            role
+            for role, used in info["functions"].items()
+            if setup.functions.get(role)
+            and used[-1]["source"] != whole_source(setup.functions[role])
+        ]
+        if changed:
+            raise InputError(
+                f"the {changed[0]} has changed since {folder.path} was trained, so the results "
+                "would not compare. Put it back, or choose another `out`."
+            )
+
+
+def _train_to_end(config: Config, label: str) -> str | None:
     """Gives the error of a run that failed, since the others should go on."""
     folder = RunFolder(str(config.out))
     if folder.exists and folder.status() == "finished":
@@ -127,9 +147,10 @@ def _finish(config: Config, label: str) -> str | None:
     say(f"\n{label}: {folder.path.name}")
     try:
         train({"out": folder.path} if folder.exists else config, resume=folder.exists)
-    except CallgroveError as error:
-        say(f"Error: {error}")
-        return str(error)
+    except Exception as error:
+        message = str(error) if isinstance(error, CallgroveError) else describe(error)
+        say(f"Error: {message}")
+        return message
     finally:
         gc.collect()
     return None

@@ -40,6 +40,8 @@ def convert(launch: Launch, *, here: bool = False) -> Imported:
         note = f"Only running the script would give {parts}. Write its value in, and import again."
         translation.fates[name] = "unsupported", note
     settings, lists = translation.settings, _lists(translation, list(given))
+    if not launch.arguments and launch.tree is not None and not lists["translated"]:
+        raise InputError("The YAML has none of verl's settings. Is it for another trainer?")
     notes = [*launch.notes, *_problems(settings)]
     lacking = [f"Not carried over: {one['setting']}. {one['note']}" for one in lists["unsupported"]]
     heading = [f"Imported from {launch.module}.", *translation.hints, *notes, *lacking]

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ class Launch:
     arguments: Sequence[str]
     launcher: Sequence[str] = ()
     """The words before the module, such as torchrun's."""
-    tree: Mapping[str, Any] = field(default_factory=dict)
+    tree: Mapping[str, Any] | None = None
     """From YAML, beneath the arguments."""
     notes: Sequence[str] = ()
 
@@ -56,7 +56,8 @@ def _in_text(text: str, name: str) -> Launch:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if lines and _MODULE.fullmatch(lines[0]):
         return Launch(_module(lines[0]), lines[1:])
-    if re.search(r"^(actor_rollout_ref|data|trainer|algorithm):\s", text, re.MULTILINE | re.I):
+    has_section = re.search(r"^(actor_rollout_ref|data|trainer|algorithm):\s", text, re.M | re.I)
+    if has_section or name.endswith((".yaml", ".yml")):
         tree = parsed_settings(text, name, ".yaml")
         return Launch(f"verl.trainer.{_trainer_of(tree)}", [], tree=tree)
     script = read_script(text)

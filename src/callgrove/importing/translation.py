@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from callgrove.errors import InputError
+from callgrove.errors import InputError, suggest
 
 T = TypeVar("T")
 Fate = Literal["translated", "ignored", "unsupported"]
@@ -31,8 +31,10 @@ class Translation:
     """The peer's defaults that were kept, and what each became."""
     hints: list[str] = field(default_factory=list)
     """For the config's heading, since no setting carries them."""
+    _asked: set[str] = field(default_factory=set)
 
     def value(self, name: str, default: Any = None) -> Any:
+        self._asked.add(name)
         return default if self.given.get(name) is None else self.given[name]
 
     def number(self, name: str, default: float) -> float:
@@ -123,7 +125,11 @@ class Translation:
             elif idle and not lacking:
                 self.ignore(idle, name)
             else:
-                self.refuse(lacking or "This setting is not known, so it was left out.", name)
+                section, _, last = name.rpartition(".")
+                beside = (n.rpartition(".") for n in self._asked)
+                nearest = suggest(last, (n[2] for n in beside if n[0] == section), listing=False)
+                unknown = f"This setting is not known, so it was left out. {nearest}".rstrip()
+                self.refuse(lacking or unknown, name)
 
     def name(self, name: str) -> str:
         return self.spelled.get(name, name)

@@ -125,7 +125,9 @@ def run_behind(model: str) -> tuple[RunFolder, str] | None:
 
 def run_at(name: str | Path) -> RunFolder:
     if not (found := run_behind(str(name))):
-        raise InputError(f"There is no run at {name}. Name the folder that holds its run.json.")
+        inside = sorted(str(file.parent) for file in Path(name).glob("*/run.json"))
+        fix = f"Name one of those in it, such as {', '.join(inside[:5])}." if inside else ""
+        raise InputError(f"There is no run at {name}. {fix or 'Name the folder of its run.json.'}")
     return found[0]
 
 
@@ -144,9 +146,12 @@ def locate_model(name: str) -> str:
     step = folder.best_step() if label == "best" else int(label) if label.isdecimal() else None
     if step is not None and step in checkpoints.steps():
         return str((checkpoints.path(step) / "model").resolve())
-    cause = f"has no checkpoint {label!r}" if label else "has no final model"
+    cause = (
+        f"has no checkpoint {label!r}" if label else f"has no final model: it is {folder.status()}"
+    )
     saved = ", ".join(f"{folder.path}@{step}" for step in checkpoints.steps())
     fix = f"It has: {saved}." if saved else "It has no checkpoint: finish it with --resume."
+    fix += " @best is the one that evaluated best." * (folder.best_step() in checkpoints.steps())
     raise InputError(f"The run {folder.path} {cause}. {fix}")
 
 

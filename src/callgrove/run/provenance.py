@@ -13,6 +13,11 @@ from callgrove.run.functions import FROM_PYTHON, AnyFunction, load_function, nam
 _log = logging.getLogger(__name__)
 
 
+def whole_source(function: AnyFunction) -> str | None:
+    """With that of each term, if it is a sum."""
+    return "\n".join(filter(None, map(source_of, functions_in(function)))) or None
+
+
 class Functions:
     def __init__(
         self, config: Config, configured: dict[str, Any], folder: RunFolder, step: int
@@ -70,8 +75,7 @@ class Functions:
         self, role: str, use: str | AnyFunction | None, function: AnyFunction, step: int
     ) -> bool:
         """True if the run had not used this function before."""
-        source = "\n".join(filter(None, map(source_of, functions_in(function))))
-        entry = {"name": name_of(role, use), "source": source or None}
+        entry = {"name": name_of(role, use), "source": whole_source(function)}
         history = self._history.setdefault(role, [])
         if any(entry.items() <= known.items() for known in history):
             return False

@@ -24,8 +24,7 @@ FILTERS: dict[str, Callable[[Row], bool]] = {
     "failed": lambda row: bool(row["reward"]) and _is_wrong(row["reward"]),
     "unscored": lambda row: not row["reward"],
 }
-GROUPS, _EPISODES, _CHANGES, _DEPTH = 4, 64, 100, 3
-"""On one page; of one group; of each kind of change; and of folders in which runs are sought."""
+_GROUPS_ON_A_PAGE, _EPISODES_OF_A_GROUP, _CHANGES_OF_A_KIND, _FOLDER_DEPTH = 4, 64, 100, 3
 
 
 class Runs:
@@ -74,12 +73,14 @@ class Runs:
             )
         folder = self.folder(name)
         tokenizer = cache(partial(tokens.tokenizer_for, folder, Config(**folder.settings())))
-        first = page * GROUPS
-        groups = list(islice(_groups(folder, kind, step, only), first, first + GROUPS + 1))
+        first = page * _GROUPS_ON_A_PAGE
+        groups = list(
+            islice(_groups(folder, kind, step, only), first, first + _GROUPS_ON_A_PAGE + 1)
+        )
         others = self._steps_with(folder, kind, only)
         return {
-            "groups": [_group(rows, tokenizer) for rows in groups[:GROUPS]],
-            "more": len(groups) > GROUPS,
+            "groups": [_group(rows, tokenizer) for rows in groups[:_GROUPS_ON_A_PAGE]],
+            "more": len(groups) > _GROUPS_ON_A_PAGE,
             "previous": max((s for s in others if s < step), default=None),
             "next": min((s for s in others if s > step), default=None),
         }
@@ -88,13 +89,15 @@ class Runs:
         folder = self.folder(name)
         if len(steps := folder.steps_with_episodes("eval")) < 2:
             raise InputError("Replies are compared once the run has been evaluated twice.")
-        sides = steps[0], step or steps[-1]
+        if step is not None and step not in steps:
+            raise InputError(f"There is no evaluation at step {step}. The last is {steps[-1]}.")
+        sides = steps[0], steps[-1] if step is None else step
         found = paired(*(folder.each_episode("eval", side) for side in sides))
         kinds = ("fixed", "broken", "same")
         counts = {kind: len(found[kind]) for kind in kinds}
         return (
             found
-            | {kind: found[kind][:_CHANGES] for kind in kinds}
+            | {kind: found[kind][:_CHANGES_OF_A_KIND] for kind in kinds}
             | {"counts": counts, "steps": sides}
         )
 
@@ -116,7 +119,7 @@ class Runs:
             inside = Path(place).relative_to(self.root)
             if is_run := "run.json" in files:
                 found[inside.as_posix() if inside.parts else self.root.name] = RunFolder(place)
-            is_last = is_run or len(inside.parts) >= _DEPTH
+            is_last = is_run or len(inside.parts) >= _FOLDER_DEPTH
             folders[:] = [] if is_last else [name for name in folders if not name.startswith(".")]
         return found
 
@@ -143,7 +146,7 @@ def _groups(folder: RunFolder, kind: str, step: int, only: str) -> Iterator[list
     for _, rows in groupby(
         folder.each_episode(kind, step), lambda row: (row.get("group"), row["task"])
     ):
-        if kept := list(islice(filter(FILTERS[only], rows), _EPISODES)):
+        if kept := list(islice(filter(FILTERS[only], rows), _EPISODES_OF_A_GROUP)):
             yield list(kept)
 
 

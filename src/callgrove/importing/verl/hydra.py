@@ -36,7 +36,7 @@ def read(launch: Launch) -> tuple[dict[str, Any], dict[str, str]]:
         else:
             raise InputError(f"{word!r} is no setting of verl's, which are written as KEY=VALUE.")
     file = config_file(given)
-    tree = parsed_settings(read_text(file), str(file), ".yaml") if file else launch.tree
+    tree = parsed_settings(read_text(file), str(file), ".yaml") if file else launch.tree or {}
     given = dict(_flat("", tree)) | given
     return {name: _resolved(value, name, given) for name, value in given.items()}, {}
 

@@ -31,7 +31,11 @@ def truncation(history: History) -> Advice:
             "Training has made them longer. Mend any other finding first; then set "
             "shaping.overlong=0.2, or raise sampling.max_tokens."
         )
-    return f"{evidence}.", f"Raise sampling.max_tokens, to {4 * limit} for a start."
+    return f"{evidence}.", room_for_replies(limit)
+
+
+def room_for_replies(limit: int) -> str:
+    return f"Raise sampling.max_tokens, to {4 * limit} for a start."
 
 
 def parse_failures(history: History) -> Advice:
