@@ -7,6 +7,7 @@ import support
 from broken_runs import with_stale_sampler
 
 import callgrove as cg
+from callgrove.advisor.logs import findings_in
 from callgrove.run.watch import CODES, Watch
 
 HEALTHY = {
@@ -143,3 +144,9 @@ def test_a_log_gives_its_cause_and_not_the_effects(tmp_path, log, expected, enco
 def test_what_is_no_log_gets_no_all_clear(tmp_path, name, message):
     (tmp_path / name).touch()
     assert message in support.callgrove("diagnose", tmp_path / name).stderr
+
+
+def test_an_error_is_found_after_a_progress_bar():
+    line = "Training: 3/100\r" * 1000 + "torch.OutOfMemoryError: CUDA out of memory."
+    (finding,) = findings_in([line])
+    assert finding.code == "out_of_memory" and "Training" not in finding.message

@@ -16,10 +16,12 @@ def findings_in(lines: Iterable[str]) -> list[Finding]:
     marks = {code: re.compile("|".join(one["marks"])) for code, one in known.items()}
     seen: dict[str, str] = {}
     for number, line in enumerate(lines, 1):
-        line = re.sub(r"\x1b\[[\d;]*m", "", line[:_LONGEST_LINE])
-        for code, mark in marks.items():
-            if code not in seen and mark.search(line):
-                seen[code] = f"Line {number}: {without_keys(line).strip()[:300]}"
+        # A progress bar redraws itself after "\r", so an error can end a very long line.
+        for part in line.split("\r"):
+            text = re.sub(r"\x1b\[[\d;]*m", "", part[:_LONGEST_LINE])
+            for code, mark in marks.items():
+                if code not in seen and mark.search(text):
+                    seen[code] = f"Line {number}: {without_keys(text).strip()[:300]}"
     found = [code for code in known if code in seen]
     causes = [code for code in found if not known[code].get("is_effect")]
     return [
