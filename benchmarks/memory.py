@@ -13,8 +13,8 @@ import os
 import sys
 from typing import Any
 
-from step_time import SAMPLES, TrainerFailed, make_job, measure
-from workloads import long_prompts
+from jobs import SAMPLES, TrainerFailed, make_job, measure
+from workloads import Workload, long_prompts
 
 from callgrove import Config, InputError
 
@@ -35,7 +35,8 @@ PEER_SAMPLING = {
 
 def ours(job: dict[str, Any], mode: str) -> dict[str, Any]:
     lora = {"rank": MODES[mode].get("lora_rank", 0), "bits": MODES[mode].get("bits", 0)}
-    frugal = {"optim.bits": 8, "micro_batch_tokens": 1024, "sampling.cache_tokens": 1280}
+    frugal = {"optim.bits": 8, "kept_tokens": 0, "micro_batch_tokens": 1024}
+    frugal["sampling.cache_tokens"] = 1280
     return {**job, "trainer": "callgrove", "settings": {"lora": lora, **frugal}}
 
 
@@ -48,7 +49,7 @@ def peer(job: dict[str, Any], mode: str, sampling: str) -> dict[str, Any]:
 
 
 def most_frugal_sampling(job: dict[str, Any]) -> str:
-    trial, peaks = {**job, "steps": [job["steps"][-1][:1]]}, {}
+    trial, peaks = {**job, "steps": [tasks[:1] for tasks in job["steps"]]}, {}
     for name in PEER_SAMPLING:
         try:
             peaks[name] = measure(peer(trial, "lora", name))["rss_gb"]
@@ -65,7 +66,7 @@ def main() -> None:
     parser.add_argument("--peer-sampling", choices=PEER_SAMPLING, help="skips the trial")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     args = parser.parse_args()
-    job = make_job(args.model, long_prompts, args.threads)
+    job = make_job(args.model, Workload(long_prompts), args.threads)
     sampling = None if args.alone else args.peer_sampling or most_frugal_sampling(job)
     for mode in args.modes:
         sides = {"ours": ours(job, mode)} | (

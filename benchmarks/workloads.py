@@ -1,23 +1,33 @@
-"""The prompts that both trainers are timed on."""
+"""The tasks that both trainers are timed on."""
 
 import itertools
 import os
 import random
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from callgrove.chat.template import ChatTemplate
-from callgrove.data.splits import read_tasks
+from callgrove.config import Data
+from callgrove.data.reading import Purpose, TaskReader
 from callgrove.envs import assistant
 from callgrove.records import Task
 
 DATA = Path(os.environ.get("CALLGROVE_DATA", Path(__file__).resolve().parents[2] / "shared/data"))
 TASKS = 4
-SHARED_TOKENS, OWN_TOKENS = 300, 20
+SHARED_TOKENS, OWN_TOKENS, TOOL_TOKENS = 300, 20, 48
 
 
-def toolbox(template: ChatTemplate, data: Path) -> list[Task]:
+@dataclass(frozen=True)
+class Workload:
+    tasks: Callable[[ChatTemplate], list[Task]]
+    algorithm: str = "grpo"
+    new_tokens: int = 32
+    turns: int = 1
+
+
+def toolbox(template: ChatTemplate) -> list[Task]:
     """A tool list that all tasks share, and a few tokens of their own."""
 
     def ids(request: str, tools: list[Any]) -> tuple[int, ...]:
@@ -43,10 +53,27 @@ def toolbox(template: ChatTemplate, data: Path) -> list[Task]:
     return [Task(text, [{"role": "user", "content": text}], tools) for text in requests]
 
 
-def bfcl(template: ChatTemplate, data: Path) -> list[Task]:
-    """Tasks from BFCL's `multiple` category, each with its own tools."""
-    tasks, _ = read_tasks(str(data / "bfcl" / "BFCL_v4_multiple.json"))
-    return random.Random(0).sample(tasks, TASKS)
+def sampled(file: str, count: int, *, whole: bool = False) -> Callable[..., list[Task]]:
+    """The same rows each time. A conversation that is `whole` is one task."""
+
+    def tasks(template: ChatTemplate) -> list[Task]:
+        reader = TaskReader(str(DATA / file), Data(), purpose=Purpose(recordings=whole))
+        return random.Random(0).sample(list(reader.checked()), count)
+
+    return tasks
+
+
+def tool_result(template: ChatTemplate) -> tuple[str, list[int]]:
+    """Its text, and all the ids between a reply and the next, the template's own among them."""
+    asked = [{"role": "user", "content": "Hi"}]
+    before = len(template.render(asked, []).ids) + 1
+
+    def between(text: str) -> list[int]:
+        more = [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": text}]
+        return list(template.render([*asked, *more], []).ids[before:])
+
+    text = _padded("Done", lambda text: len(between(text)), TOOL_TOKENS)
+    return text, between(text)
 
 
 def long_prompts(template: ChatTemplate) -> list[Task]:
@@ -67,4 +94,12 @@ def _padded(text: str, tokens: Callable[[str], int], target: int) -> str:
     return text
 
 
-WORKLOADS = {"toolbox": toolbox, "bfcl": bfcl}
+_MULTIPLE = "bfcl/BFCL_v4_multiple.json"
+WORKLOADS = {
+    "toolbox": Workload(toolbox),
+    "bfcl": Workload(sampled(_MULTIPLE, TASKS)),
+    "agent": Workload(sampled(_MULTIPLE, 2), turns=4),
+    "long": Workload(sampled("gsm8k/train.jsonl", 2), new_tokens=256),
+    "dpo": Workload(sampled("llama-factory/dpo_en_demo.json", 8), "dpo"),
+    "sft": Workload(sampled("llama-factory/glaive_toolcall_en_demo.json", 8, whole=True), "sft"),
+}

@@ -149,4 +149,5 @@ def test_what_is_no_log_gets_no_all_clear(tmp_path, name, message):
 def test_an_error_is_found_after_a_progress_bar():
     line = "Training: 3/100\r" * 1000 + "torch.OutOfMemoryError: CUDA out of memory."
     (finding,) = findings_in([line])
-    assert finding.code == "out_of_memory" and "Training" not in finding.message
+    assert finding.code == "out_of_memory"
+    assert "Training" not in finding.message

@@ -3,7 +3,7 @@ import support
 import torch
 
 import callgrove as cg
-from callgrove.learning import scoring
+from callgrove.learning import logits
 from callgrove.learning.packing import pack
 from callgrove.protocols import Needs
 
@@ -27,6 +27,16 @@ def test_a_shared_prompt_is_computed_once():
 def test_a_prompt_over_the_budget_is_still_shared():
     units = [example([n, 1, 2], 1.0, prompt=[7] * 100).turns for n in range(8)]
     assert pack(units, 64, on_tree=True) == [list(range(8))]
+
+
+def test_batches_end_at_the_kept_tokens_unless_that_would_repeat_a_long_prefix():
+    def groups(shared):
+        prompts = ([7] * shared + [task] * (40 - shared) for task in (1, 2))
+        return [example([n, 1, 2], 1.0, prompt).turns for prompt in prompts for n in (1, 2)]
+
+    assert pack(groups(2), 1000, on_tree=True) == [[0, 1, 2, 3]]
+    assert pack(groups(2), 1000, on_tree=True, kept=50) == [[0, 1], [2, 3]]
+    assert pack(groups(30), 1000, on_tree=True, kept=50) == [[0, 1, 2, 3]]
 
 
 def test_skipped_examples_still_count_in_the_normaliser():
@@ -94,9 +104,9 @@ def test_a_wrong_loss_is_explained(loss, message):
         support.learner(support.model()).accumulate([example([4], 1.0)], loss, PLAIN)
 
 
-def test_logits_are_made_only_for_sampled_ids_and_in_chunks(monkeypatch):
-    monkeypatch.setattr(scoring, "LOGITS_PER_CHUNK", 4 * support.VOCABULARY)
-    model, rows = support.model(), []
-    model.network.lm_head.register_forward_hook(lambda _, inputs, out: rows.append(len(out)))
+def test_logits_are_made_only_for_sampled_ids_and_in_slices(monkeypatch):
+    monkeypatch.setitem(logits.LOGITS_PER_SLICE, "cpu", 100)
+    model, shapes = support.model(), []
+    model.adjusted = lambda made: shapes.append(made.shape) or made
     support.learner(model).score([support.turn([7] * 100, range(10))])
-    assert rows == [4, 4, 2]
+    assert shapes == [(10, 8)] * 4

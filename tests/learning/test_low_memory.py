@@ -18,7 +18,6 @@ from callgrove.models.probe import probe_head
 from callgrove.models.recompute import recompute_activations
 from callgrove.protocols import Needs, Request
 from callgrove.sampling import sampler
-from callgrove.tree import attention
 
 CPU, NOTHING = torch.device("cpu"), Needs(reference=False)
 
@@ -154,11 +153,11 @@ def test_what_cannot_work_is_refused(settings, monkeypatch, change, message):
 
 def test_offloading_takes_each_layers_input_and_keeps_the_gradient():
     plain, offloaded = support.model(), support.model()
-    recompute_activations(offloaded.network, offload=True)
+    recompute_activations(offloaded, offload=True)
     for model in (plain, offloaded):
         support.learner(model).accumulate(examples(), cg.losses.nll, NOTHING)
     support.assert_same(support.gradients(offloaded), support.gradients(plain))
-    recompute_activations(plain.network)
+    recompute_activations(plain)
     taken = saved_bytes(plain, examples(1)) - saved_bytes(offloaded, examples(1))
     assert taken == 2 * 47 * 32 * 4
 
@@ -168,8 +167,7 @@ def test_logits_are_not_kept_for_each_answer_token(tree):
     model = support.model(tree=tree, vocab_size=150_000, hidden_size=16)
     if not tree:
         probe_head(model)
-    with patch.object(scoring, "LOGITS_PER_CHUNK", 8 * 150_000):
-        short, long = (saved_bytes(model, examples(1, 4, answer)) for answer in (16, 64))
+    short, long = (saved_bytes(model, examples(1, 4, answer)) for answer in (16, 64))
     assert long - short < 150_000 * 4
 
 
@@ -184,10 +182,8 @@ def test_a_head_that_we_cannot_repeat_is_left_to_the_model():
 
 def test_what_a_long_row_keeps_is_linear_in_its_length():
     model = support.model()
-    with patch.object(attention, "KEPT_PAIRS", 0):
-        short, long = (saved_bytes(model, examples(1, length)) for length in (500, 2000))
+    short, long = (saved_bytes(model, examples(1, length)) for length in (500, 2000))
     assert long < 4.1 * short
-    assert saved_bytes(model, examples(1, 2000)) > 1.5 * long
 
 
 def limited(model, tokens):
@@ -206,6 +202,7 @@ def limited(model, tokens):
 
 def test_out_of_memory_halves_the_budget_and_gives_the_same_step(caplog):
     roomy, tight = support.model(), limited(support.model(), 150)
+    tight.kept_tokens = 1024
     turns = [example.turns[0] for example in examples()]
     results = [
         support.learner(m, 1024).accumulate(examples(), cg.losses.nll, NOTHING)
@@ -214,6 +211,7 @@ def test_out_of_memory_halves_the_budget_and_gives_the_same_step(caplog):
     support.assert_same(support.gradients(tight), support.gradients(roomy))
     assert results[1]["loss"] == pytest.approx(results[0]["loss"])
     assert caplog.messages[-1].endswith("micro_batch_tokens=128.")
+    assert tight.kept_tokens == 0
     scores = [torch.tensor(support.learner(m, 1024).score(turns)) for m in (roomy, tight)]
     assert torch.allclose(*scores, atol=1e-5)
     with pytest.raises(OutOfMemory, match="one sequence at a time"):
@@ -282,3 +280,15 @@ def test_budgets_follow_the_memory_that_the_weights_leave(tmp_path):
     assert chosen(14, **{"lora.bits": 4}) == (2048, 2048)
     assert chosen(80) == (16384, 16384)
     assert chosen(80, micro_batch_tokens=7)[0] == 7
+
+
+def test_activations_are_kept_only_where_there_is_room(tmp_path):
+    transformers.LlamaConfig(num_hidden_layers=8).save_pretrained(tmp_path)
+    config = cg.Config(model=str(tmp_path), precision="bf16", lora={"rank": 16})
+
+    def kept(gigabytes, **change):
+        free = gigabytes * 10**9
+        return memory.with_budgets(config.updated(change), "cuda", free, training=True).kept_tokens
+
+    assert (kept(80), kept(24), kept(80, kept_tokens=0)) == (4096, 0, 0)
+    assert kept(80, offload_activations=True) == kept(80, **{"mesh.shard": 2}) == 0

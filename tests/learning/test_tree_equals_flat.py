@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import callgrove as cg
-from callgrove.learning import scoring
+from callgrove import matmul
+from callgrove.learning.logits import LOGITS_PER_SLICE
+from callgrove.models.linear import speed_up_linears
 from callgrove.models.recompute import recompute_activations
 from callgrove.protocols import Needs
 from callgrove.tree import attention, blocks
@@ -61,14 +63,14 @@ def by_plain_transformers(kind, examples):
 
 
 @pytest.mark.parametrize("kind", support.ARCHITECTURES)
-@given(batches(), *map(st.sampled_from, ([1, 4, 128], [3, 1000], [0, 10**6])))
-def test_tree_and_flat_both_equal_plain_transformers(kind, examples, block, rows, pairs):
+@given(batches(), *map(st.sampled_from, ([1, 4, 128], [50, 10**6], [0, 10**6])))
+def test_tree_and_flat_both_equal_plain_transformers(kind, examples, block, size, pairs):
     expected = by_plain_transformers(kind, examples)
     turns = [turn for example in examples for turn in example.turns]
     with (
         patch.object(blocks, "block_size", lambda device: block),
         patch.object(attention, "KEPT_PAIRS", pairs),
-        patch.object(scoring, "LOGITS_PER_CHUNK", rows * support.VOCABULARY),
+        patch.dict(LOGITS_PER_SLICE, cpu=size),
     ):
         for subject in (model(kind), model(kind, tree=False)):
             learner = support.learner(subject)
@@ -93,10 +95,56 @@ def test_micro_batch_size_does_not_change_the_gradient(loss, tree, examples, bud
 @given(batches())
 def test_recomputing_activations_keeps_the_gradient_and_runs_each_layer_again(tree, examples):
     found, passes = support.model("qwen3-mixed", tree=tree), []
-    recompute_activations(found.network)
+    recompute_activations(found)
     found.network.model.layers[0].input_layernorm.register_forward_hook(lambda *_: passes.append(1))
     support.learner(found).accumulate(examples, token_loss, Needs(reference=False))
     expected = by_plain_transformers("qwen3-mixed", examples)
     del expected["logprobs"]
     support.assert_same(support.gradients(found), expected)
     assert len(passes) == 2 * (1 if tree else sum(len(example.turns) for example in examples))
+
+
+EXAMPLES = [
+    cg.Example((support.turn([1, 2, 3, 4, 5], [6, n, 7, 8]),), (n - 1.5,) * 4) for n in (1, 2)
+]
+"""A tree of 10 nodes."""
+
+
+@pytest.mark.parametrize(("kept", "again"), [(4, [0, 1]), (5, [0]), (10, [])])
+def test_kept_tokens_spare_the_last_layers_their_second_pass(kept, again):
+    found, passes = support.model("qwen3"), []
+    found.kept_tokens = kept
+    recompute_activations(found)
+    for index, layer in enumerate(found.network.model.layers):
+        layer.input_layernorm.register_forward_hook(lambda *_, n=index: passes.append(n))
+    support.learner(found).accumulate(EXAMPLES, token_loss, Needs(reference=False))
+    expected = by_plain_transformers("qwen3", EXAMPLES)
+    del expected["logprobs"]
+    support.assert_same(support.gradients(found), expected)
+    assert sorted(passes[2:]) == again
+
+
+@pytest.mark.skipif(not matmul.HAS_ONEDNN, reason="It needs an x86 CPU.")
+@pytest.mark.parametrize("kind", ["qwen2", "mistral-window"])  # Qwen2 has biases.
+def test_onednn_gives_the_same_gradient(kind, monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
+    found = support.model(kind)
+    speed_up_linears(found.network)
+    with torch.profiler.profile() as profile:
+        support.learner(found).accumulate(EXAMPLES, token_loss, Needs(reference=False))
+    assert "aten::linear" not in {event.name for event in profile.events()}
+    expected = by_plain_transformers(kind, EXAMPLES)
+    del expected["logprobs"]
+    support.assert_same(support.gradients(found), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("phi", {}), ("granite", {"logits_scaling": 3.0}), ("llama", {"tie_word_embeddings": True})],
+)
+def test_a_head_with_a_bias_a_scale_or_tied_weights_gets_its_gradient(kind, options):
+    tree, flat = (support.model(kind, tree=tree, **options) for tree in (True, False))
+    with patch.dict(LOGITS_PER_SLICE, cpu=50):
+        for subject in (tree, flat):
+            support.learner(subject, 8).accumulate(EXAMPLES, token_loss, Needs(reference=False))
+    support.assert_same(support.gradients(tree), support.gradients(flat))

@@ -3,7 +3,7 @@ import support
 import torch
 
 from callgrove.models.model import Model
-from callgrove.models.probe import switch_to_tree
+from callgrove.models.probe import probe_head, switch_to_tree
 from callgrove.protocols import Request
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
@@ -35,3 +35,18 @@ def test_a_model_takes_the_path_that_is_right_for_it(kind, options, reason):
     (scored,) = support.learner(model).score([support.turn(prompt, completion.ids)])
     assert completion.logprobs == pytest.approx(expected, abs=1e-4)
     assert scored == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_head_that_is_more_than_a_linear_layer_is_called():
+    class Normalised(torch.nn.Linear):
+        def forward(self, hidden):
+            return torch.nn.functional.linear(
+                hidden, self.weight / self.weight.norm(dim=1)[:, None]
+            )
+
+    model = Model(support.network("llama"))
+    model.network.lm_head.__class__ = Normalised
+    switch_to_tree(model)
+    probe_head(model)
+    assert "not a plain linear layer" in model.flat_reason
+    assert not model.has_plain_head

@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import callgrove as cg
+from callgrove import matmul
+from callgrove.models.linear import speed_up_linears
 from callgrove.protocols import Request
-from callgrove.sampling import decoders
+from callgrove.sampling import choice, decoders
 from callgrove.sampling.sampler import BuiltinSampler
 
 prompts = st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=9), min_size=1, max_size=6)
@@ -91,7 +93,11 @@ def test_forked_samples_follow_the_model_and_are_independent():
     )
 
 
-def test_top_k_and_top_p_keep_the_likeliest_tokens_and_whole_vocabulary_logprobs():
+@pytest.mark.parametrize("first_look", [2, 256])
+def test_top_k_and_top_p_keep_the_likeliest_tokens_and_whole_vocabulary_logprobs(
+    first_look, monkeypatch
+):
+    monkeypatch.setattr(choice, "_USUAL_NUCLEUS", first_look)
     logprobs = network("llama")(torch.tensor([[1, 2]])).logits[0, -1].log_softmax(-1).detach()
     best = logprobs.topk(3)
     for cut in ({"top_k": 3}, {"top_p": float(best.values.exp().sum()) - 1e-3}):
@@ -122,8 +128,27 @@ def test_a_later_turn_joins_the_running_batch_and_finds_its_history_cached():
     assert counts == [51, 2, 1 + 3, 1, 1]
 
 
-def test_new_weights_drop_the_cache():
+def test_rows_with_different_settings_are_chosen_as_they_would_be_alone(monkeypatch):
+    monkeypatch.setattr(choice, "_AT_ONCE", 3 * support.VOCABULARY)
+    cuts = [{}, {"top_k": 4}, {"top_p": 0.6}]
+    requests = [Request((n % 8,), 3, n % 4 / 2, n, **cuts[n % 3]) for n in range(36)]
+    together = support.generate(model(), requests)
+    assert [c.ids for c in together] == [support.generate(model(), [r])[0].ids for r in requests]
+
+
+def test_packed_weights_give_the_same_replies(monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
+    subject, requests = support.model("qwen2"), [Request((1, 2, n), 5, 1.0, n) for n in range(4)]
+    speed_up_linears(subject.network)
+    replies = (support.generate(one, requests) for one in (subject, model("qwen2")))
+    for ours, plain in zip(*replies, strict=True):
+        assert (ours.ids, ours.logprobs) == (plain.ids, pytest.approx(plain.logprobs, abs=1e-4))
+
+
+def test_new_weights_drop_the_cache_and_the_packed_weights(monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
     subject, request = support.model(), Request((1, 2, 3, 4), 3, 0.0, 0)
+    speed_up_linears(subject.network)
     sampler = BuiltinSampler(subject, 4096)
     before = asyncio.run(sampler.generate(request))
     subject.network.model.layers[0].self_attn.v_proj.weight.data.neg_()

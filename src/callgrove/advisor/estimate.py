@@ -10,8 +10,8 @@ from callgrove.advisor.hardware import GB, Hardware
 from callgrove.advisor.workload import Workload
 from callgrove.cluster.placement import needs_workers
 from callgrove.config import Config
-from callgrove.learning.scoring import LOGITS_PER_CHUNK
-from callgrove.models.memory import Dimensions, budgets, count_parameters
+from callgrove.learning.logits import LOGITS_PER_SLICE
+from callgrove.models.memory import Dimensions, budgets, count_parameters, kept_tokens
 from callgrove.models.pretrained import load_architecture
 from callgrove.run.functions import load_function
 from callgrove.run.rewards import models_in
@@ -67,11 +67,16 @@ class Estimator:
             architecture, spare, hardware.device, self._dtype, recompute=config.recompute
         )
         serving = self._serving(config.sampling.cache_tokens or slots)
-        learning = {**held, "activations": self._activations(config.micro_batch_tokens or micro)}
+        kept = config.kept_tokens
+        if kept is None:
+            kept = kept_tokens(config, architecture, spare, hardware.device)
+        activations = self._activations(config.micro_batch_tokens or micro, kept)
+        learning = {**held, "activations": activations}
         sampling = {key: value for key, value in held.items() if key != "gradients"}
         own = None
         if not self._apart:
-            sampling["sampling"] = serving
+            copies = config.samples * self._trained(config.model) * self._bytes
+            sampling["sampling"] = serving + copies
         elif hardware.device == "cpu":
             ranks = {key: value * config.mesh.size for key, value in learning.items()}
             learning = ranks | {"sampling": serving + self._runtime, "controller": self._runtime}
@@ -129,7 +134,7 @@ class Estimator:
         embeddings = sizes.vocabulary * sizes.width * (1 if tied else 2)
         return embeddings * self._bytes + (parameters - embeddings) * (bits + 0.5) / 8
 
-    def _activations(self, budget: int) -> float:
+    def _activations(self, budget: int, kept: int) -> float:
         config, sizes, mesh = self._config, self._sizes, self._config.mesh
         episode = self._work.longest + (0 if config.offline else self._work.reply(config))
         share = self._work.step_tokens(config) / config.minibatches / mesh.data_size
@@ -140,10 +145,11 @@ class Estimator:
         )
         layers = sizes.layers  # A pipeline's stage has fewer, but holds several micro-batches.
         each = 4 * layers * sizes.width + 3 * in_layer if config.recompute else layers * in_layer
-        logits = 4 * 4 * min(LOGITS_PER_CHUNK, tokens * sizes.vocabulary)
-        # In full training, the head's gradient is made whole before it is added.
-        head = 0 if config.lora.rank else 4 * sizes.vocabulary * sizes.width
-        return tokens * each + logits + head
+        logits = 4 * 4 * min(LOGITS_PER_SLICE[self._hardware.device], tokens * sizes.vocabulary)
+        # Elsewhere the head's gradient is made whole before it is added.
+        in_place = self._hardware.device == "cpu" and not mesh.in_use
+        head = 0 if config.lora.rank or in_place else 4 * sizes.vocabulary * sizes.width
+        return tokens * each + min(tokens, kept) * layers * in_layer + logits + head
 
     def _serving(self, slots: int) -> float:
         """What sampling takes of a device: the cache, and any weights of its own."""

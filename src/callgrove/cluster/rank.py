@@ -14,7 +14,7 @@ from callgrove.learning.learner import TorchLearner
 from callgrove.models import links
 from callgrove.models.devices import pick_dtype
 from callgrove.models.free_memory import memory_of
-from callgrove.models.heap import trim_heap
+from callgrove.models.heap import heap
 from callgrove.models.loading import Blueprint
 from callgrove.models.memory import local_peers
 from callgrove.models.ranks import Ranks
@@ -77,7 +77,7 @@ class Rank:
     def release(self) -> None:
         """Give back what the allocators keep, for the samplers."""
         torch.cuda.empty_cache()
-        trim_heap()
+        heap.trim()
 
     def export(self, which: int, folder: Path) -> None:
         save_for_sampling(self._learners[which].model, folder)

@@ -107,6 +107,8 @@ class Config(Section):
     tree: bool = True
     recompute: bool = True
     """Activation checkpointing."""
+    kept_tokens: CountOrZero | None = None
+    """How many tokens' activations are kept all the same. None is chosen from the free memory."""
     offload_activations: bool = False
     """Keep what `recompute` keeps in host memory."""
     micro_batch_tokens: Count | None = None

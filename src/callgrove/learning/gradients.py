@@ -1,6 +1,8 @@
 """Finish, measure and clip a gradient that may be spread over a mesh."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -9,6 +11,29 @@ from torch import Tensor
 from callgrove.models.model import Model
 from callgrove.models.ranks import local, sum_across
 from callgrove.models.scalar_head import HEAD
+
+
+@contextmanager
+def in_place(model: Model) -> Iterator[None]:
+    """Or each pass makes the embeddings' and the head's gradients whole, which is slow on a CPU."""
+    ends = model.network.get_input_embeddings(), model.network.get_output_embeddings()
+    on_cpu = model.device.type == "cpu" and not model.ranks
+    trained = [end for end in ends if on_cpu and end is not None and end.weight.requires_grad]
+
+    def switch(on: bool) -> None:
+        for end in trained:
+            end.weight.gradient_in_place = on
+            if isinstance(end, torch.nn.Embedding):
+                end.sparse = on
+
+    for end in trained:
+        if end.weight.grad is None:
+            end.weight.grad = torch.zeros_like(end.weight)
+    switch(True)
+    try:
+        yield
+    finally:
+        switch(False)
 
 
 @torch.no_grad()

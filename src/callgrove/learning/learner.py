@@ -37,7 +37,7 @@ class TorchLearner:
     ) -> None:
         """`is_initial` says that at version 0, `model` has the weights of `load_initial`."""
         self.version, self.model = 0, model
-        self._budget = Budget(micro_batch_tokens, on_mesh=model.ranks is not None)
+        self._budget = Budget(micro_batch_tokens, model)
         self._is_initial = is_initial
         self._max_grad_norm = optim.max_grad_norm or math.inf
         self._load_initial = cache(load_initial)
@@ -113,7 +113,8 @@ class TorchLearner:
         batches = self._micro_batches(active, objective)
         run = partial(run_passes, model, entropy_gradient=needs.entropy_gradient)
         run([one for batch in batches for one in batch.first_passes()], training=False)
-        run([one for batch in batches for one in batch.training_passes()], training=True)
+        with gradients.in_place(model):
+            run([one for batch in batches for one in batch.training_passes()], training=True)
         gradients.add_up(model)
 
         tally = self._total(objective.tally)
@@ -175,7 +176,8 @@ def _own_batches(model: Model, units: Sequence[Sequence[Turn]], budget: int) -> 
     own: Sequence[int] = range(len(units))
     if ranks := model.ranks:
         own = shares(units, ranks.shape.data_size, on_tree=model.on_tree)[ranks.data_rank]
-    batches = pack([units[i] for i in own], _budget_for(model, budget), on_tree=model.on_tree)
+    budget, kept = _budget_for(model, budget), model.kept_tokens
+    batches = pack([units[i] for i in own], budget, on_tree=model.on_tree, kept=kept)
     return [[own[place] for place in batch] for batch in batches]
 
 

@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from callgrove.models.heap import trim_heap
+from callgrove.learning.logits import Entries, TokenScores
+from callgrove.models.heap import heap
 from callgrove.models.model import Model
 from callgrove.records import Turn
 from callgrove.tree.attention import tree_layout
 from callgrove.tree.trie import Ids, build_tree, padded
-
-LOGITS_PER_CHUNK = 2**23
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,7 @@ def _score_flat(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> 
             values = model.with_root_weights(partial(_by_hidden, model, turn, entropy_gradient))
         else:
             logits_EV, _ = model.flat_logits(ids, len(targets_E))
-            entries = model.tensor(np.arange(len(targets_E))), model.tensor(targets_E)
-            values = _pick(logits_EV / turn.temperature, *entries, entropy_gradient)
+            values = _pick(logits_EV / turn.temperature, model.tensor(targets_E), entropy_gradient)
         parts.append(Scores(*values, len(ids)))
     return join(parts)
 
@@ -106,7 +104,7 @@ class TreeRow:
             sharded = DTensor.from_local(own.contiguous(), self.peers, [Shard(0)])
             return sharded.full_tensor(grad_placements=[Partial()])
 
-        return gathered(key_NHD.to(value_NHD.dtype)), gathered(value_NHD)
+        return gathered(key_NHD), gathered(value_NHD)
 
 
 def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> Scores:
@@ -149,29 +147,19 @@ def _score_entries(
     _, first_R, rows_E = np.unique(
         np.stack([nodes_E, temperatures_E]), axis=1, return_index=True, return_inverse=True
     )
-    hidden_RD = hidden_ND[model.tensor(nodes_E[first_R])]
-    temperatures_R = model.tensor(temperatures_E[first_R].astype(np.float32))
+    temperatures_R = temperatures_E[first_R].astype(np.float32)
+    arrays = model.tensor(rows_E), model.tensor(targets_E), model.tensor(temperatures_R)
+    entries = Entries(*arrays, model.adjusted, model.dtype)
+    head = model.network.get_output_embeddings()
+    inputs = hidden_ND[model.tensor(nodes_E[first_R])], _whole(head.weight), _whole(head.bias)
+    heap.trim_if_grown()
+    outputs_E, entropy_R = TokenScores.apply(*inputs, entries)  # type: ignore[no-untyped-call]
+    return outputs_E, (entropy_R if entropy_gradient else entropy_R.detach())[entries.rows_E]
 
-    def chunk(start: int, stop: int, entries: Ids, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        trim_heap()
-        logits = model.head(hidden) / temperatures_R[start:stop, None]
-        rows, targets = model.tensor(rows_E[entries] - start), model.tensor(targets_E[entries])
-        return _pick(logits, rows, targets, entropy_gradient)
 
-    size = max(1, LOGITS_PER_CHUNK // model.network.get_output_embeddings().weight.shape[0])
-    order, results = [], []
-    for index, hidden in enumerate(hidden_RD.split(size)):
-        start, stop = index * size, (index + 1) * size
-        order.append(np.flatnonzero((rows_E >= start) & (rows_E < stop)))
-        compute = partial(chunk, start, stop, order[-1])
-        # All chunks but the last are computed again in the backward pass, and not kept.
-        keep = stop >= len(hidden_RD) or not torch.is_grad_enabled()
-        results.append(
-            compute(hidden) if keep else checkpoint(compute, hidden, use_reentrant=False)
-        )
-    restore_E = model.tensor(np.argsort(np.concatenate(order)))
-    outputs_E, entropy_E = (torch.cat(values)[restore_E] for values in zip(*results, strict=True))
-    return outputs_E, entropy_E
+def _whole(weights: Any) -> Any:
+    """A user's `parallelize` may have split the head."""
+    return weights.full_tensor() if hasattr(weights, "full_tensor") else weights
 
 
 def _values(model: Model, hidden_ED: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,10 +167,7 @@ def _values(model: Model, hidden_ED: Tensor) -> tuple[Tensor, Tensor]:
     return values_E, torch.zeros_like(values_E)
 
 
-def _pick(
-    logits_RV: Tensor, rows_E: Tensor, targets_E: Tensor, entropy_gradient: bool
-) -> tuple[Tensor, Tensor]:
-    logprobs_RV = logits_RV.log_softmax(-1)
-    source_RV = logprobs_RV if entropy_gradient else logprobs_RV.detach()
-    entropy_R = -(source_RV.exp() * source_RV).sum(-1)
-    return logprobs_RV[rows_E, targets_E], entropy_R[rows_E]
+def _pick(logits_EV: Tensor, targets_E: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
+    logprobs_EV = logits_EV.log_softmax(-1)
+    source_EV = logprobs_EV if entropy_gradient else logprobs_EV.detach()
+    return logprobs_EV.gather(1, targets_E[:, None])[:, 0], -(source_EV.exp() * source_EV).sum(-1)

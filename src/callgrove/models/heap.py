@@ -1,4 +1,7 @@
-"""Give freed memory back to the system. glibc keeps it, in holes that later tensors do not fit."""
+"""Let glibc reuse freed memory, and give it back only when holes would raise the peak.
+
+A page that was given back costs a fault on its next use: in a virtual machine, seconds for each GB.
+"""
 
 import ctypes
 import platform
@@ -6,27 +9,32 @@ import platform
 import psutil
 
 _SLACK = 256 * 2**20
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
-class HeapTrimmer:
-    """Trims only after the process has grown, since the next use of a page costs a fault."""
-
+class Heap:
     def __init__(self) -> None:
-        self._trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
-        self._least = 0
+        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        self._most_in_use = 0
 
-    def __call__(self) -> None:
-        if self._trim is None:
-            return
-        if (resident := _resident()) > self._least + _SLACK:
-            self._trim(0)
-            self._least = _resident()
-        else:
-            self._least = min(self._least, resident)
+    def keep_freed(self) -> None:
+        """Or a pass's activations would be unmapped as soon as they are freed."""
+        if self._libc:
+            self._libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+            self._libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)  # The most that it takes.
+
+    def trim_if_grown(self) -> None:
+        if self._libc and _resident() > self._most_in_use + _SLACK:
+            self.trim()
+
+    def trim(self) -> None:
+        if self._libc:
+            self._libc.malloc_trim(0)
+            self._most_in_use = max(self._most_in_use, _resident())
 
 
 def _resident() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-trim_heap = HeapTrimmer()
+heap = Heap()

@@ -16,7 +16,9 @@ from callgrove.config import FUNCTION_KEYS, MODEL_FUNCTION_KEYS, Config
 from callgrove.errors import InputError
 from callgrove.models.adapter_files import base_bits
 from callgrove.models.devices import pick_device, pick_dtype
+from callgrove.models.heap import heap
 from callgrove.models.image_formats import Placeholders, preprocessor_of
+from callgrove.models.linear import speed_up_linears
 from callgrove.models.lora import add_lora, share_base
 from callgrove.models.memory import bytes_each, check_fits, count_parameters
 from callgrove.models.model import IMAGE_PARTS, Model
@@ -171,6 +173,9 @@ def load_model(
         network.requires_grad_(False)
     # Dropout stays off for good: the learner must score the distribution that was sampled.
     (network if ranks or bits else network.to(device)).eval()
+    speed_up_linears(network)
+    if device.type == "cpu":
+        heap.keep_freed()
     if config.tree:
         switch_to_tree(model)
     if ranks and not model.on_tree and ranks.shape.pipeline * ranks.shape.context > 1:
@@ -186,5 +191,8 @@ def load_model(
     if not model.on_tree and not model.scalar:
         probe_head(model)
     if trainable and config.recompute:
-        recompute_activations(network, offload=config.offload_activations)
+        # On a mesh, each further micro-batch would gather the weights again.
+        if model.on_tree and not (ranks or config.offload_activations):
+            model.kept_tokens = config.kept_tokens or 0
+        recompute_activations(model, offload=config.offload_activations)
     return model

@@ -21,6 +21,7 @@ _SHARE = 0.4
 """Of the spare memory, for each of the two budgets. The estimates are rough."""
 _LARGEST = {"cpu": (4096, 16384), "mps": (4096, 16384), "cuda": (16384, 262144)}
 """The micro-batch and the cache, past which little speed is gained."""
+_MOST_KEPT = {"cpu": 640, "mps": 640, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Dimensions:
     vocabulary: int
     experts: int
     active_experts: int
+
+    @property
+    def in_layer(self) -> int:
+        """The most bytes that a layer's backward pass needs for one token."""
+        return 4 * (16 * self.width + 6 * self.inner)
 
     @classmethod
     def of(cls, architecture: Any) -> Self:
@@ -103,9 +109,18 @@ def with_budgets(config: Config, device: str, free: int, *, training: bool) -> C
         architecture, free - held, device, dtype, recompute=config.recompute
     )
     chosen: dict[str, int] = {"micro_batch_tokens": config.micro_batch_tokens or micro_batch}
+    if config.kept_tokens is None:
+        chosen["kept_tokens"] = kept_tokens(config, architecture, free - held, device)
     if config.samples:
         chosen["sampling.cache_tokens"] = config.sampling.cache_tokens or cache
     return config.updated(chosen)
+
+
+def kept_tokens(config: Config, architecture: Any, spare: float, device: str) -> int:
+    """A few would only make micro-batches small, so it is the most that is useful, or none."""
+    sizes, most = Dimensions.of(architecture), _MOST_KEPT[device]
+    wanted = config.recompute and not (config.offload_activations or config.mesh.in_use)
+    return most if wanted and most * sizes.layers * sizes.in_layer <= _SHARE * spare else 0
 
 
 def budgets(
@@ -113,8 +128,7 @@ def budgets(
 ) -> tuple[int, int]:
     """Tokens in a micro-batch and in the cache. As powers of two, they seldom vary between runs."""
     sizes = Dimensions.of(architecture)
-    width, layers = sizes.width, sizes.layers
-    in_layer = 4 * (16 * width + 6 * sizes.inner)
+    width, layers, in_layer = sizes.width, sizes.layers, sizes.in_layer
     learning = 4 * layers * width + 2 * in_layer if recompute else layers * in_layer
     caching = 2 * layers * sizes.keys * (4 + dtype.itemsize)  # The cache grows by doubling.
 

@@ -56,6 +56,8 @@ class Model:
     images: ImageEncoder | None = None
     has_plain_head: bool = False
     """On the flat path: whether `head` was found to give the model's own logits."""
+    kept_tokens: int = 0
+    """How many tokens' activations a pass keeps, in spite of `recompute`."""
 
     @property
     def on_tree(self) -> bool:
@@ -121,9 +123,12 @@ class Model:
 
     def head(self, hidden_ND: Tensor) -> Tensor:
         """Logits in fp32. The start-up probe checks them against the model's own."""
-        config = self.network.config.get_text_config()
         with self._precision():
-            logits_NV: Tensor = self.network.get_output_embeddings()(hidden_ND).float()
+            return self.adjusted(self.network.get_output_embeddings()(hidden_ND).float())
+
+    def adjusted(self, logits_NV: Tensor) -> Tensor:
+        """Some models scale or cap what their head gives."""
+        config = self.network.config.get_text_config()
         if scale := getattr(config, "logit_scale", None):
             logits_NV = logits_NV * scale
         if divisor := getattr(config, "logits_scaling", None):

@@ -29,7 +29,7 @@ def probe_head(model: Model) -> None:
     """For the flat path: whether logits can be made in chunks, apart from the model's forward."""
     ids = np.random.default_rng(0).integers(model.vocabulary, size=6)
     own = model.flat_logits(ids, len(ids))[0]
-    if model.network.base_model is not model.network:
+    if model.network.base_model is not model.network and _head_is_linear(model.network):
         ours = model.with_root_weights(lambda: model.head(model.flat_hidden(ids)))
         model.has_plain_head = ours.shape == own.shape and torch.allclose(ours, own, atol=1e-6)
 
@@ -48,7 +48,13 @@ def _ruled_out_by(network: Any) -> str | None:
             return "its position encoding depends on the sequence's length"
     if not network.is_backend_compatible():
         return "it does not use transformers' attention interface"
-    return None
+    return None if _head_is_linear(network) else "its head is not a plain linear layer"
+
+
+def _head_is_linear(network: Any) -> bool:
+    """The learner reads the head's weights, and does not call it. A stage may have no head."""
+    head = network.get_output_embeddings()
+    return not hasattr(head, "weight") or type(head).forward is torch.nn.Linear.forward
 
 
 @torch.no_grad()

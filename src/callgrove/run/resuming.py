@@ -16,7 +16,7 @@ _RUNS = Path("runs")
 # The data's paths may move, since its hash is checked.
 _FREE_ON_RESUME = (
     *("steps", "out", "device", "precision", "micro_batch_tokens", "recompute"),
-    "offload_activations",
+    *("kept_tokens", "offload_activations"),
     *("sampling.cache_tokens", "eval.every", "eval.patience", "checkpoint.", "limits."),
     *("data.", "log."),
     *SCALE_KEYS,

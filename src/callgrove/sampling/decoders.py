@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from callgrove.models.heap import trim_heap
+from callgrove.models.heap import heap
 from callgrove.models.model import Model
 from callgrove.sampling.cache import PrefixCache
 from callgrove.tree.attention import Layout
@@ -130,7 +130,7 @@ class TreeDecoder:
         ]
 
     def _forward(self, spans: Sequence[_Span]) -> Tensor:
-        trim_heap()  # Or sampling would touch, in time, every hole that an update has left.
+        heap.trim_if_grown()  # Or sampling would touch, in time, every hole that an update left.
         slots = np.concatenate([span.path[span.positions] for span in spans])
         blocks = [_block(run, self._model.device) for run in _runs(spans, self._model.device)]
         return self._model.tree_hidden(

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from callgrove.models.free_memory import memory_of
-from callgrove.models.heap import trim_heap
+from callgrove.models.heap import heap
 from callgrove.models.links import Link, LinkEnd, Manifest
 from callgrove.models.loading import Blueprint, load_model
 from callgrove.models.memory import budgets
@@ -51,7 +51,7 @@ class BuiltinReplica:
 
     def release(self) -> None:
         self._sampler.release()
-        trim_heap()
+        heap.trim()
 
     def sleep(self) -> None:
         self._model.network.to("cpu")

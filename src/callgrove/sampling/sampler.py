@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 import torch
 
 from callgrove.errors import OutOfMemory
+from callgrove.models.linear import Copies, keeping_copies
 from callgrove.models.memory import SMALLEST_BUDGET
 from callgrove.models.model import Model
 from callgrove.protocols import Completion, Request
 from callgrove.records import Turn
 from callgrove.sampling.choice import choose
 from callgrove.sampling.decoders import Decoder, FlatDecoder, Row, TreeDecoder
-from callgrove.sampling.matmul import fast_linear
 
 MAX_RUNNING = 256
 """The most requests decoded at once, which bounds the logits of one step."""
@@ -75,18 +75,13 @@ class BuiltinSampler:
     def release(self) -> None:
         self._outdated = bool(self._running)  # Rows in flight hold slots until their next step.
         if not self._outdated:
-            self._decoder = self._new_decoder()
+            self._start_afresh([])
 
     def sleep(self) -> None:
         self.release()
 
     def witnesses(self) -> list[Turn]:
         return []
-
-    def _new_decoder(self) -> Decoder:
-        if self._model.on_tree:
-            return TreeDecoder(self._model, self._cache_tokens)
-        return FlatDecoder(self._model)
 
     async def _run(self) -> None:
         try:
@@ -141,7 +136,11 @@ class BuiltinSampler:
         torch.cuda.empty_cache()
 
     def _start_afresh(self, jobs: list[_Job]) -> None:
-        self._decoder, self._outdated = self._new_decoder(), False
+        model, self._outdated = self._model, False
+        self._decoder: Decoder = (
+            TreeDecoder(model, self._cache_tokens) if model.on_tree else FlatDecoder(model)
+        )
+        self._copies: Copies = {}
         for job in jobs:
             job.row.path, job.row.flat_cache = [], None
 
@@ -150,7 +149,7 @@ class BuiltinSampler:
         if self._outdated:  # The rows go on from their tokens so far, with the new weights.
             self._start_afresh(jobs)
         self._model.show([image for job in jobs for image in job.request.images])
-        with fast_linear(self._model):
+        with keeping_copies(self._copies):
             logits, rows = self._decoder.logits([job.row for job in jobs])
         draws = [job.draw for job in jobs]
         chosen = choose(logits, rows, [job.request for job in jobs], draws)

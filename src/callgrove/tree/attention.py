@@ -13,15 +13,15 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from callgrove.tree.blocks import Block, blocks_of
+from callgrove.tree.blockwise import BlockwiseAttention
 from callgrove.tree.flex import SMALLEST_HEAD, FlexMasks, flex
-from callgrove.tree.long_rows import LongAttention
 from callgrove.tree.trie import TokenTree
 
 TREE_ATTENTION = "callgrove_tree"
 FLEX_DEVICES = ("cuda",)
 """On a CPU it has no backward pass."""
 KEPT_PAIRS = 2**23
-"""Of a query and a key. A tree with more, such as a chain of over 4,096 tokens, is long."""
+"""Of a query and a key. With more, as in a chain of over 4,096 tokens, masks are not kept."""
 
 
 class UnsupportedAttention(Exception):
@@ -38,7 +38,6 @@ class Layout:
     """Takes a layer's new keys and values, and gives those that the blocks index."""
     flex: FlexMasks | None = None
     """The same visibility, for FlexAttention."""
-    is_long: bool = False
     windows: list[int | None] = field(default_factory=list)
     """The sliding window that each layer asked for, for the start-up probe."""
 
@@ -49,7 +48,7 @@ def tree_layout(tree: TokenTree, device: torch.device, nodes: range | None = Non
     masks = FlexMasks(tree, nodes, device) if device.type in FLEX_DEVICES else None
     blocks = partial(blocks_of, tree, device, nodes)
     if tree.positions.sum() > KEPT_PAIRS:
-        return Layout(blocks, flex=masks, is_long=True)
+        return Layout(blocks, flex=masks)
     return Layout(cache(lambda: list(blocks())), flex=masks)
 
 
@@ -74,6 +73,8 @@ def tree_attention(
         raise UnsupportedAttention("its attention is not plain causal attention")
     tree.windows.append(sliding_window)
 
+    # Rotary embeddings leave queries and keys in fp32 under autocast.
+    query, key = query.to(value.dtype), key.to(value.dtype)
     # With tokens first, each gathered key is one contiguous copy.
     key_KHD, value_KHD = key[0].transpose(0, 1), value[0].transpose(0, 1)
     if tree.store is not None:
@@ -82,21 +83,8 @@ def tree_attention(
         key, value = key_KHD.transpose(0, 1)[None], value_KHD.transpose(0, 1)[None]
         output = flex(query, key, value, tree.flex.mask(sliding_window), scaling)
         return output.transpose(1, 2).contiguous(), None
-    if tree.is_long:  # Rotary embeddings leave queries and keys in fp32 under autocast.
-        inputs = query.to(value.dtype), key_KHD.to(value.dtype), value_KHD
-        return LongAttention.apply(*inputs, tree.blocks, sliding_window, scaling), None  # type: ignore[no-untyped-call]
-    blocks = list(tree.blocks())
-    outputs = [
-        block.attend(
-            block_query,
-            key_KHD.index_select(0, block.keys_K),
-            value_KHD.index_select(0, block.keys_K),
-            sliding_window,
-            scaling,
-        )
-        for block, block_query in zip(blocks, query.split(list(map(len, blocks)), 2), strict=True)
-    ]
-    return torch.cat(outputs, dim=1), None
+    inputs, scale = (query, key_KHD, value_KHD), scaling or query.shape[-1] ** -0.5
+    return BlockwiseAttention.apply(*inputs, tree.blocks, sliding_window, scale), None  # type: ignore[no-untyped-call]
 
 
 AttentionInterface.register(TREE_ATTENTION, tree_attention)

@@ -1,6 +1,6 @@
 """Queries in blocks, each of which reads only the keys that some query of it can see.
 
-H: heads, Q: queries, K: keys, D: head size.
+H: heads, Q: queries, K: keys, N: the row's nodes, D: head size.
 """
 
 from collections.abc import Iterator
@@ -28,21 +28,19 @@ class Block:
         return len(self.query_positions_Q)
 
     def attend(
-        self,
-        query: Tensor,
-        key_KHD: Tensor,
-        value_KHD: Tensor,
-        window: int | None,
-        scale: float | None,
+        self, query: Tensor, key_NHD: Tensor, value_NHD: Tensor, window: int | None, scale: float
     ) -> Tensor:
-        """From this block's own queries and keys, as [1, Q, H, D]."""
-        key, value = key_KHD.transpose(0, 1)[None], value_KHD.transpose(0, 1)[None]
-        mask = self._mask(window, query.dtype)
+        """From this block's own queries and the whole row's keys, as [1, Q, H, D]."""
+        key, value = (
+            whole.index_select(0, self.keys_K).transpose(0, 1)[None]
+            for whole in (key_NHD, value_NHD)
+        )
+        mask = self.mask(window, query.dtype)
         output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
         return output.transpose(1, 2)
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        # Additive and shared by the layers: a boolean mask is converted and saved by each one.
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        # Additive and shared by the layers: a boolean mask is converted by each one.
         if window not in self._masks:
             queries_Q1 = self.query_positions_Q[:, None]
             visible_QK = self.on_path_QK & (self.key_positions_K <= queries_Q1)

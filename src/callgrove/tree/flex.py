@@ -68,8 +68,6 @@ class FlexMasks:
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None) -> Tensor:
-    # Rotary embeddings leave queries and keys in fp32 under autocast.
-    query, key = query.to(value.dtype), key.to(value.dtype)
     kernel = _kernel(query.is_cuda)
     return kernel(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
 

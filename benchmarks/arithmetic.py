@@ -1,0 +1,41 @@
+"""How many operations an update needs, and how many this machine can do in a second."""
+
+import time
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any
+
+import torch
+
+from callgrove import Example
+from callgrove.learning.scoring import input_ids
+from callgrove.models.memory import Dimensions
+from callgrove.tree.trie import build_tree
+
+
+def of_update(network: Any, examples: Sequence[Example]) -> float:
+    """For the step's whole tree, forward and backward. Nothing that is done twice counts."""
+    turns = [turn for example in examples for turn in example.turns]
+    tree, sizes = build_tree(list(map(input_ids, turns))), Dimensions.of(network.config)
+    paths = zip(tree.paths, turns, strict=True)
+    scored = {node for path, turn in paths for node in path[-len(turn.sampled_ids) :].tolist()}
+    layers = (m for m in network.base_model.modules() if isinstance(m, torch.nn.Linear))
+    body = sum(layer.weight.numel() for layer in layers) * len(tree.tokens)
+    attention = 2 * sizes.width * sizes.layers * int((tree.positions + 1).sum())
+    return 6.0 * (body + attention + sizes.vocabulary * sizes.width * len(scored))
+
+
+def ceiling(size: int = 2048) -> float:
+    """Of a large square product in fp32, by the faster of torch's two libraries."""
+    left, right = torch.randn(2, size, size)
+    products: list[Callable[[], object]] = [lambda: left @ right.T]
+    if torch.backends.mkldnn.is_available():
+        products.append(
+            lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+        )
+    return 2 * size**3 / min(median(timed(one)[1] for _ in range(15)) for one in products)
+
+
+def timed(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    started = time.perf_counter()
+    return work(*arguments), time.perf_counter() - started

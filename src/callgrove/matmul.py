@@ -1,0 +1,37 @@
+"""Matrix products by oneDNN on an x86 CPU.
+
+torch gives fp32 to MKL, which is half as fast on AMD's CPUs, and for a few rows on Intel's too.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+HAS_ONEDNN: bool = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+SMALLEST = 2**14
+"""Elements of the right side. oneDNN compiles each new shape, which smaller ones never repay."""
+
+
+def suits_onednn(matrix: Tensor) -> bool:
+    return HAS_ONEDNN and matrix.is_cpu and matrix.numel() >= SMALLEST
+
+
+def product(left_MK: Tensor, right_NK: Tensor, bias_N: Tensor | None = None) -> Tensor:
+    """`left @ right.T + bias`, with no gradient. `right` may be transposed, or `packed`."""
+    if not right_NK.is_mkldnn:
+        if right_NK.dtype != torch.float32 or not suits_onednn(right_NK) or not len(left_MK):
+            return linear(left_MK, right_NK, bias_N)
+        if not right_NK.T.is_contiguous():
+            right_NK = right_NK.contiguous()
+        left_MK = left_MK[None].contiguous()[0]  # torch transposes two dimensions on one thread.
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left_MK, right_NK, bias_N, "none", [], "")
+    return result
+
+
+def packed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """The matrix as `product` reads it fastest, which is usually a copy."""
+    matrix = matrix.detach().to(dtype)
+    can = dtype == torch.float32 or (HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if can and suits_onednn(matrix):
+        matrix = torch.ops.mkldnn._reorder_linear_weight(matrix, 32)
+    return matrix
