@@ -42,8 +42,9 @@ def make_job(model: str, workload: Workload, threads: int) -> Job:
 
 
 def repeated(job: Job, steps: int) -> Job:
-    """The last step so many times, with no short one."""
-    return {**job, "steps": [job["steps"][-1]] * steps, "warm_up_tokens": job["new_tokens"]}
+    """The short step, and then the whole one so many times."""
+    short, whole = job["steps"]
+    return {**job, "steps": [short, *[whole] * steps]}
 
 
 def measure(job: Job) -> dict[str, float]:

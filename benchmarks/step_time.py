@@ -79,8 +79,7 @@ def main() -> None:
         peer = dict(zip(("micro_batch", "continuous_batching"), given, strict=True))
         peer = peer if args.peer_micro_batch else tune_peer(job)
         sides["peer"] = {**job, **peer, "trainer": "trl"}
-    # One more is a whole warm-up step, in which each side's memory is first touched.
-    steps = zip(*(steps_of(repeated(side, args.pairs + 1)) for side in sides.values()), strict=True)
+    steps = zip(*(steps_of(repeated(side, args.pairs)) for side in sides.values()), strict=True)
     pairs = [dict(zip(sides, (with_share(ours), *peers), strict=True)) for ours, *peers in steps]
     result = {"workload": args.workload, **summary(pairs), "peer_settings": peer}
     print(json.dumps(result) if args.json else "\n".join(f"{k}: {v}" for k, v in result.items()))

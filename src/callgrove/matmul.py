@@ -1,6 +1,6 @@
-"""Matrix products by oneDNN on an x86 CPU.
+"""Matrix products by the faster of torch's two libraries on an x86 CPU.
 
-torch gives fp32 to MKL, which is half as fast on AMD's CPUs, and for a few rows on Intel's too.
+torch gives fp32 to MKL. oneDNN is twice as fast on AMD's CPUs, but on Intel's only when packed.
 """
 
 import torch
@@ -8,18 +8,20 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 HAS_ONEDNN: bool = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+MKL_IS_FAST = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 SMALLEST = 2**14
 """Elements of the right side. oneDNN compiles each new shape, which smaller ones never repay."""
 
 
-def suits_onednn(matrix: Tensor) -> bool:
-    return HAS_ONEDNN and matrix.is_cpu and matrix.numel() >= SMALLEST
+def prefers_onednn(matrix: Tensor) -> bool:
+    """Even if it is not packed."""
+    return not MKL_IS_FAST and matrix.dtype == torch.float32 and _suits_onednn(matrix)
 
 
 def product(left_MK: Tensor, right_NK: Tensor, bias_N: Tensor | None = None) -> Tensor:
     """`left @ right.T + bias`, with no gradient. `right` may be transposed, or `packed`."""
     if not right_NK.is_mkldnn:
-        if right_NK.dtype != torch.float32 or not suits_onednn(right_NK) or not len(left_MK):
+        if not prefers_onednn(right_NK) or not len(left_MK):
             return linear(left_MK, right_NK, bias_N)
         if not right_NK.T.is_contiguous():
             right_NK = right_NK.contiguous()
@@ -32,6 +34,10 @@ def packed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """The matrix as `product` reads it fastest, which is usually a copy."""
     matrix = matrix.detach().to(dtype)
     can = dtype == torch.float32 or (HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if can and suits_onednn(matrix):
+    if can and _suits_onednn(matrix):
         matrix = torch.ops.mkldnn._reorder_linear_weight(matrix, 32)
     return matrix
+
+
+def _suits_onednn(matrix: Tensor) -> bool:
+    return HAS_ONEDNN and matrix.is_cpu and matrix.numel() >= SMALLEST

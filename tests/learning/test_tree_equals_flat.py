@@ -128,6 +128,7 @@ def test_kept_tokens_spare_the_last_layers_their_second_pass(kept, again):
 @pytest.mark.parametrize("kind", ["qwen2", "mistral-window"])  # Qwen2 has biases.
 def test_onednn_gives_the_same_gradient(kind, monkeypatch):
     monkeypatch.setattr(matmul, "SMALLEST", 0)
+    monkeypatch.setattr(matmul, "MKL_IS_FAST", False)
     found = support.model(kind)
     speed_up_linears(found.network)
     with torch.profiler.profile() as profile:

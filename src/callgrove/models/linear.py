@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from callgrove.matmul import packed, product, suits_onednn
+from callgrove.matmul import packed, prefers_onednn, product
 
 Copies = dict[nn.Module, Tensor]
 _copies: ContextVar[Copies | None] = ContextVar("copies", default=None)
@@ -43,7 +43,7 @@ def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
                 copies[module] = packed(weight, dtype)
             cast_bias = None if bias is None else bias.to(dtype)
             return product(inputs.to(dtype), copies[module], cast_bias)
-        if dtype == torch.float32 and suits_onednn(weight):
+        if dtype == torch.float32 and prefers_onednn(weight):
             multiply: Any = _Linear.apply if torch.is_grad_enabled() else product
             outputs: Tensor = multiply(inputs, weight, bias)
             return outputs
