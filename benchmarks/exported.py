@@ -28,10 +28,10 @@ from callgrove.exporting.export import Export, export
 
 
 @contextmanager
-def llama_server(file: Path) -> Iterator[httpx2.Client]:
+def llama_server(file: Path, options: str) -> Iterator[httpx2.Client]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --jinja --ctx-size 2048 --parallel 1 --offline"
+    options += f" --host 127.0.0.1 --port {port} --offline"
     command = ["llama-server", "--model", file, *options.split()]
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
@@ -70,7 +70,7 @@ def main() -> None:
     ours = read_lines(max(args.run.glob("episodes/eval-*.jsonl")))
     with tempfile.TemporaryDirectory() as scratch:
         written = export(str(args.run), Export("gguf", Path(scratch, "model.gguf"), args.dtype))
-        with llama_server(Path(written["path"])) as client:
+        with llama_server(Path(written["path"]), "--jinja --ctx-size 2048 --parallel 1") as client:
             theirs = [answered(client, task) for task in assistant.tasks(held_out=True)]
     turns = [(episode["turns"][0], other) for episode, other in zip(ours, theirs, strict=True)]
     counts = {

@@ -1,7 +1,8 @@
-"""How peak memory grows with the answers' length at a large vocabulary, and with an episode's.
+"""How memory grows with answers' length at a large vocabulary, with an episode's, and with steps.
 
     python benchmarks/memory_growth.py vocabulary
     python benchmarks/memory_growth.py length
+    python benchmarks/memory_growth.py steps
 
 Each size is one whole RL step, in a process of its own, on a small Llama with random weights.
 """
@@ -14,6 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import torch
 import transformers
 from trainers import peak_gb
@@ -74,9 +76,20 @@ def step(kind: str, size: int, scratch: Path, tree: bool) -> dict[str, float]:
     }
 
 
+def many_steps(scratch: Path) -> None:
+    """Of the default task, with random rewards, so that every episode is trained on."""
+    rewards, resident = random.Random(0), []
+    settings = {"model": scratch / "model", "out": scratch / "run", "steps": 200, "eval.every": 0}
+    with cg.Run(settings | {"reward": lambda task, episode: rewards.random()}) as run:
+        for groups in run.rollouts():
+            run.update(run.advantages(groups))
+            resident.append(psutil.Process().memory_info().rss / 1e9)
+    print(json.dumps({at + 25: round(max(resident[at : at + 25]), 3) for at in range(0, 200, 25)}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("kind", choices=SIZES)
+    parser.add_argument("kind", choices=[*SIZES, "steps"])
     parser.add_argument("--flat", action="store_true", help="with tree=false")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -86,6 +99,8 @@ def main() -> None:
         )
     with tempfile.TemporaryDirectory() as scratch:
         save_model(Path(scratch, "model"), args.kind)
+        if args.kind == "steps":
+            return many_steps(Path(scratch))
         for size in SIZES[args.kind]:
             subprocess.run([sys.executable, *sys.argv, "--one", str(size), scratch], check=True)
 

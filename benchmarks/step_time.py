@@ -21,7 +21,7 @@ from workloads import WORKLOADS
 from callgrove import Config, InputError
 
 
-def tune_peer(job: Job) -> dict[str, Any]:
+def tune_peer(job: Job, *, may_batch: bool = True) -> dict[str, Any]:
     """TRL's fastest settings: in RL from a step of one task, and otherwise from the whole."""
     is_rl = job["algorithm"] == "grpo"
     steps = [tasks[:1] for tasks in job["steps"]] if is_rl else job["steps"]
@@ -32,7 +32,7 @@ def tune_peer(job: Job) -> dict[str, Any]:
         if times[size] > 1.15 * min(times.values()):  # Padding only grows from here.
             break
     best, batching = min(times, key=times.__getitem__), float("inf")
-    if is_rl:
+    if is_rl and may_batch:
         try:
             batching = measure({**trial, "micro_batch": best, "continuous_batching": True})["s"]
         except TrainerFailed as error:

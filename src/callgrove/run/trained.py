@@ -32,7 +32,9 @@ def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Confi
     # Neither the hardware that it was trained on nor its critic need be here.
     settings = {k: v for k, v in run.settings().items() if k not in (*SCALE_KEYS, "critic")}
     stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
-    stored = stored.updated({"micro_batch_tokens": None, "sampling.cache_tokens": None})
+    stored = stored.updated(
+        dict.fromkeys(("micro_batch_tokens", "kept_tokens", "sampling.cache_tokens"))
+    )
     stored = stored.updated({"policies": teammates_of(Config(**settings), model)})
     asks_replies = stored.algorithm == "dpo" and given.keys() & {"reward", "rollout"}
     algorithm = given.get("algorithm", "grpo" if asks_replies else stored.algorithm)

@@ -1,0 +1,116 @@
+"""Does speed cost learning? 40 steps of the default task, by callgrove and by TRL.
+
+    pip install -c constraints.txt -e '.[bench]'
+    python benchmarks/race.py
+
+Running the command again continues it. The method is in docs/performance.md.
+"""
+
+import argparse
+import json
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from jobs import make_job
+from learning import finish, paired, read_lines, strict
+from step_time import tune_peer
+from transformers.trainer_utils import get_last_checkpoint
+from trl_steps import Clock
+from workloads import Workload
+
+import callgrove as cg
+from callgrove.data.order import take
+from callgrove.envs import assistant
+from callgrove.models.loading import load_chat
+from callgrove.run.folder import RunFolder
+
+STEPS = 40
+
+
+def fastest_micro_batch(config: cg.Config) -> int:
+    """Continuous batching would round TRL's trained weights to bf16, so it stays off."""
+    workload = Workload(lambda _: assistant.tasks(held_out=False)[:1], "grpo", 24)
+    job = make_job(config.model, workload, os.cpu_count())
+    bf16 = {"settings": {"bf16": config.precision == "bf16"}}
+    return tune_peer(job | bf16, may_batch=False)["micro_batch"]
+
+
+def peer_settings(config: cg.Config, micro_batch: int) -> dict[str, Any]:
+    sequences, optim = config.tasks_per_step * config.group_size, config.optim
+    return {
+        **{"use_cpu": True, "bf16": config.precision == "bf16", "gradient_checkpointing": False},
+        "model_init_kwargs": {"dtype": torch.float32},
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": sequences // micro_batch,
+        **{"num_generations": config.group_size, "shuffle_dataset": False, "beta": 0.0},
+        "max_completion_length": config.sampling.max_tokens,
+        "temperature": config.sampling.temperature,
+        **{"optim": "adamw_torch_fused", "adam_beta2": optim.betas[1], "learning_rate": optim.lr},
+        **{"lr_scheduler_type": optim.schedule, "max_grad_norm": optim.max_grad_norm},
+        **{"max_steps": STEPS, "seed": config.seed, "report_to": "none"},
+        **{"save_steps": 4, "save_total_limit": 1},
+    }
+
+
+def train_peer(config: cg.Config, out: Path, micro_batch: int) -> None:
+    """On the run's tasks in the run's order, with its prompts, its parser and its reward."""
+    template, _ = load_chat(config)
+    tasks = take(assistant.tasks(held_out=False), config.seed, range(STEPS * config.tasks_per_step))
+    prompts = [template.render(task.messages, task.tools) for task in tasks]
+
+    def value(place: int, ids: list[int]) -> float:
+        reply = template.read(prompts[place], tuple(ids), stopped=ids[-1] in template.stop_ids)
+        episode = cg.Episode("", (cg.Turn(added_ids=(), sampled_ids=tuple(ids), reply=reply),))
+        return cg.rewards.calls(tasks[place], episode, exact_text=True).value
+
+    def reward(place: list[int], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return list(map(value, place, completion_ids))
+
+    def record(figures: dict[str, Any]) -> None:
+        with (out / "times.jsonl").open("a") as file:
+            print(json.dumps({"step": trainer.state.global_step, "s": figures["s"]}), file=file)
+
+    rows = Dataset.from_list([{"prompt": p.text, "place": n} for n, p in enumerate(prompts)])
+    settings = trl.GRPOConfig(output_dir=str(out), **peer_settings(config, micro_batch))
+    trainer = trl.GRPOTrainer(config.model, reward, settings, rows, callbacks=[Clock(record)])
+    assert tuple(trainer.processing_class(text=prompts[0].text)["input_ids"]) == prompts[0].ids
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(out))
+
+
+def held_out(model: Path, config: cg.Config) -> list[dict[str, Any]]:
+    """As the run evaluates its own weights."""
+    with TemporaryDirectory() as out:
+        settings = {"model": model, "out": out, "precision": config.precision, "steps": 1}
+        with cg.Run(settings) as run:
+            run.collect(None, run.tasks[:1])  # A run evaluates before it first samples.
+        return RunFolder(out).episodes("eval", 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--peer-micro-batch", type=int, help="use this, and skip the tuning")
+    args = parser.parse_args()
+    out = Path("runs", f"race-{args.seed}")
+    finish(out / "ours", {"steps": STEPS, "seed": args.seed})
+    ours = RunFolder(out / "ours")
+    config, final = cg.Config(**ours.settings()), out / "trl" / f"checkpoint-{STEPS}"
+    if not (final / "trainer_state.json").exists():
+        train_peer(config, final.parent, args.peer_micro_batch or fastest_micro_batch(config))
+
+    our_seconds = sum(line.get("time/step", 0) for line in ours.metrics())
+    times = {line["step"]: line["s"] for line in read_lines(final.parent / "times.jsonl")}
+    start, end = ours.episodes("eval", 0), ours.episodes("eval", STEPS)
+    peers = held_out(final, config)
+    figures = {"precision": config.precision, "ours_s": our_seconds, "peer_s": sum(times.values())}
+    figures |= {"ours": paired(start, end, strict), "peer": paired(start, peers, strict)}
+    print(json.dumps(figures | {"ours_over_peer": paired(peers, end, strict)}))
+
+
+if __name__ == "__main__":
+    main()
