@@ -1,6 +1,6 @@
 """Matrix products by the faster of torch's two libraries on an x86 CPU.
 
-torch gives fp32 to MKL. oneDNN is twice as fast on AMD's CPUs, but on Intel's only when packed.
+torch gives fp32 to MKL. oneDNN is twice as fast on AMD's CPUs; on Intel's, slower unless packed.
 """
 
 import torch

@@ -110,3 +110,5 @@ def test_logits_are_made_only_for_sampled_ids_and_in_slices(monkeypatch):
     model.adjusted = lambda made: shapes.append(made.shape) or made
     support.learner(model).score([support.turn([7] * 100, range(10))])
     assert shapes == [(10, 8)] * 4
+    support.learner(model).score([support.turn([7], [8] * 100)])
+    assert shapes[4:] == [(100, 2)] * 16  # Many rows do not narrow the slices without end.

@@ -37,15 +37,22 @@ def test_a_model_takes_the_path_that_is_right_for_it(kind, options, reason):
     assert scored == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_head_that_is_more_than_a_linear_layer_is_called():
-    class Normalised(torch.nn.Linear):
-        def forward(self, hidden):
-            return torch.nn.functional.linear(
-                hidden, self.weight / self.weight.norm(dim=1)[:, None]
-            )
+class Normalised(torch.nn.Linear):
+    def forward(self, hidden):
+        return torch.nn.functional.linear(hidden, self.weight / self.weight.norm(dim=1)[:, None])
 
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda network: setattr(network.lm_head, "__class__", Normalised),
+        lambda network: network.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits),
+        lambda network: setattr(network, "lm_head", torch.nn.Sequential(network.lm_head)),
+    ],
+)
+def test_a_head_that_is_more_than_a_linear_layer_is_called(change):
     model = Model(support.network("llama"))
-    model.network.lm_head.__class__ = Normalised
+    change(model.network)
     switch_to_tree(model)
     probe_head(model)
     assert "not a plain linear layer" in model.flat_reason

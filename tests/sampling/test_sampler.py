@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import weakref
 from collections import Counter
 from functools import cache
 from unittest.mock import patch
@@ -12,9 +14,11 @@ from hypothesis import strategies as st
 import callgrove as cg
 from callgrove import matmul
 from callgrove.models.linear import speed_up_linears
+from callgrove.models.loading import Blueprint, load_model
 from callgrove.protocols import Request
-from callgrove.sampling import choice, decoders
+from callgrove.sampling import choice, decoders, replica
 from callgrove.sampling.sampler import BuiltinSampler
+from callgrove.sampling.servers.server import Role
 
 prompts = st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=9), min_size=1, max_size=6)
 model, network = cache(support.model), cache(support.network)
@@ -156,6 +160,21 @@ def test_new_weights_drop_the_cache_and_the_packed_weights(monkeypatch):
     after = asyncio.run(sampler.generate(request))
     assert after.logprobs == support.generate(subject, [request])[0].logprobs != before.logprobs
     assert (before.versions, after.versions) == ((0, 0, 0), (1, 1, 1))
+
+
+def test_a_replica_frees_its_weights_before_it_loads_others(tiny, tmp_path, monkeypatch):
+    blueprint = Blueprint(cg.Config(model=str(tiny), device="cpu", precision="fp32"))
+    subject = replica.BuiltinReplica(None, blueprint, Role(tmp_path, True, False, False), 0)
+    old, alive = weakref.ref(subject._model.network.lm_head), []
+
+    def load(*args, **options):
+        alive.append(old() is not None)
+        return load_model(blueprint, trainable=False)
+
+    monkeypatch.setattr(replica, "load_model", load)
+    gc.collect()
+    subject.load(tmp_path, 1)
+    assert alive == [False]
 
 
 def test_diverged_weights_fail_every_request_and_hang_none():

@@ -110,7 +110,7 @@ class TorchLearner:
         model.network.zero_grad()
         objective = self._objective(loss, examples, entropy_gradient=needs.entropy_gradient)
         active = [e for e in examples if needs.zero_advantages or any(e.advantages)]
-        batches = self._micro_batches(active, objective)
+        batches = self._micro_batches(active, objective, model.kept_tokens)
         run = partial(run_passes, model, entropy_gradient=needs.entropy_gradient)
         run([one for batch in batches for one in batch.first_passes()], training=False)
         with gradients.in_place(model):
@@ -135,9 +135,11 @@ class TorchLearner:
             loss, examples, entropy_gradient=entropy_gradient, version=version, scalar=scalar
         )
 
-    def _micro_batches(self, examples: Sequence[Example], objective: Objective) -> list[MicroBatch]:
+    def _micro_batches(
+        self, examples: Sequence[Example], objective: Objective, kept: int = 0
+    ) -> list[MicroBatch]:
         tokens = self._budget.tokens
-        batches = _own_batches(self.model, [example.turns for example in examples], tokens)
+        batches = _own_batches(self.model, [example.turns for example in examples], tokens, kept)
         budget, on_tree = _budget_for(self.model, tokens), self.model.on_tree
         return [
             MicroBatch([examples[index] for index in batch], objective, budget, on_tree=on_tree)
@@ -170,13 +172,15 @@ def score(model: Model, turns: Sequence[Turn], budget: int) -> list[tuple[float,
     return [found[index] for index in range(len(turns))]
 
 
-def _own_batches(model: Model, units: Sequence[Sequence[Turn]], budget: int) -> list[list[int]]:
+def _own_batches(
+    model: Model, units: Sequence[Sequence[Turn]], budget: int, kept: int = 0
+) -> list[list[int]]:
     """This rank's micro-batches, as indices of `units`, with their images made ready."""
     model.show([image for unit in units for turn in unit for image in turn.images])
     own: Sequence[int] = range(len(units))
     if ranks := model.ranks:
         own = shares(units, ranks.shape.data_size, on_tree=model.on_tree)[ranks.data_rank]
-    budget, kept = _budget_for(model, budget), model.kept_tokens
+    budget = _budget_for(model, budget)
     batches = pack([units[i] for i in own], budget, on_tree=model.on_tree, kept=kept)
     return [[own[place] for place in batch] for batch in batches]
 

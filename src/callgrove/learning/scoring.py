@@ -12,6 +12,7 @@ from torch import Tensor
 from callgrove.learning.logits import Entries, TokenScores
 from callgrove.models.heap import heap
 from callgrove.models.model import Model
+from callgrove.models.ranks import gathered, local
 from callgrove.records import Turn
 from callgrove.tree.attention import tree_layout
 from callgrove.tree.trie import Ids, build_tree, padded
@@ -66,6 +67,9 @@ def _score_flat(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> 
 def _by_hidden(model: Model, turn: Turn, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
     ids, targets_E = input_ids(turn), np.array(turn.sampled_ids, np.int64)
     nodes_E = np.arange(len(ids) - len(targets_E), len(ids))
+    if not (model.scalar or model.has_plain_head):
+        logits_EV = model.head(model.flat_hidden(ids)[-len(targets_E) :])
+        return _pick(logits_EV / turn.temperature, model.tensor(targets_E), entropy_gradient)
     entries = nodes_E, np.full(len(nodes_E), turn.temperature), targets_E
     return _score_entries(model, model.flat_hidden(ids), *entries, entropy_gradient)
 
@@ -100,11 +104,11 @@ class TreeRow:
     def _everyones(self, layer: int, key_NHD: Tensor, value_NHD: Tensor) -> tuple[Tensor, Tensor]:
         from torch.distributed.tensor import DTensor, Partial, Shard
 
-        def gathered(own: Tensor) -> Tensor:
+        def joined(own: Tensor) -> Tensor:
             sharded = DTensor.from_local(own.contiguous(), self.peers, [Shard(0)])
             return sharded.full_tensor(grad_placements=[Partial()])
 
-        return gathered(key_NHD), gathered(value_NHD)
+        return joined(key_NHD), joined(value_NHD)
 
 
 def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> Scores:
@@ -148,18 +152,23 @@ def _score_entries(
         np.stack([nodes_E, temperatures_E]), axis=1, return_index=True, return_inverse=True
     )
     temperatures_R = temperatures_E[first_R].astype(np.float32)
-    arrays = model.tensor(rows_E), model.tensor(targets_E), model.tensor(temperatures_R)
-    entries = Entries(*arrays, model.adjusted, model.dtype)
     head = model.network.get_output_embeddings()
-    inputs = hidden_ND[model.tensor(nodes_E[first_R])], _whole(head.weight), _whole(head.bias)
+    peers, first_id = _vocabulary_part(head.weight)
+    arrays = model.tensor(rows_E), model.tensor(targets_E - first_id), model.tensor(temperatures_R)
+    entries = Entries(*arrays, model.adjusted, model.dtype, peers)
+    weights = map(local if peers else gathered, (head.weight, head.bias))
+    inputs = hidden_ND[model.tensor(nodes_E[first_R])], *weights
     heap.trim_if_grown()
     outputs_E, entropy_R = TokenScores.apply(*inputs, entries)  # type: ignore[no-untyped-call]
     return outputs_E, (entropy_R if entropy_gradient else entropy_R.detach())[entries.rows_E]
 
 
-def _whole(weights: Any) -> Any:
-    """A user's `parallelize` may have split the head."""
-    return weights.full_tensor() if hasattr(weights, "full_tensor") else weights
+def _vocabulary_part(weight_VD: Any) -> tuple[Any, int]:
+    """If tensor parallelism splits the head by ids: among which ranks, and this one's first id."""
+    if [one.is_shard(0) for one in getattr(weight_VD, "placements", ())] != [True]:
+        return None, 0
+    mesh = weight_VD.device_mesh
+    return mesh.get_group(), mesh.get_local_rank() * -(-len(weight_VD) // mesh.size())
 
 
 def _values(model: Model, hidden_ED: Tensor) -> tuple[Tensor, Tensor]:

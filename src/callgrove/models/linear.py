@@ -37,7 +37,7 @@ def keeping_copies(copies: Copies) -> Iterator[None]:
 def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
     weight, bias, device = module.weight, module.bias, inputs.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    if type(weight) is nn.Parameter:  # Not a part of one on a mesh.
+    if type(weight) is nn.Parameter:  # Not one that tensor parallelism has split.
         if weight.requires_grad and (copies := _copies.get()) is not None:
             if module not in copies:
                 copies[module] = packed(weight, dtype)

@@ -138,8 +138,8 @@ def _check_layout(network: Any, ranks: Ranks) -> None:
     """What a `parallelize` of the user's own could get wrong without an error."""
     if isinstance(network.get_output_embeddings(), fsdp.FSDPModule):
         raise InputError(
-            "parallelize made the head an FSDP unit. It is called once for each chunk of logits, "
-            "so ranks would wait for each other. Leave it to the root."
+            "parallelize made the head an FSDP unit. The learner reads its weights without "
+            "calling it, so they would never be gathered. Leave it to the root."
         )
     needed, split = set(ranks.summing.mesh.tolist()), False
     for name, parameter in network.named_parameters():

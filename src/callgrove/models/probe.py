@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from callgrove.models.model import Model
-from callgrove.models.stages import held_layers
+from callgrove.models.ranks import gathered
+from callgrove.models.stages import Absent, held_layers
 from callgrove.tree.attention import TREE_ATTENTION, UnsupportedAttention, tree_layout
 from callgrove.tree.trie import Ids, build_tree
 
@@ -16,7 +17,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 def switch_to_tree(model: Model) -> None:
     """Switch tree attention on, or leave the model as it is and set its `flat_reason`."""
     own_attention = model.network.config._attn_implementation
-    model.flat_reason = _ruled_out_by(model.network) or _probe(model)
+    model.flat_reason = _ruled_out_by(model.network) or _unusual_head(model) or _probe(model)
     if model.ranks:  # Stages probe their own layers, and must agree.
         model.flat_reason = next(filter(None, model.ranks.gather(model.flat_reason)), None)
         model.network.reset_iter_state()  # The probe may have left a forward pass by an error.
@@ -26,10 +27,10 @@ def switch_to_tree(model: Model) -> None:
 
 @torch.no_grad()
 def probe_head(model: Model) -> None:
-    """For the flat path: whether logits can be made in chunks, apart from the model's forward."""
+    """For the flat path: whether logits can be made in slices, apart from the model's forward."""
     ids = np.random.default_rng(0).integers(model.vocabulary, size=6)
     own = model.flat_logits(ids, len(ids))[0]
-    if model.network.base_model is not model.network and _head_is_linear(model.network):
+    if model.network.base_model is not model.network and not _unusual_head(model):
         ours = model.with_root_weights(lambda: model.head(model.flat_hidden(ids)))
         model.has_plain_head = ours.shape == own.shape and torch.allclose(ours, own, atol=1e-6)
 
@@ -48,13 +49,24 @@ def _ruled_out_by(network: Any) -> str | None:
             return "its position encoding depends on the sequence's length"
     if not network.is_backend_compatible():
         return "it does not use transformers' attention interface"
-    return None if _head_is_linear(network) else "its head is not a plain linear layer"
+    return None
 
 
-def _head_is_linear(network: Any) -> bool:
-    """The learner reads the head's weights, and does not call it. A stage may have no head."""
-    head = network.get_output_embeddings()
-    return not hasattr(head, "weight") or type(head).forward is torch.nn.Linear.forward
+@torch.no_grad()
+def _unusual_head(model: Model) -> str | None:
+    """The learner reads the head's weights, where the sampler calls it."""
+    head = model.network.get_output_embeddings()
+    if model.scalar or isinstance(head, Absent):
+        return None
+
+    def calling_equals_reading() -> bool:
+        hidden = torch.arange(head.in_features).sin()[None].to(model.device, head.weight.dtype)
+        read = torch.nn.functional.linear(hidden, *map(gathered, (head.weight, head.bias))).float()
+        return bool((head(hidden) - read).norm() <= _TOLERANCE[model.dtype] * read.norm())
+
+    is_linear = type(head).forward is torch.nn.Linear.forward
+    plain = is_linear and model.with_root_weights(calling_equals_reading)
+    return None if plain else "its head is not a plain linear layer"
 
 
 @torch.no_grad()

@@ -68,6 +68,11 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def gathered(tensor: Tensor) -> Tensor:
+    """Every rank's part of a tensor that may be sharded."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def sum_across(tensors: Sequence[Tensor], group: Any, device: torch.device) -> None:
     """In place, with one collective."""
     parts = list(map(local, tensors))

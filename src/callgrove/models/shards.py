@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from callgrove.models.ranks import Ranks
+from callgrove.models.ranks import Ranks, gathered
 
 Tensors = dict[str, Tensor]
 BYTES_PER_FILE = 2 * 2**30
@@ -24,8 +24,7 @@ BYTES_PER_FILE = 2 * 2**30
 def whole(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Every rank that holds a part must call this. `dtype` is for matrices alone."""
     is_matrix = tensor.ndim > 1 and tensor.is_floating_point()
-    tensor = tensor.detach().to(device, dtype if dtype and is_matrix else tensor.dtype)
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return gathered(tensor.detach().to(device, dtype if dtype and is_matrix else tensor.dtype))
 
 
 def part_for(parameter: Any, source: Any) -> Tensor:
@@ -64,9 +63,9 @@ def write_shards(
     for number, members in enumerate(_by_file(tensors)):
         kept: Tensors = {}
         for name, tensor in members.items():
-            gathered = whole(tensor, ranks.device if ranks else tensor.device, dtype)
+            full = whole(tensor, ranks.device if ranks else tensor.device, dtype)
             if number % writers == place:
-                kept[name] = gathered.cpu()
+                kept[name] = full.cpu()
         if kept:
             file = stem.with_name(f"{stem.name}-{stage:02d}-{number:05d}.safetensors")
             kept = {name: tensor.contiguous() for name, tensor in convert(kept).items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from callgrove.models.scalar_head import HEAD
 
 
-class _Absent(nn.Module):
+class Absent(nn.Module):
     """In the place of a layer that another stage holds."""
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -32,19 +32,19 @@ def keep_stage(network: Any, stage: int, stages: int) -> None:
     base, last = network.base_model, stage == stages - 1
     for index in range(len(base.layers)):
         if index * stages // len(base.layers) != stage:
-            base.layers[index] = _Absent()
+            base.layers[index] = Absent()
     if stage and not (last and network.config.tie_word_embeddings):
         base.embed_tokens = _AbsentEmbeddings(base.embed_tokens)
     if not last:
-        base.norm = _Absent()
-        setattr(network, HEAD if hasattr(network, HEAD) else "lm_head", _Absent())
+        base.norm = Absent()
+        setattr(network, HEAD if hasattr(network, HEAD) else "lm_head", Absent())
         network._tied_weights_keys, network.all_tied_weights_keys = {}, {}
 
 
 def held_layers(network: Any) -> list[int]:
     layers = getattr(network.base_model, "layers", ())
     count = network.config.get_text_config().num_hidden_layers
-    absent = {index for index, layer in enumerate(layers) if isinstance(layer, _Absent)}
+    absent = {index for index, layer in enumerate(layers) if isinstance(layer, Absent)}
     return [index for index in range(count) if index not in absent]
 
 

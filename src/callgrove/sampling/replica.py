@@ -1,6 +1,7 @@
 """The built-in sampler in a worker of its own, with its own copy of the weights."""
 
 import asyncio
+import gc
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -44,7 +45,9 @@ class BuiltinReplica:
         self._sampler.publish(version)
 
     def load(self, folder: Path, version: int) -> None:
-        vars(self._model).update(network=None, adapter=None)  # Two copies may not fit.
+        self._sampler.release()
+        vars(self._model).update(network=None, adapter=None, images=None)
+        gc.collect()  # Two copies may not fit, and its layers refer to themselves.
         loaded = load_model(self._blueprint, trainable=self._lora, checkpoint=folder)
         vars(self._model).update(vars(loaded))
         self._sampler.publish(version)
