@@ -70,7 +70,7 @@ def steps_of(job: Job) -> Iterator[dict[str, float]]:
 def _checked(job: Job, figures: dict[str, Any]) -> dict[str, float]:
     if (did := sorted(figures.pop("work"))) != (given := sorted(_work_of(job))):
         raise TrainerFailed(f"{job['trainer']} did {did}, and was given {given}.")
-    shown = {key: job[key] for key in ("micro_batch", "continuous_batching") if key in job}
+    shown = {key: job[key] for key in ("micro_batch", "sampling") if key in job}
     print(job["trainer"], shown, {k: round(v, 2) for k, v in figures.items()}, file=sys.stderr)
     return figures
 

@@ -44,7 +44,7 @@ def peer(job: dict[str, Any], mode: str, sampling: str) -> dict[str, Any]:
     """One sequence at a time in the update, and one group at a time in sampling."""
     frugal = {"gradient_checkpointing": True, "optim": "adamw_bnb_8bit"}
     settings = {**frugal, "steps_per_generation": SAMPLES, **PEER_SAMPLING[sampling]}
-    shape = {"micro_batch": 1, "continuous_batching": False, **MODES[mode]}
+    shape = {"micro_batch": 1, **MODES[mode]}
     return {**job, "trainer": "trl", **shape, "settings": settings}
 
 

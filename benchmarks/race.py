@@ -18,9 +18,9 @@ import trl
 from datasets import Dataset
 from jobs import make_job
 from learning import finish, paired, read_lines, strict
-from step_time import tune_peer
+from step_time import fastest_micro_batch, fastest_sampling
 from transformers.trainer_utils import get_last_checkpoint
-from trl_steps import Clock
+from trl_steps import Clock, sampling_settings
 from workloads import Workload
 
 import callgrove as cg
@@ -32,21 +32,27 @@ from callgrove.run.folder import RunFolder
 STEPS = 40
 
 
-def fastest_micro_batch(config: cg.Config) -> int:
-    """Continuous batching would round TRL's trained weights to bf16, so it stays off."""
-    workload = Workload(lambda _: assistant.tasks(held_out=False)[:1], "grpo", 24)
-    job = make_job(config.model, workload, os.cpu_count())
-    bf16 = {"settings": {"bf16": config.precision == "bf16"}}
-    return tune_peer(job | bf16, may_batch=False)["micro_batch"]
+def fastest(config: cg.Config) -> dict[str, Any]:
+    """Sampling by group would change how TRL weighs its loss, and these prompts hardly differ."""
+    tasks = assistant.tasks(held_out=False)[: config.tasks_per_step]
+    workload = Workload(lambda _: tasks, new_tokens=config.sampling.max_tokens)
+    in_bf16 = config.precision == "bf16"
+    job = make_job(config.model, workload, os.cpu_count()) | {"settings": {"bf16": in_bf16}}
+    job["micro_batch"] = size = fastest_micro_batch(job)
+    # In bf16, continuous batching rounds TRL's trained weights at every step.
+    way = "whole" if in_bf16 else fastest_sampling(job, ("whole", "continuous"))
+    return {
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": len(tasks) * config.group_size // size,
+        **sampling_settings(way, config.group_size),
+    }
 
 
-def peer_settings(config: cg.Config, micro_batch: int) -> dict[str, Any]:
-    sequences, optim = config.tasks_per_step * config.group_size, config.optim
+def peer_settings(config: cg.Config) -> dict[str, Any]:
+    optim = config.optim
     return {
         **{"use_cpu": True, "bf16": config.precision == "bf16", "gradient_checkpointing": False},
         "model_init_kwargs": {"dtype": torch.float32},
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": sequences // micro_batch,
         **{"num_generations": config.group_size, "shuffle_dataset": False, "beta": 0.0},
         "max_completion_length": config.sampling.max_tokens,
         "temperature": config.sampling.temperature,
@@ -57,7 +63,7 @@ def peer_settings(config: cg.Config, micro_batch: int) -> dict[str, Any]:
     }
 
 
-def train_peer(config: cg.Config, out: Path, micro_batch: int) -> None:
+def train_peer(config: cg.Config, out: Path) -> None:
     """On the run's tasks in the run's order, with its prompts, its parser and its reward."""
     template, _ = load_chat(config)
     tasks = take(assistant.tasks(held_out=False), config.seed, range(STEPS * config.tasks_per_step))
@@ -76,7 +82,7 @@ def train_peer(config: cg.Config, out: Path, micro_batch: int) -> None:
             print(json.dumps({"step": trainer.state.global_step, "s": figures["s"]}), file=file)
 
     rows = Dataset.from_list([{"prompt": p.text, "place": n} for n, p in enumerate(prompts)])
-    settings = trl.GRPOConfig(output_dir=str(out), **peer_settings(config, micro_batch))
+    settings = trl.GRPOConfig(output_dir=str(out), **peer_settings(config), **fastest(config))
     trainer = trl.GRPOTrainer(config.model, reward, settings, rows, callbacks=[Clock(record)])
     assert tuple(trainer.processing_class(text=prompts[0].text)["input_ids"]) == prompts[0].ids
     trainer.train(resume_from_checkpoint=get_last_checkpoint(out))
@@ -94,14 +100,13 @@ def held_out(model: Path, config: cg.Config) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--peer-micro-batch", type=int, help="use this, and skip the tuning")
     args = parser.parse_args()
     out = Path("runs", f"race-{args.seed}")
     finish(out / "ours", {"steps": STEPS, "seed": args.seed})
     ours = RunFolder(out / "ours")
     config, final = cg.Config(**ours.settings()), out / "trl" / f"checkpoint-{STEPS}"
     if not (final / "trainer_state.json").exists():
-        train_peer(config, final.parent, args.peer_micro_batch or fastest_micro_batch(config))
+        train_peer(config, final.parent)
 
     our_seconds = sum(line.get("time/step", 0) for line in ours.metrics())
     times = {line["step"]: line["s"] for line in read_lines(final.parent / "times.jsonl")}

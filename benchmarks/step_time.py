@@ -10,34 +10,41 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Sequence
 from importlib.util import find_spec
 from statistics import median
 from typing import Any
 
+import torch
 from arithmetic import ceiling
 from jobs import Job, TrainerFailed, make_job, measure, repeated, steps_of
 from workloads import WORKLOADS
 
 from callgrove import Config, InputError
 
+PEER_SAMPLING = ("whole", "by_group", "continuous")
 
-def tune_peer(job: Job, *, may_batch: bool = True) -> dict[str, Any]:
-    """TRL's fastest settings: in RL from a step of one task, and otherwise from the whole."""
-    is_rl = job["algorithm"] == "grpo"
-    steps = [tasks[:1] for tasks in job["steps"]] if is_rl else job["steps"]
-    trial = {**job, "trainer": "trl", "steps": steps, "continuous_batching": False}
+
+def fastest_micro_batch(job: Job) -> int:
+    """TRL's: in RL from a step of one task, and otherwise from the whole."""
+    steps = [tasks[:1] for tasks in job["steps"]] if job["algorithm"] == "grpo" else job["steps"]
     times: dict[int, float] = {}
     for size in (1, 2, 4, 8):
-        times[size] = measure({**trial, "micro_batch": size})["s"]
-        if times[size] > 1.15 * min(times.values()):  # Padding only grows from here.
+        times[size] = measure({**job, "trainer": "trl", "steps": steps, "micro_batch": size})["s"]
+        if times[size] > min(times.values()):  # Padding and memory only grow from here.
             break
-    best, batching = min(times, key=times.__getitem__), float("inf")
-    if is_rl and may_batch:
+    return min(times, key=times.__getitem__)
+
+
+def fastest_sampling(job: Job, ways: Sequence[str] = PEER_SAMPLING) -> str:
+    """TRL's, from whole steps, since it depends on how the prompts differ."""
+    times: dict[str, float] = {}
+    for way in ways:
         try:
-            batching = measure({**trial, "micro_batch": best, "continuous_batching": True})["s"]
+            times[way] = measure({**job, "trainer": "trl", "sampling": way})["s"]
         except TrainerFailed as error:
-            print(f"Continuous batching is left off. {error}", file=sys.stderr)
-    return {"micro_batch": best, "continuous_batching": batching < times[best]}
+            print(f"{way} sampling is left out. {error}", file=sys.stderr)
+    return min(times, key=times.__getitem__)
 
 
 def with_share(ours: dict[str, float]) -> dict[str, float]:
@@ -66,18 +73,19 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--alone", action="store_true", help="without TRL")
     parser.add_argument("--peer-micro-batch", type=int, help="use this, and skip the tuning")
-    parser.add_argument("--peer-continuous-batching", action="store_true", help="with the above")
+    parser.add_argument("--peer-sampling", choices=PEER_SAMPLING, help="the same")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if not args.alone and find_spec("trl") is None:
         sys.exit("TRL is not installed: pip install -c constraints.txt -e '.[bench]'")
 
+    torch.set_num_threads(args.threads)  # For the ceiling.
     job = make_job(args.model, WORKLOADS[args.workload], args.threads)
     sides, peer = {"ours": {**job, "trainer": "callgrove"}}, None
     if not args.alone:
-        given = args.peer_micro_batch, args.peer_continuous_batching
-        peer = dict(zip(("micro_batch", "continuous_batching"), given, strict=True))
-        peer = peer if args.peer_micro_batch else tune_peer(job)
+        peer = {"micro_batch": args.peer_micro_batch or fastest_micro_batch(job)}
+        if job["algorithm"] == "grpo":
+            peer["sampling"] = args.peer_sampling or fastest_sampling(job | peer)
         sides["peer"] = {**job, **peer, "trainer": "trl"}
     steps = zip(*(steps_of(repeated(side, args.pairs)) for side in sides.values()), strict=True)
     pairs = [dict(zip(sides, (with_share(ours), *peers), strict=True)) for ours, *peers in steps]

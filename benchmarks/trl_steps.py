@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import trl
+from arithmetic import timed
 from datasets import Dataset
 from jobs import Job
 from peft import LoraConfig
@@ -51,6 +52,15 @@ def train(job: Job, scratch: str, report: Report) -> None:
     make(job, settings | job.get("settings", {}), clock).train()
 
 
+def sampling_settings(way: str, samples: int) -> dict[str, Any]:
+    """Prompts that are sampled together are padded to the longest, in the update too."""
+    return {
+        "generation_batch_size": samples if way == "by_group" else None,
+        "use_transformers_continuous_batching": way == "continuous",
+        "transformers_continuous_batching_config": {"max_memory_percent": 0.1},
+    }
+
+
 def _grpo(job: Job, settings: dict[str, Any], clock: Clock) -> Any:
     rewards, between = random.Random(0), job["tool_ids"]
 
@@ -77,8 +87,7 @@ def _grpo(job: Job, settings: dict[str, Any], clock: Clock) -> Any:
 
     generation = {"eos_token_id": NEVER, "suppress_tokens": [NEVER]}
     own = {
-        "use_transformers_continuous_batching": job["continuous_batching"],
-        "transformers_continuous_batching_config": {"max_memory_percent": 0.1},
+        **sampling_settings(job.get("sampling", "whole"), job["samples"]),
         "num_generations": job["samples"],
         "max_completion_length": job["new_tokens"],
         "temperature": 1.0,
@@ -120,10 +129,15 @@ def _dpo(job: Job, settings: dict[str, Any], clock: Clock) -> Any:
             return dataset
 
         def _precompute_ref_logps(self, *args: Any) -> Dataset:
-            started, scored = time.perf_counter(), super()._precompute_ref_logps(*args)
-            whole_steps = job["steps"].count(job["steps"][-1])
-            clock.reference = (time.perf_counter() - started) / whole_steps
+            self.times: list[float] = []
+            scored, short = super()._precompute_ref_logps(*args), len(job["steps"][0])
+            clock.reference = sum(self.times[short // job["micro_batch"] :]) / len(job["steps"][1:])
             return scored
+
+        def compute_ref_log_probs(self, *args: Any) -> Any:
+            found, seconds = timed(super().compute_ref_log_probs, *args)
+            self.times.append(seconds)
+            return found
 
         def training_step(self, model: Any, inputs: Any, *args: Any) -> Any:
             clock.work += _work(inputs["attention_mask"], inputs["completion_mask"])
