@@ -23,6 +23,8 @@ from workloads import WORKLOADS
 from callgrove import Config, InputError
 
 PEER_SAMPLING = ("whole", "by_group", "continuous")
+PEER_GB = 8
+"""Both trainers are in memory at once, and a whole step takes more than a trial."""
 
 
 def fastest_micro_batch(job: Job) -> int:
@@ -30,8 +32,11 @@ def fastest_micro_batch(job: Job) -> int:
     steps = [tasks[:1] for tasks in job["steps"]] if job["algorithm"] == "grpo" else job["steps"]
     times: dict[int, float] = {}
     for size in (1, 2, 4, 8):
-        times[size] = measure({**job, "trainer": "trl", "steps": steps, "micro_batch": size})["s"]
-        if times[size] > min(times.values()):  # Padding and memory only grow from here.
+        found = measure({**job, "trainer": "trl", "steps": steps, "micro_batch": size})
+        if times and found["rss_gb"] > PEER_GB:
+            break
+        times[size] = found["s"]
+        if times[size] > min(times.values()):  # Padding only grows from here.
             break
     return min(times, key=times.__getitem__)
 
