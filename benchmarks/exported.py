@@ -26,9 +26,11 @@ from callgrove.chat.parsing import auto
 from callgrove.envs import assistant
 from callgrove.exporting.export import Export, export
 
+_FOR_CHAT = "--jinja --ctx-size 2048 --parallel 1"
+
 
 @contextmanager
-def llama_server(file: Path, options: str) -> Iterator[httpx2.Client]:
+def llama_server(file: Path, options: str = _FOR_CHAT) -> Iterator[httpx2.Client]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     options += f" --host 127.0.0.1 --port {port} --offline"
@@ -70,7 +72,7 @@ def main() -> None:
     ours = read_lines(max(args.run.glob("episodes/eval-*.jsonl")))
     with tempfile.TemporaryDirectory() as scratch:
         written = export(str(args.run), Export("gguf", Path(scratch, "model.gguf"), args.dtype))
-        with llama_server(Path(written["path"]), "--jinja --ctx-size 2048 --parallel 1") as client:
+        with llama_server(Path(written["path"])) as client:
             theirs = [answered(client, task) for task in assistant.tasks(held_out=True)]
     turns = [(episode["turns"][0], other) for episode, other in zip(ours, theirs, strict=True)]
     counts = {

@@ -159,7 +159,7 @@ def test_eval_repeats_the_runs_own_figures(given, algorithm):
 
 def test_eval_in_another_way_takes_that_algorithms_loss(given, tmp_path):
     out, file = cg.train(given, algorithm="dpo", steps=2).out, given["data"]["train"]
-    words = "algorithm=sft", f"data.eval={file}"
+    words = "algorithm=sft", f"data.eval={file}", "precision=fp32"
     as_run, as_model = (out, shutil.copytree(out / "model", tmp_path / "copy"))
     assert support.document("eval", as_run, *words) == support.document("eval", as_model, *words)
     replies = support.document("eval", out, "reward=exact", words[1], "sampling.max_tokens=2")
@@ -191,9 +191,9 @@ def test_scoring_with_the_reference_is_not_the_first_steps_time(given, monkeypat
     assert 0 < lines[0]["time/step"] < 86400
 
 
-def test_steps_and_epochs_must_agree(given):
-    with pytest.raises(cg.InputError, match="is 5 steps, but steps=3"):
-        setup_of(given, algorithm="dpo", epochs=2, steps=3)
+def test_steps_hold_over_epochs_with_a_warning(given, caplog):
+    setup_of(given, algorithm="dpo", epochs=2, steps=3)
+    assert "steps=3 holds, though epochs=2 is 5" in caplog.text
 
 
 def scores_of(reward, tmp_path, pairs, *settings):

@@ -80,7 +80,7 @@ def test_an_own_loop_is_held_to_the_same_rules(settings, tmp_path):
 
 def test_a_run_with_no_gradient_says_so(settings, caplog):
     lines_of(settings, algorithm="reinforce++", group_size=1, tasks_per_step=1)
-    assert "the last 3 steps had no gradient" in caplog.text
+    assert "the last 3 steps had nothing to learn from" in caplog.text
 
 
 def test_a_stored_config_starts_the_same_run(settings, tmp_path):

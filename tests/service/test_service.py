@@ -25,6 +25,7 @@ from callgrove.client import Client, ServiceError
 
 KEY = "a-secret-of-some-length"
 SMALL = ["sampling.max_tokens=4", "optim.lr=0.02", "group_size=3", "reward=support:even_ids"]
+SMALL += ["precision=fp32"]  # The default depends on the CPU.
 
 
 @pytest.fixture(scope="module")
