@@ -16,6 +16,8 @@ from transformers import BitsAndBytesConfig, TrainerCallback
 
 NEVER = 0
 """An id that stands in for the end of text, and is not allowed to be sampled."""
+MOST_KEPT = 1400
+"""Tokens. The activations of a longer pair do not fit in memory, so it alone is checkpointed."""
 
 
 class Clock(TrainerCallback):
@@ -141,6 +143,10 @@ def _dpo(job: Job, settings: dict[str, Any], clock: Clock) -> Any:
 
         def training_step(self, model: Any, inputs: Any, *args: Any) -> Any:
             clock.work += _work(inputs["attention_mask"], inputs["completion_mask"])
+            if inputs["input_ids"].numel() > MOST_KEPT:
+                model.activation_checkpointing_enable()
+            else:
+                model.activation_checkpointing_disable()
             return super().training_step(model, inputs, *args)
 
     def row(chosen: Job, rejected: Job) -> Job:
