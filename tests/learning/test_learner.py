@@ -4,7 +4,7 @@ import torch
 
 import callgrove as cg
 from callgrove.learning import logits
-from callgrove.learning.packing import pack
+from callgrove.learning.packing import by_trunk, pack
 from callgrove.protocols import Needs
 
 PLAIN = Needs(reference=False)
@@ -37,6 +37,20 @@ def test_batches_end_at_the_kept_tokens_unless_that_would_repeat_a_long_prefix()
     assert pack(groups(2), 1000, on_tree=True) == [[0, 1, 2, 3]]
     assert pack(groups(2), 1000, on_tree=True, kept=50) == [[0, 1], [2, 3]]
     assert pack(groups(30), 1000, on_tree=True, kept=50) == [[0, 1, 2, 3]]
+
+
+def test_a_prefix_is_a_trunk_only_where_that_saves_work():
+    def group(task, prompt, reply):
+        return [example([n] * reply, 1.0, [task] * prompt).turns for n in range(4)]
+
+    agents, fitting, long_prompt = group(1, 350, 270), group(2, 350, 30), group(3, 3000, 200)
+    assert by_trunk(agents + fitting + long_prompt, 4096, 640) == [
+        (349, [0, 1, 2, 3]),
+        (0, list(range(4, 12))),
+    ]
+    assert pack(agents, 4096, on_tree=True, kept=640, trunk=349) == [[0, 1], [2, 3]]
+    # It would otherwise be computed for each of two micro-batches.
+    assert by_trunk(group(3, 3000, 500), 4096, 640)[0] == (2999, [0, 1, 2, 3])
 
 
 def test_skipped_examples_still_count_in_the_normaliser():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import callgrove as cg
 from callgrove import matmul
+from callgrove.learning import packing
 from callgrove.learning.logits import LOGITS_PER_SLICE
 from callgrove.models.linear import speed_up_linears
 from callgrove.models.recompute import recompute_activations
@@ -102,6 +103,48 @@ def test_recomputing_activations_keeps_the_gradient_and_runs_each_layer_again(tr
     del expected["logprobs"]
     support.assert_same(support.gradients(found), expected)
     assert len(passes) == 2 * (1 if tree else sum(len(example.turns) for example in examples))
+
+
+def behind(prefix, example):
+    turns = (
+        support.turn([*prefix, *turn.prompt_ids], turn.sampled_ids, temperature=turn.temperature)
+        for turn in example.turns
+    )
+    return cg.Example(tuple(turns), example.advantages)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3-mixed"])
+@given(batches(), st.sampled_from([2, 10]), st.sampled_from([1, 10_000]))
+def test_trunks_keep_the_gradient(kind, examples, kept, budget):
+    found = support.model(kind)
+    found.kept_tokens = kept
+    recompute_activations(found)
+    examples = [behind(prefix, one) for prefix in ([4] * 6, [5, 6] * 2, []) for one in examples]
+    with patch.object(packing, "_PASS", -1000):  # So that a trunk is used wherever one can be.
+        support.learner(found, budget).accumulate(examples, token_loss, Needs(reference=False))
+    expected = by_plain_transformers(kind, examples)
+    del expected["logprobs"]
+    support.assert_same(support.gradients(found), expected)
+
+
+@pytest.mark.parametrize("trained", ["", "layers.0.self_attn.v_proj", "layers.1.mlp"])
+def test_micro_batches_compute_their_trunk_once_and_no_branch_twice(trained):
+    examples = [
+        cg.Example((support.turn([1, 2] * 50, [n] * 150),), (n - 4.5,) * 150) for n in range(3, 9)
+    ]
+    found, rows = support.model("qwen3"), []
+    found.kept_tokens = 300
+    for name, parameter in found.network.named_parameters():
+        parameter.requires_grad_(trained in name)
+    recompute_activations(found)
+    norm = found.network.model.layers[0].input_layernorm
+    norm.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
+    metrics = support.learner(found).accumulate(examples, token_loss, Needs(reference=False))
+    assert rows == [99, 299, 299, 299, 99]
+    assert metrics["tokens/computed"] == 99 + 3 * 299
+    expected = by_plain_transformers("qwen3", examples)
+    gradients = {name: parameter.grad for name, parameter in found.trained.items()}
+    support.assert_same(gradients, {name: expected[name] for name in gradients})
 
 
 EXAMPLES = [

@@ -13,6 +13,7 @@ from seeing import picture, showing
 
 import callgrove as cg
 from callgrove.chat.images import opened
+from callgrove.learning.trunk import Trunk
 from callgrove.models import vision
 from callgrove.models.loading import Blueprint, load_chat, load_model
 from callgrove.protocols import Needs, Request
@@ -107,6 +108,22 @@ def test_tree_and_flat_both_equal_plain_transformers_with_images(built, kind):
         support.assert_same({"scores": scores, **found}, {"scores": expected.detach(), **wanted})
         assert not any("vis" in name or "connector" in name for name in found)
         assert (metrics["tokens/computed"] < metrics["tokens/flat"]) == tree
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl"])
+def test_a_trunk_may_hold_an_image(built, kind):
+    model, template = loaded(built(kind))
+    talk = showing("hello " * 80, picture(0))
+    examples = [
+        cg.Example((turn_of(template, talk, [n] * 150),), (1.0,) * 150) for n in range(40, 48)
+    ]
+    found = []
+    for model.kept_tokens, trunks in ((0, 0), (300, 1)):
+        with patch("callgrove.learning.learner.Trunk", wraps=Trunk) as made:
+            support.learner(model).accumulate(examples, cg.losses.nll, Needs(reference=False))
+        assert made.call_count == trunks
+        found.append({name: p.grad.clone() for name, p in model.trained.items()})
+    support.assert_same(*found)
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl"])

@@ -12,10 +12,11 @@ from callgrove.learning import gradients, optimizers
 from callgrove.learning.balancing import shares
 from callgrove.learning.micro_batch import MicroBatch
 from callgrove.learning.objective import Objective, Tally
-from callgrove.learning.packing import pack, size
+from callgrove.learning.packing import by_trunk, pack, size
 from callgrove.learning.passes import Pass, run_passes
 from callgrove.learning.retrying import Budget
 from callgrove.learning.scoring import Scores, by_turn, input_ids
+from callgrove.learning.trunk import Trunk
 from callgrove.models.loading import Blueprint, load_model
 from callgrove.models.model import Model
 from callgrove.models.ranks import Ranks
@@ -110,11 +111,9 @@ class TorchLearner:
         model.network.zero_grad()
         objective = self._objective(loss, examples, entropy_gradient=needs.entropy_gradient)
         active = [e for e in examples if needs.zero_advantages or any(e.advantages)]
-        batches = self._micro_batches(active, objective, model.kept_tokens)
-        run = partial(run_passes, model, entropy_gradient=needs.entropy_gradient)
-        run([one for batch in batches for one in batch.first_passes()], training=False)
         with gradients.in_place(model):
-            run([one for batch in batches for one in batch.training_passes()], training=True)
+            for shared, own in self._by_trunk(active):
+                self._backpropagate(own, shared, objective, needs)
         gradients.add_up(model)
 
         tally = self._total(objective.tally)
@@ -127,6 +126,27 @@ class TorchLearner:
         flat = sum(len(input_ids(turn)) for example in examples for turn in example.turns)
         return {**tally.metrics(), "tokens/flat": flat}
 
+    def _by_trunk(self, examples: Sequence[Example]) -> list[tuple[int, Sequence[Example]]]:
+        model = self.model
+        if model.ranks or not (model.kept_tokens and model.on_tree):
+            return [(0, examples)]
+        units = [example.turns for example in examples]
+        found = by_trunk(units, self._budget.tokens, model.kept_tokens)
+        return [(shared, [examples[index] for index in own]) for shared, own in found]
+
+    def _backpropagate(
+        self, examples: Sequence[Example], shared: int, objective: Objective, needs: Needs
+    ) -> None:
+        model = self.model
+        batches = self._micro_batches(examples, objective, model.kept_tokens, shared)
+        trunk = Trunk(model, input_ids(examples[0].turns[0]), shared) if shared else None
+        run = partial(run_passes, model, entropy_gradient=needs.entropy_gradient, trunk=trunk)
+        run([one for batch in batches for one in batch.first_passes()], training=False)
+        run([one for batch in batches for one in batch.training_passes()], training=True)
+        if trunk:
+            trunk.backward()
+            objective.tally.computed += shared
+
     def _objective(
         self, loss: Loss, examples: Sequence[Example], *, entropy_gradient: bool
     ) -> Objective:
@@ -136,11 +156,11 @@ class TorchLearner:
         )
 
     def _micro_batches(
-        self, examples: Sequence[Example], objective: Objective, kept: int = 0
+        self, examples: Sequence[Example], objective: Objective, kept: int = 0, trunk: int = 0
     ) -> list[MicroBatch]:
-        tokens = self._budget.tokens
-        batches = _own_batches(self.model, [example.turns for example in examples], tokens, kept)
-        budget, on_tree = _budget_for(self.model, tokens), self.model.on_tree
+        tokens, units = self._budget.tokens, [example.turns for example in examples]
+        batches = _own_batches(self.model, units, tokens, kept, trunk)
+        budget, on_tree = _budget_for(self.model, tokens) + trunk, self.model.on_tree
         return [
             MicroBatch([examples[index] for index in batch], objective, budget, on_tree=on_tree)
             for batch in batches
@@ -173,7 +193,7 @@ def score(model: Model, turns: Sequence[Turn], budget: int) -> list[tuple[float,
 
 
 def _own_batches(
-    model: Model, units: Sequence[Sequence[Turn]], budget: int, kept: int = 0
+    model: Model, units: Sequence[Sequence[Turn]], budget: int, kept: int = 0, trunk: int = 0
 ) -> list[list[int]]:
     """This rank's micro-batches, as indices of `units`, with their images made ready."""
     model.show([image for unit in units for turn in unit for image in turn.images])
@@ -181,7 +201,7 @@ def _own_batches(
     if ranks := model.ranks:
         own = shares(units, ranks.shape.data_size, on_tree=model.on_tree)[ranks.data_rank]
     budget = _budget_for(model, budget)
-    batches = pack([units[i] for i in own], budget, on_tree=model.on_tree, kept=kept)
+    batches = pack([units[i] for i in own], budget, on_tree=model.on_tree, kept=kept, trunk=trunk)
     return [[own[place] for place in batch] for batch in batches]
 
 

@@ -2,51 +2,107 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from callgrove.learning.scoring import input_ids
 from callgrove.records import Turn
 from callgrove.tree.trie import Ids, build_tree, shared_prefix
 
+_PASS = 32
+"""What a pass costs by itself, in tokens: it reads all weights and adds to all gradients."""
+
+
+class _Unit(NamedTuple):
+    place: int
+    alone: int
+    shared: int
+    """With the unit before it alone, so that sums never underestimate the tree."""
+
 
 def pack(
-    units: Sequence[Sequence[Turn]], budget: int, *, on_tree: bool, kept: int = 0
+    units: Sequence[Sequence[Turn]], budget: int, *, on_tree: bool, kept: int = 0, trunk: int = 0
 ) -> list[list[int]]:
     """Indices of `units`, which are never split, with those that share tokens side by side.
 
     Past `kept` tokens, each costs a third more, so a batch ends there if little is shared.
+    The first `trunk` tokens, which all of them share, are computed elsewhere.
     """
-    batches: list[list[int]] = []
+    batches = _batches(_after(trunk, _in_order(units, on_tree)), budget, kept, on_tree)
+    return [[unit.place for unit in batch] for batch in batches]
+
+
+def by_trunk(
+    units: Sequence[Sequence[Turn]], budget: int, kept: int
+) -> list[tuple[int, list[int]]]:
+    """Lengths of prefixes that repay passes of their own, each with its units. Then 0, the rest."""
+
+    def cost(tokens: int) -> float:
+        return _PASS + tokens + max(0, tokens - kept) / 3
+
+    def packed(family: list[_Unit]) -> float:
+        batches = _batches(family, budget, kept, on_tree=True)
+        return sum(cost(batch[0].shared + _added(batch)) for batch in batches)
+
+    found: list[tuple[int, list[int]]] = []
+    rest: list[int] = []
+    for family in _families(_in_order(units, on_tree=True), kept):
+        places = [unit.place for unit in family]
+        length = _common([turn for place in places for turn in units[place]])
+        first_pass = _PASS + length / 3
+        if first_pass + cost(length) + packed(_after(length, family)) < packed(family):
+            found.append((length, places))
+        else:
+            rest += places
+    return [*found, (0, rest)]
+
+
+def _in_order(units: Sequence[Sequence[Turn]], on_tree: bool) -> list[_Unit]:
+    sequences = [[input_ids(turn) for turn in unit] for unit in units]
+    found: list[_Unit] = []
+    previous: list[Ids] = []
+    for place in sorted(range(len(units)), key=lambda i: sequences[i][0].tobytes()):
+        unit = sequences[place]
+        shared = max((shared_prefix(unit[0], ids) for ids in previous), default=0) * on_tree
+        found.append(_Unit(place, size(unit, on_tree=on_tree), shared))
+        previous = unit
+    return found
+
+
+def _after(trunk: int, units: list[_Unit]) -> list[_Unit]:
+    return [_Unit(place, alone - trunk, max(0, shared - trunk)) for place, alone, shared in units]
+
+
+def _families(units: list[_Unit], kept: int) -> list[list[_Unit]]:
+    """Runs that are cheaper together than apart."""
+    starts = [at for at, unit in enumerate(units) if at == 0 or unit.shared <= kept // 4]
+    return [units[start:stop] for start, stop in pairwise([*starts, len(units)])]
+
+
+def _batches(units: list[_Unit], budget: int, kept: int, on_tree: bool) -> list[list[_Unit]]:
+    batches: list[list[_Unit]] = []
     used = limit = 0
-    for family in _families(units, kept, on_tree=on_tree):
-        if kept and used + sum(alone - shared for _, alone, shared in family) > kept:
+    for family in _families(units, kept):
+        if kept and used + _added(family) > kept:
             limit = 0
-        for index, alone, shared in family:
-            if batches and used + alone - shared <= limit:
-                batches[-1].append(index)
-                used += alone - shared
+        for unit in family:
+            if batches and used + unit.alone - unit.shared <= limit:
+                batches[-1].append(unit)
+                used += unit.alone - unit.shared
             else:
-                batches.append([index])
+                batches.append([unit])
                 # A long prompt must not be computed again for each of its samples.
-                used, limit = alone, max(budget, alone + budget // 4 * on_tree)
+                used, limit = unit.alone, max(budget, unit.alone + budget // 4 * on_tree)
     return batches
 
 
-def _families(
-    units: Sequence[Sequence[Turn]], kept: int, *, on_tree: bool
-) -> list[list[tuple[int, int, int]]]:
-    """Each unit's index, size and shared tokens, in runs that are cheaper together than apart."""
-    sequences = [[input_ids(turn) for turn in unit] for unit in units]
-    families: list[list[tuple[int, int, int]]] = []
-    previous: list[Ids] = []
-    for index in sorted(range(len(units)), key=lambda i: sequences[i][0].tobytes()):
-        unit = sequences[index]
-        # What it shares with its neighbour alone, so this never underestimates the tree.
-        shared = max((shared_prefix(unit[0], ids) for ids in previous), default=0) * on_tree
-        if shared <= kept // 4:
-            families.append([])
-        families[-1].append((index, size(unit, on_tree=on_tree), shared))
-        previous = unit
-    return families
+def _added(units: list[_Unit]) -> int:
+    return sum(unit.alone - unit.shared for unit in units)
+
+
+def _common(turns: list[Turn]) -> int:
+    """The prefix of all their prompts, short of any prompt's last id, which is scored."""
+    first = input_ids(turns[0])
+    return min(min(shared_prefix(first, input_ids(t)), len(t.prompt_ids) - 1) for t in turns)
 
 
 def size(sequences: Sequence[Ids], *, on_tree: bool) -> int:

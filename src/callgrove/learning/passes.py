@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from callgrove.learning.scoring import Scores, score_turns
+from callgrove.learning.trunk import Trunk
 from callgrove.models.model import Model
 from callgrove.records import Turn
 
@@ -23,7 +24,12 @@ _IDLE = Pass([Turn(added_ids=(0,) * 16, sampled_ids=(0,))], lambda s: 0 * s.outp
 
 
 def run_passes(
-    model: Model, passes: Sequence[Pass], *, training: bool, entropy_gradient: bool = False
+    model: Model,
+    passes: Sequence[Pass],
+    *,
+    training: bool,
+    entropy_gradient: bool = False,
+    trunk: Trunk | None = None,
 ) -> None:
     ranks = model.ranks
     if ranks:
@@ -36,6 +42,7 @@ def run_passes(
         for number, one in enumerate(passes, 1):
             if ranks and training:  # Replicas, often on other nodes, exchange gradients once.
                 model.network.set_requires_all_reduce(number == len(passes))
-            target = one.take(score_turns(model, one.turns, entropy_gradient=entropy_gradient))
+            scores = score_turns(model, one.turns, entropy_gradient=entropy_gradient, trunk=trunk)
+            target = one.take(scores)
             if training and target is not None:
                 target.backward()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from callgrove.learning.logits import Entries, TokenScores
+from callgrove.learning.trunk import Trunk
 from callgrove.models.heap import heap
 from callgrove.models.model import Model
 from callgrove.models.ranks import gathered, local
@@ -34,8 +35,16 @@ def input_ids(turn: Turn) -> Ids:
     return np.array(turn.prompt_ids + turn.sampled_ids[:-1], np.int64)
 
 
-def score_turns(model: Model, turns: Sequence[Turn], *, entropy_gradient: bool = False) -> Scores:
-    return (_score_tree if model.on_tree else _score_flat)(model, turns, entropy_gradient)
+def score_turns(
+    model: Model,
+    turns: Sequence[Turn],
+    *,
+    entropy_gradient: bool = False,
+    trunk: Trunk | None = None,
+) -> Scores:
+    if model.on_tree:
+        return _score_tree(model, TreeRow(model, turns, trunk), turns, entropy_gradient)
+    return _score_flat(model, turns, entropy_gradient)
 
 
 def join(parts: Sequence[Scores]) -> Scores:
@@ -75,21 +84,23 @@ def _by_hidden(model: Model, turn: Turn, entropy_gradient: bool) -> tuple[Tensor
 
 
 class TreeRow:
-    """Some turns as a tree. Context-parallel ranks each compute one run of its nodes."""
+    """Some turns as a tree, past any trunk. Context-parallel ranks each compute a run of it."""
 
-    def __init__(self, model: Model, turns: Sequence[Turn]) -> None:
+    def __init__(self, model: Model, turns: Sequence[Turn], trunk: Trunk | None = None) -> None:
         self._model = model
         self.tree = build_tree([input_ids(turn) for turn in turns])
         self.peers = model.ranks.context if model.ranks and model.ranks.shape.context > 1 else None
         place, count = (self.peers.get_local_rank(), self.peers.size()) if self.peers else (0, 1)
-        length = -(-len(self.tree.tokens) // count)
+        length, skipped = -(-len(self.tree.tokens) // count), trunk.length if trunk else 0
         self._padded = padded(self.tree, length * count)
-        self.nodes = range(place * length, (place + 1) * length)
+        self.nodes = range(place * length + skipped, (place + 1) * length)
+        self.computed = len(self.tree.tokens) - skipped
+        self._store = trunk.before if trunk else self._everyones if self.peers else None
 
     def hidden(self) -> Tensor:
         tree, own = self._padded, slice(self.nodes.start, self.nodes.stop)
         layout = tree_layout(tree, self._model.device, self.nodes)
-        layout.store = self._everyones if self.peers else None
+        layout.store = self._store
         return self._model.tree_hidden(tree.tokens[own], self._rotary()[..., own], layout)
 
     def _rotary(self) -> Ids:
@@ -111,8 +122,9 @@ class TreeRow:
         return joined(key_NHD), joined(value_NHD)
 
 
-def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> Scores:
-    row = TreeRow(model, turns)
+def _score_tree(
+    model: Model, row: TreeRow, turns: Sequence[Turn], entropy_gradient: bool
+) -> Scores:
     # An entry is (parent node, target id).
     counts = [len(turn.sampled_ids) for turn in turns]
     nodes_E = np.concatenate([path[-n:] for path, n in zip(row.tree.paths, counts, strict=True)])
@@ -127,7 +139,7 @@ def _score_tree(model: Model, turns: Sequence[Turn], entropy_gradient: bool) -> 
     if row.peers:
         outputs_E, entropy_E = (_from_all(v.where(model.tensor(own_E), 0), row) for v in values)
         values = outputs_E, entropy_E
-    return Scores(*values, len(row.tree.tokens))
+    return Scores(*values, row.computed)
 
 
 def _from_all(own_E: Tensor, row: TreeRow) -> Tensor:
