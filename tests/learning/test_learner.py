@@ -53,6 +53,14 @@ def test_a_prefix_is_a_trunk_only_where_that_saves_work():
     assert by_trunk(group(3, 3000, 500), 4096, 640)[0] == (2999, [0, 1, 2, 3])
 
 
+@pytest.mark.parametrize("system", [0, 150, 170, 700])
+def test_a_system_prompt_does_not_hide_the_trunk_of_each_task(system):
+    prompts = [[9] * system + [task] * 1500 for task in range(3)]
+    units = [example([n] * 400, 1.0, prompt).turns for prompt in prompts for n in range(8)]
+    expected = [(system + 1499, list(range(start, start + 8))) for start in (0, 8, 16)]
+    assert by_trunk(units, 4096, 640) == expected
+
+
 def test_skipped_examples_still_count_in_the_normaliser():
     model = support.model()
     examples = [example([4, 5], 1.0), example([6, 7, 8, 9], 0.0)]

@@ -18,6 +18,7 @@ HYBRID = {"layer_types": ["conv", "full_attention"]}
         ("gemma2", {"attn_implementation": "eager"}, "softcap"),
         ("llama", {"sliding_window": 64}, "do not attend as its config says"),
         ("llama", {"logit_scale": 3.0}, "logits differ"),
+        ("hrm_text", {"num_key_value_heads": 4}, "a layer more than once"),
         ("granite", {"logits_scaling": 4.0}, None),
         ("cohere", {"logit_scale": 0.25}, None),
         ("gpt2", {}, None),

@@ -112,8 +112,8 @@ class TorchLearner:
         objective = self._objective(loss, examples, entropy_gradient=needs.entropy_gradient)
         active = [e for e in examples if needs.zero_advantages or any(e.advantages)]
         with gradients.in_place(model):
-            for shared, own in self._by_trunk(active):
-                self._backpropagate(own, shared, objective, needs)
+            for trunk_tokens, own in self._by_trunk(active):
+                self._backpropagate(own, trunk_tokens, objective, needs)
         gradients.add_up(model)
 
         tally = self._total(objective.tally)
@@ -132,20 +132,22 @@ class TorchLearner:
             return [(0, examples)]
         units = [example.turns for example in examples]
         found = by_trunk(units, self._budget.tokens, model.kept_tokens)
-        return [(shared, [examples[index] for index in own]) for shared, own in found]
+        return [(tokens, [examples[place] for place in places]) for tokens, places in found]
 
     def _backpropagate(
-        self, examples: Sequence[Example], shared: int, objective: Objective, needs: Needs
+        self, examples: Sequence[Example], trunk_tokens: int, objective: Objective, needs: Needs
     ) -> None:
         model = self.model
-        batches = self._micro_batches(examples, objective, model.kept_tokens, shared)
-        trunk = Trunk(model, input_ids(examples[0].turns[0]), shared) if shared else None
+        batches = self._micro_batches(examples, objective, model.kept_tokens, trunk_tokens)
+        trunk = None
+        if trunk_tokens:
+            trunk = Trunk(model, input_ids(examples[0].turns[0]), trunk_tokens)
         run = partial(run_passes, model, entropy_gradient=needs.entropy_gradient, trunk=trunk)
         run([one for batch in batches for one in batch.first_passes()], training=False)
         run([one for batch in batches for one in batch.training_passes()], training=True)
         if trunk:
             trunk.backward()
-            objective.tally.computed += shared
+            objective.tally.computed += trunk_tokens
 
     def _objective(
         self, loss: Loss, examples: Sequence[Example], *, entropy_gradient: bool

@@ -10,6 +10,13 @@ from callgrove.tree.trie import Ids, build_tree, shared_prefix
 
 _PASS = 32
 """What a pass costs by itself, in tokens: it reads all weights and adds to all gradients."""
+_FORWARD = 1 / 3
+"""What a token's forward pass costs, as a share of forward and backward."""
+
+
+class Branches(NamedTuple):
+    trunk_tokens: int
+    places: list[int]
 
 
 class _Unit(NamedTuple):
@@ -31,29 +38,32 @@ def pack(
     return [[unit.place for unit in batch] for batch in batches]
 
 
-def by_trunk(
-    units: Sequence[Sequence[Turn]], budget: int, kept: int
-) -> list[tuple[int, list[int]]]:
-    """Lengths of prefixes that repay passes of their own, each with its units. Then 0, the rest."""
+def by_trunk(units: Sequence[Sequence[Turn]], budget: int, kept: int) -> list[Branches]:
+    """The prefixes that repay passes of their own, and then the units that have none."""
 
     def cost(tokens: int) -> float:
-        return _PASS + tokens + max(0, tokens - kept) / 3
+        return _PASS + tokens + _FORWARD * max(0, tokens - kept)
 
     def packed(family: list[_Unit]) -> float:
         batches = _batches(family, budget, kept, on_tree=True)
         return sum(cost(batch[0].shared + _added(batch)) for batch in batches)
 
-    found: list[tuple[int, list[int]]] = []
-    rest: list[int] = []
-    for family in _families(_in_order(units, on_tree=True), kept):
+    def cheapest(family: list[_Unit], least: int) -> tuple[float, list[Branches]]:
+        """No trunk, one, or those of the runs that share more, as tasks under a system prompt."""
         places = [unit.place for unit in family]
-        length = _common([turn for place in places for turn in units[place]])
-        first_pass = _PASS + length / 3
-        if first_pass + cost(length) + packed(_after(length, family)) < packed(family):
-            found.append((length, places))
-        else:
-            rest += places
-    return [*found, (0, rest)]
+        trunk = _common([turn for place in places for turn in units[place]])
+        on_trunk = _PASS + _FORWARD * trunk + cost(trunk) + packed(_after(trunk, family))
+        ways = [(packed(family), []), (on_trunk, [Branches(trunk, places)])]
+        if len(family) > 1 and _added(family) > kept:
+            parts = [cheapest(part, 2 * least) for part in _families(family, 2 * least)]
+            ways.append((sum(work for work, _ in parts), [b for _, own in parts for b in own]))
+        return min(ways, key=lambda way: way[0])
+
+    least = _worth_sharing(kept)
+    families = _families(_in_order(units, on_tree=True), least)
+    found = [branches for family in families for branches in cheapest(family, least)[1]]
+    rest = set(range(len(units))).difference(*(branches.places for branches in found))
+    return [*found, Branches(0, sorted(rest))] if rest else found
 
 
 def _in_order(units: Sequence[Sequence[Turn]], on_tree: bool) -> list[_Unit]:
@@ -72,16 +82,21 @@ def _after(trunk: int, units: list[_Unit]) -> list[_Unit]:
     return [_Unit(place, alone - trunk, max(0, shared - trunk)) for place, alone, shared in units]
 
 
-def _families(units: list[_Unit], kept: int) -> list[list[_Unit]]:
-    """Runs that are cheaper together than apart."""
-    starts = [at for at, unit in enumerate(units) if at == 0 or unit.shared <= kept // 4]
+def _worth_sharing(kept: int) -> int:
+    """A shorter prefix is cheaper to repeat than to take a batch past `kept` for."""
+    return max(1, kept // 4)
+
+
+def _families(units: list[_Unit], least: int) -> list[list[_Unit]]:
+    """Runs in which each shares at least so many tokens with the one before."""
+    starts = [at for at, unit in enumerate(units) if at == 0 or unit.shared < least]
     return [units[start:stop] for start, stop in pairwise([*starts, len(units)])]
 
 
 def _batches(units: list[_Unit], budget: int, kept: int, on_tree: bool) -> list[list[_Unit]]:
     batches: list[list[_Unit]] = []
     used = limit = 0
-    for family in _families(units, kept):
+    for family in _families(units, _worth_sharing(kept)):
         if kept and used + _added(family) > kept:
             limit = 0
         for unit in family:

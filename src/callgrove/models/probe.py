@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from callgrove.models.model import Model
 from callgrove.models.ranks import gathered
@@ -78,7 +79,13 @@ def _probe(model: Model) -> str | None:
 
     model.network.set_attn_implementation(TREE_ATTENTION)
     tree = build_tree(sequences)
-    layout = tree_layout(tree, model.device)
+    layout, attended = tree_layout(tree, model.device), []
+
+    def note(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        attended.append(layer)
+        return key, value
+
+    layout.store = note
     try:
         logits = model.with_root_weights(
             lambda: head(model.tree_hidden(tree.tokens, tree.positions, layout))
@@ -87,6 +94,8 @@ def _probe(model: Model) -> str | None:
         return str(error)
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
         return f"it failed on a small tree ({error})"
+    if len(set(attended)) < len(attended):  # Keys and values are stored by the layer's number.
+        return "it runs a layer more than once"
     windows = _windows(model.network.config.get_text_config())
     if layout.windows != [windows[layer] for layer in held_layers(model.network)]:
         return "its layers do not attend as its config says"
@@ -96,7 +105,7 @@ def _probe(model: Model) -> str | None:
     return None
 
 
-def _own_outputs(model: Model, ids: Ids) -> torch.Tensor:
+def _own_outputs(model: Model, ids: Ids) -> Tensor:
     if model.scalar:  # A new head gives zeros, which would hide any difference.
         return model.with_root_weights(lambda: model.flat_hidden(ids)).float()
     return model.flat_logits(ids, len(ids))[0]
