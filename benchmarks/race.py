@@ -9,6 +9,9 @@ Running the command again continues it. The method is in docs/performance.md.
 import argparse
 import json
 import os
+import resource
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,6 +33,8 @@ from callgrove.models.loading import load_chat
 from callgrove.run.folder import RunFolder
 
 STEPS = 40
+MOST_BYTES = 12 * 2**30
+"""For each process, so that one that wants more fails, and not the machine."""
 
 
 def fastest(config: cg.Config) -> dict[str, Any]:
@@ -102,7 +107,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     out = Path("runs", f"race-{args.seed}")
-    finish(out / "ours", {"steps": STEPS, "seed": args.seed})
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:  # Its memory ends with it.
+        apart.submit(finish, out / "ours", {"steps": STEPS, "seed": args.seed}).result()
     ours = RunFolder(out / "ours")
     config, final = cg.Config(**ours.settings()), out / "trl" / f"checkpoint-{STEPS}"
     if not (final / "trainer_state.json").exists():

@@ -32,7 +32,13 @@ def fastest_micro_batch(job: Job) -> int:
     steps = [tasks[:1] for tasks in job["steps"]] if job["algorithm"] == "grpo" else job["steps"]
     times: dict[int, float] = {}
     for size in (1, 2, 4, 8):
-        found = measure({**job, "trainer": "trl", "steps": steps, "micro_batch": size})
+        try:
+            found = measure({**job, "trainer": "trl", "steps": steps, "micro_batch": size})
+        except TrainerFailed as error:
+            if not times:
+                raise
+            print(f"A micro-batch of {size} is left out. {error}", file=sys.stderr)
+            break
         if times and found["rss_gb"] > PEER_GB:
             break
         times[size] = found["s"]
