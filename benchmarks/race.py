@@ -15,6 +15,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import trl
@@ -35,6 +36,23 @@ from callgrove.run.folder import RunFolder
 STEPS = 40
 MOST_BYTES = 12 * 2**30
 """For each process, so that one that wants more fails, and not the machine."""
+
+
+def train_ours(out: Path, order: int, sampling: int) -> RunFolder:
+    """In a process of its own, whose memory is given back before TRL starts."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        apart.submit(_train_in_order, out, order, sampling).result()
+    return RunFolder(out)
+
+
+def _train_in_order(out: Path, order: int, sampling: int) -> None:
+    """A run has one seed for both, and a repeat must change the sampling alone."""
+    with patch("callgrove.run.run.take", lambda tasks, _, *rest: take(tasks, order, *rest)):
+        finish(out, {"steps": STEPS, "seed": sampling})
+
+
+def seconds(run: RunFolder) -> float:
+    return sum(line.get("time/step", 0) for line in run.metrics())
 
 
 def fastest(config: cg.Config) -> dict[str, Any]:
@@ -105,23 +123,24 @@ def held_out(model: Path, config: cg.Config) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--repeats", type=int, default=4, help="of ours, with other samples")
     args = parser.parse_args()
     out = Path("runs", f"race-{args.seed}")
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    with ProcessPoolExecutor(1, get_context("spawn")) as apart:  # Its memory ends with it.
-        apart.submit(finish, out / "ours", {"steps": STEPS, "seed": args.seed}).result()
-    ours = RunFolder(out / "ours")
+    ours = train_ours(out / "ours", args.seed, args.seed)
     config, final = cg.Config(**ours.settings()), out / "trl" / f"checkpoint-{STEPS}"
     if not (final / "trainer_state.json").exists():
         train_peer(config, final.parent)
 
-    our_seconds = sum(line.get("time/step", 0) for line in ours.metrics())
     times = {line["step"]: line["s"] for line in read_lines(final.parent / "times.jsonl")}
-    start, end = ours.episodes("eval", 0), ours.episodes("eval", STEPS)
-    peers = held_out(final, config)
-    figures = {"precision": config.precision, "ours_s": our_seconds, "peer_s": sum(times.values())}
-    figures |= {"ours": paired(start, end, strict), "peer": paired(start, peers, strict)}
-    print(json.dumps(figures | {"ours_over_peer": paired(peers, end, strict)}))
+    start, peers = ours.episodes("eval", 0), held_out(final, config)
+    peer = {"precision": config.precision, "peer_s": sum(times.values())}
+    print(json.dumps(peer | {"peer": paired(start, peers, strict)}), flush=True)
+    for seed in range(args.seed, args.seed + args.repeats + 1):
+        run = ours if seed == args.seed else train_ours(out / f"ours-{seed}", args.seed, seed)
+        end = run.episodes("eval", STEPS)
+        own = {"sampling_seed": seed, "ours_s": seconds(run), "ours": paired(start, end, strict)}
+        print(json.dumps(own | {"ours_over_peer": paired(peers, end, strict)}), flush=True)
 
 
 if __name__ == "__main__":
