@@ -76,10 +76,13 @@ def finish(out: Path, settings: Mapping[str, Any]) -> None:
         cg.train(settings, out=out, resume=started)
 
 
+def training_seconds(out: Path) -> float:
+    return sum(line.get("time/step", 0) for line in read_lines(out / "metrics.jsonl"))
+
+
 def report(out: Path, measures: Sequence[Any] = (strict, lenient)) -> dict[str, Any]:
     before, *_, after = map(read_lines, sorted(out.glob("episodes/eval-*.jsonl")))
-    seconds = sum(line.get("time/step", 0) for line in read_lines(out / "metrics.jsonl"))
-    figures = {"tasks": len(before), "training_minutes": round(seconds / 60, 1)}
+    figures = {"tasks": len(before), "training_minutes": round(training_seconds(out) / 60, 1)}
     return figures | {right.__name__: paired(before, after, right) for right in measures}
 
 

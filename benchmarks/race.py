@@ -21,7 +21,7 @@ import torch
 import trl
 from datasets import Dataset
 from jobs import make_job
-from learning import finish, paired, read_lines, strict
+from learning import finish, paired, read_lines, strict, training_seconds
 from step_time import fastest_micro_batch, fastest_sampling
 from transformers.trainer_utils import get_last_checkpoint
 from trl_steps import Clock, sampling_settings
@@ -49,10 +49,6 @@ def _train_in_order(out: Path, order: int, sampling: int) -> None:
     """A run has one seed for both, and a repeat must change the sampling alone."""
     with patch("callgrove.run.run.take", lambda tasks, _, *rest: take(tasks, order, *rest)):
         finish(out, {"steps": STEPS, "seed": sampling})
-
-
-def seconds(run: RunFolder) -> float:
-    return sum(line.get("time/step", 0) for line in run.metrics())
 
 
 def fastest(config: cg.Config) -> dict[str, Any]:
@@ -138,8 +134,8 @@ def main() -> None:
     print(json.dumps(peer | {"peer": paired(start, peers, strict)}), flush=True)
     for seed in range(args.seed, args.seed + args.repeats + 1):
         run = ours if seed == args.seed else train_ours(out / f"ours-{seed}", args.seed, seed)
-        end = run.episodes("eval", STEPS)
-        own = {"sampling_seed": seed, "ours_s": seconds(run), "ours": paired(start, end, strict)}
+        end, seconds = run.episodes("eval", STEPS), training_seconds(run.path)
+        own = {"sampling_seed": seed, "ours_s": seconds, "ours": paired(start, end, strict)}
         print(json.dumps(own | {"ours_over_peer": paired(peers, end, strict)}), flush=True)
 
 
