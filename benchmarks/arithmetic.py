@@ -25,11 +25,12 @@ def of_update(network: Any, examples: Sequence[Example]) -> float:
     return 6.0 * (body + attention + sizes.vocabulary * sizes.width * len(scored))
 
 
-def ceiling(size: int = 2048) -> float:
-    """Of a large square product in fp32, by the faster of torch's two libraries."""
-    left, right = torch.randn(2, size, size)
+def ceiling(device: str) -> float:
+    """Of a large square product: on a GPU in bf16, and else in fp32 by torch's faster library."""
+    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
+    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     products: list[Callable[[], object]] = [lambda: left @ right.T]
-    if torch.backends.mkldnn.is_available():
+    if device == "cpu" and torch.backends.mkldnn.is_available():
         products.append(
             lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
         )
@@ -37,5 +38,12 @@ def ceiling(size: int = 2048) -> float:
 
 
 def timed(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    started = time.perf_counter()
-    return work(*arguments), time.perf_counter() - started
+    started = now()
+    return work(*arguments), now() - started
+
+
+def now() -> float:
+    """Once the GPU, if one is in use, has done all that it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -18,7 +18,8 @@ Batch = tuple[Sequence[cg.Example], float, float]
 
 
 def train(job: Job, scratch: str, report: Report) -> None:
-    config = cg.Config(model=job["model"], out=scratch, device="cpu", precision="fp32")
+    precision = "fp32" if job["device"] == "cpu" else "bf16"
+    config = cg.Config(model=job["model"], out=scratch, device=job["device"], precision=precision)
     config = config.updated({"steps": len(job["steps"]), "optim.lr": LEARNING_RATE})
     config = config.updated({"eval.every": 0, "checkpoint.every": 0})
     is_rl = job["algorithm"] == "grpo"

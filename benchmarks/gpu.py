@@ -16,12 +16,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-SIZES = {  # Qwen2.5's: hidden, feed-forward, layers, heads, key-value heads.
-    "tiny": (128, 256, 2, 2, 2),
-    "0.5b": (896, 4864, 24, 14, 2),
-    "7b": (3584, 18944, 28, 28, 4),
-}
-VOCABULARY = 151_936
+import tokenizers
+import torch
+import transformers
+from random_models import SIZES, VOCABULARY, save_random_model
+
 SHARED_TOKENS, OWN_TOKENS = 700, 40
 WARM_UP = 2
 """Steps that are not timed, in which FlexAttention is compiled."""
@@ -31,26 +30,14 @@ TEMPLATE = (
 )
 
 
-def save_model(size: str, folder: Path) -> None:
-    import tokenizers
-    import torch
-    import transformers
-
+def word_tokenizer() -> Any:
     words = ["<end>", "<unknown>", "user", "assistant", *map(str, range(VOCABULARY - 4))]
     vocabulary = {word: index for index, word in enumerate(words)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unknown>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE
-    ).save_pretrained(folder)
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    shape = dict(zip((*names, "num_key_value_heads"), SIZES[size], strict=True))
-    # As a Llama, since transformers gives every Qwen model Qwen's own tokenizer.
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY, tie_word_embeddings=size != "7b", eos_token_id=0, **shape
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
 
 
 def save_tasks(count: int, file: Path) -> None:
@@ -107,8 +94,6 @@ def main() -> None:
         parser.add_argument(f"--{engine}", metavar="PYTHON")
     args = parser.parse_args()
 
-    import torch
-
     gpus = torch.cuda.device_count() if args.device == "cuda" else 1
     if not gpus:
         sys.exit("There is no GPU here. To try the script itself: --device cpu --size tiny")
@@ -120,7 +105,7 @@ def main() -> None:
             Path(scratch, "tasks.jsonl"),
             args.steps + WARM_UP,
         )
-        save_model(args.size, model)
+        save_random_model(args.size, word_tokenizer(), model)
         save_tasks(steps * args.tasks * gpus, tasks)
         common = [f"model={model}", f"data.train={tasks}", f"reward={__file__}:reward"]
         common += [f"steps={steps}", f"tasks_per_step={args.tasks * gpus}", "eval.every=0"]

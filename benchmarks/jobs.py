@@ -24,7 +24,7 @@ class TrainerFailed(Exception):
     pass
 
 
-def make_job(model: str, workload: Workload, threads: int) -> Job:
+def make_job(model: str, workload: Workload, threads: int, device: str = "cpu") -> Job:
     """Of two steps. The first is short: it loads the kernels and allocates the optimiser."""
     template, _ = load_chat(Config(model=model))
     tasks, entry = workload.tasks(template), _entry_maker(model, workload, template)
@@ -37,7 +37,7 @@ def make_job(model: str, workload: Workload, threads: int) -> Job:
     return {
         **{"model": model, "algorithm": workload.algorithm, "threads": threads, "steps": steps},
         **{"samples": SAMPLES, "new_tokens": workload.new_tokens, "turns": workload.turns},
-        **{"tool_text": text, "tool_ids": between, "warm_up_tokens": 4},
+        **{"tool_text": text, "tool_ids": between, "warm_up_tokens": 4, "device": device},
     }
 
 

@@ -52,7 +52,7 @@ def most_frugal_sampling(job: dict[str, Any]) -> str:
     trial, peaks = {**job, "steps": [tasks[:1] for tasks in job["steps"]]}, {}
     for name in PEER_SAMPLING:
         try:
-            peaks[name] = measure(peer(trial, "lora", name))["rss_gb"]
+            peaks[name] = measure(peer(trial, "lora", name))["peak_gb"]
         except TrainerFailed as error:
             print(f"{name} sampling is left out. {error}", file=sys.stderr)
     return min(peaks, key=peaks.__getitem__)

@@ -11,6 +11,7 @@ import json
 import os
 import resource
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,17 +39,17 @@ MOST_BYTES = 12 * 2**30
 """For each process, so that one that wants more fails, and not the machine."""
 
 
-def train_ours(out: Path, order: int, sampling: int) -> RunFolder:
+def train_ours(out: Path, order: int, sampling: int, settings: dict[str, Any]) -> RunFolder:
     """In a process of its own, whose memory is given back before TRL starts."""
     with ProcessPoolExecutor(1, get_context("spawn")) as apart:
-        apart.submit(_train_in_order, out, order, sampling).result()
+        apart.submit(_train_in_order, out, order, settings | {"seed": sampling}).result()
     return RunFolder(out)
 
 
-def _train_in_order(out: Path, order: int, sampling: int) -> None:
+def _train_in_order(out: Path, order: int, settings: dict[str, Any]) -> None:
     """A run has one seed for both, and a repeat must change the sampling alone."""
     with patch("callgrove.run.run.take", lambda tasks, _, *rest: take(tasks, order, *rest)):
-        finish(out, {"steps": STEPS, "seed": sampling})
+        finish(out, settings)
 
 
 def fastest(config: cg.Config) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def peer_settings(config: cg.Config) -> dict[str, Any]:
         "temperature": config.sampling.temperature,
         **{"optim": "adamw_torch_fused", "adam_beta2": optim.betas[1], "learning_rate": optim.lr},
         **{"lr_scheduler_type": optim.schedule, "max_grad_norm": optim.max_grad_norm},
-        **{"max_steps": STEPS, "seed": config.seed, "report_to": "none"},
+        **{"max_steps": config.steps, "seed": config.seed, "report_to": "none"},
         **{"save_steps": 4, "save_total_limit": 1},
     }
 
@@ -123,7 +124,8 @@ def main() -> None:
     args = parser.parse_args()
     out = Path("runs", f"race-{args.seed}")
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    ours = train_ours(out / "ours", args.seed, args.seed)
+    train = partial(train_ours, order=args.seed, settings={"steps": STEPS})
+    ours = train(out / "ours", sampling=args.seed)
     config, final = cg.Config(**ours.settings()), out / "trl" / f"checkpoint-{STEPS}"
     if not (final / "trainer_state.json").exists():
         train_peer(config, final.parent)
@@ -133,7 +135,7 @@ def main() -> None:
     peer = {"precision": config.precision, "peer_s": sum(times.values())}
     print(json.dumps(peer | {"peer": paired(start, peers, strict)}), flush=True)
     for seed in range(args.seed, args.seed + args.repeats + 1):
-        run = ours if seed == args.seed else train_ours(out / f"ours-{seed}", args.seed, seed)
+        run = ours if seed == args.seed else train(out / f"ours-{seed}", sampling=seed)
         end, seconds = run.episodes("eval", STEPS), training_seconds(run.path)
         own = {"sampling_seed": seed, "ours_s": seconds, "ours": paired(start, end, strict)}
         print(json.dumps(own | {"ours_over_peer": paired(peers, end, strict)}), flush=True)

@@ -32,21 +32,21 @@ def step(model: str, tasks: int, samples: int, turns: int, prompt: int) -> dict[
     workload = Workload(lambda _: [Task(one["content"][:2], [one]) for one in asked], turns=turns)
     job = make_job(model, workload, os.cpu_count()) | {"trainer": "callgrove", "samples": samples}
     steps = list(steps_of(repeated(job, 3)))
-    return {key: median(one[key] for one in steps) for key in ("s", "update_gflop", "rss_gb")}
+    return {key: median(one[key] for one in steps) for key in ("s", "update_gflop", "peak_gb")}
 
 
 def tenfold() -> None:
     """A small model, so that the cost of everything around its arithmetic shows."""
     with tempfile.TemporaryDirectory() as model:
         save_model(Path(model), "length")
-        floor, base = step(model, **LEAST)["rss_gb"], step(model, **BASE)
+        floor, base = step(model, **LEAST)["peak_gb"], step(model, **BASE)
         print(json.dumps({"floor_gb": floor, **base}))
         for name, size in BASE.items():
             found = step(model, **BASE | {name: 10 * size})
             growth = {
                 "arithmetic": found["update_gflop"] / base["update_gflop"],
                 "time": found["s"] / base["s"],
-                "memory": (found["rss_gb"] - floor) / (base["rss_gb"] - floor),
+                "memory": (found["peak_gb"] - floor) / (base["peak_gb"] - floor),
             }
             print(json.dumps({"tenfold": name} | {k: round(v, 1) for k, v in growth.items()}))
 

@@ -16,7 +16,9 @@ LEARNING_RATE = 1e-6
 Report = Callable[[dict[str, Any]], None]
 
 
-def peak_gb() -> float:
+def peak_gb(device: str = "cpu") -> float:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e9
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
@@ -26,7 +28,7 @@ def main() -> None:
     torch.set_num_threads(job["threads"])
 
     def report(figures: dict[str, Any]) -> None:
-        print(json.dumps({"rss_gb": peak_gb(), **figures}), file=results, flush=True)
+        print(json.dumps({"peak_gb": peak_gb(job["device"]), **figures}), file=results, flush=True)
         if not sys.stdin.readline():
             os._exit(0)  # Saving the model would take cores from the other side.
 

@@ -2,12 +2,11 @@
 
 import os
 import random
-import time
 from typing import Any
 
 import torch
 import trl
-from arithmetic import timed
+from arithmetic import now, timed
 from datasets import Dataset
 from jobs import Job
 from peft import LoraConfig
@@ -28,18 +27,18 @@ class Clock(TrainerCallback):
         self.work: list[list[int]] = []
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.started, self.work = time.perf_counter(), []
+        self.started, self.work = now(), []
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.report({"s": time.perf_counter() - self.started + self.reference, "work": self.work})
+        self.report({"s": now() - self.started + self.reference, "work": self.work})
 
 
 def train(job: Job, scratch: str, report: Report) -> None:
     sequences = len(job["steps"][0]) * (job["samples"] if job["algorithm"] == "grpo" else 1)
     settings = {
         "output_dir": scratch,
-        "use_cpu": True,
-        "bf16": False,
+        "use_cpu": job["device"] == "cpu",
+        "bf16": job["device"] == "cuda",
         "model_init_kwargs": {"dtype": torch.float32},
         "gradient_checkpointing": False,
         "per_device_train_batch_size": job["micro_batch"],
@@ -143,7 +142,7 @@ def _dpo(job: Job, settings: dict[str, Any], clock: Clock) -> Any:
 
         def training_step(self, model: Any, inputs: Any, *args: Any) -> Any:
             clock.work += _work(inputs["attention_mask"], inputs["completion_mask"])
-            if inputs["input_ids"].numel() > MOST_KEPT:
+            if job["device"] == "cpu" and inputs["input_ids"].numel() > MOST_KEPT:
                 model.activation_checkpointing_enable()
             else:
                 model.activation_checkpointing_disable()

@@ -59,7 +59,7 @@ def test_the_run_folder_keeps_its_contract(settings):
     assert max(line["logprob_gap/max"] for line in lines) < 1e-4
     info = json.loads((out / "run.json").read_text())
     assert (info["format"], info["status"], info["path"]) == (1, "finished", "tree")
-    assert info["packages"]["torch"] == torch.__version__
+    assert torch.__version__.startswith(info["packages"]["torch"])  # PyPI's adds its CUDA.
     assert info["functions"]["reward"][0]["source"].startswith("def even_ids(")
     episodes = support.read_lines(out / "episodes/step-000001.jsonl")
     assert len({episode["turns"][0]["sampled_ids"][0] for episode in episodes}) > 2

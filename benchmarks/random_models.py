@@ -1,0 +1,34 @@
+"""Random weights of a real size, for timing where no model can be fetched."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+SIZES = {  # Qwen2.5's: hidden, feed-forward, layers, heads, key-value heads.
+    "tiny": (128, 256, 2, 2, 2),
+    "0.5b": (896, 4864, 24, 14, 2),
+    "1.5b": (1536, 8960, 28, 12, 2),
+    "7b": (3584, 18944, 28, 28, 4),
+}
+VOCABULARY = 151_936
+
+
+def save_random_model(size: str, tokenizer: Any, folder: Path) -> None:
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    shape = dict(zip((*names, "num_key_value_heads"), SIZES[size], strict=True))
+    # As a Llama, since transformers gives every Qwen model Qwen's own tokenizer.
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        tie_word_embeddings=size != "7b",
+        eos_token_id=tokenizer.eos_token_id,
+        max_position_embeddings=32768,
+        **shape,
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.cpu().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    torch.cuda.empty_cache()
