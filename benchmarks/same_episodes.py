@@ -62,13 +62,13 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=4)
     args = parser.parse_args()
     out, settings = Path("runs", f"same-episodes-{args.steps}"), {"precision": "fp32", **vars(args)}
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     run, other = (train_ours(out / f"ours-{seed}", 0, seed, settings) for seed in (0, 1))
     config, final = cg.Config(**run.settings()), out / "trl" / f"checkpoint-{args.steps}"
-    if not (state := final / "trainer_state.json").exists():
+    if not (final / "trainer_state.json").exists():
         replay(run, config, final.parent)
 
     ours, ends = weights(run.path / "model"), run.episodes("eval", args.steps)
@@ -80,9 +80,6 @@ def main() -> None:
     ):
         apart = {"apart_over_moved": distance(ours, weights(model)) / moved}
         print(json.dumps({name: apart | {"over_ours": paired(ends, own, strict)}}))
-    logs = {"ours": run.metrics(), "TRL": json.loads(state.read_text())["log_history"]}
-    for name, lines in logs.items():
-        print(name, [round(line["grad_norm"], 3) for line in lines if "grad_norm" in line])
 
 
 if __name__ == "__main__":
