@@ -32,9 +32,10 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weig
 from verl.workers.config import ActorConfig
 
 import callgrove as cg
-from callgrove.algorithms import kl, shaping
+from callgrove.algorithms import shaping
 from callgrove.learning.objective import Objective
 from callgrove.learning.scoring import Scores
+from callgrove.losses import kl
 
 GROUPS, SIZE, WIDTH, SEEDS, TOLERANCE = 3, 4, 12, 20, 1e-5
 Comparison = tuple[str, Any, Any]

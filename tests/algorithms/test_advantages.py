@@ -6,7 +6,8 @@ import pytest
 import support
 
 import callgrove as cg
-from callgrove.algorithms import kl, shaping
+from callgrove.algorithms import shaping
+from callgrove.losses import kl
 
 A = cg.advantages
 IN_GROUPS = [A.grpo, A.dr_grpo, A.rloo, A.opo, A.reinforce_pp_baseline]

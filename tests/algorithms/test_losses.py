@@ -8,10 +8,10 @@ import support
 import torch
 
 import callgrove as cg
-from callgrove.algorithms import kl
-from callgrove.algorithms.losses.needs import needs_of
 from callgrove.learning.objective import Objective
 from callgrove.learning.scoring import Scores
+from callgrove.losses import kl
+from callgrove.losses.needs import needs_of
 from callgrove.protocols import Needs
 
 

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from callgrove.algorithms.advantages import centred
-from callgrove.algorithms.kl import ESTIMATORS
+from callgrove.advantages import centred
 from callgrove.algorithms.roles import by_role
+from callgrove.losses.kl import ESTIMATORS
 from callgrove.records import Episode, Group, Reward
 
 

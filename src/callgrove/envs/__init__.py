@@ -23,14 +23,11 @@ from callgrove.envs.built_in.shop import shop
 from callgrove.envs.built_in.sokoban import sokoban
 from callgrove.envs.built_in.sql import sql
 from callgrove.envs.built_in.sudoku import sudoku
-from callgrove.envs.env_loop import use_env
 from callgrove.envs.function_agent import agent
 from callgrove.envs.memory import summary, window
 from callgrove.envs.program_agent import program
 from callgrove.envs.rollouts import shortlisted, single_turn, tools
-from callgrove.envs.shortlist import by_keywords, shortlist
-from callgrove.envs.tasks import with_tasks
-from callgrove.envs.tool_loop import use_tools
+from callgrove.envs.shortlist import by_keywords
 from callgrove.envs.workflows import chain, debate, mixture, tree_search
 from callgrove.sandbox import Sandbox
 
@@ -65,8 +62,6 @@ __all__ = [
     "repository",
     "search",
     "shop",
-    "shortlist",
-    "shortlisted",
     "single_turn",
     "skyrl_gym",
     "sokoban",
@@ -76,9 +71,6 @@ __all__ = [
     "textarena",
     "tools",
     "tree_search",
-    "use_env",
-    "use_tools",
     "verifiers",
     "window",
-    "with_tasks",
 ]

@@ -8,8 +8,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from callgrove import envs, rewards
-from callgrove.algorithms import advantages, losses
+from callgrove import advantages, envs, losses, rewards
 from callgrove.chat import parsing
 from callgrove.config import MODEL_FUNCTION_KEYS, Function
 from callgrove.errors import InputError, suggest

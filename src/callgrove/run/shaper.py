@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 
-from callgrove.algorithms import kl, shaping
+from callgrove.algorithms import shaping
 from callgrove.algorithms.roles import by_role
 from callgrove.config import Config
+from callgrove.losses import kl
 from callgrove.records import Group
 from callgrove.run.examples import with_turns
 from callgrove.run.updating import Updater

@@ -11,11 +11,11 @@ from itertools import product
 from statistics import fmean
 from typing import Any, Self
 
-from callgrove.algorithms import losses
-from callgrove.algorithms.losses.needs import needs_of
+from callgrove import losses
 from callgrove.algorithms.roles import own_turns
 from callgrove.config import Config
 from callgrove.errors import CallgroveError, InputError, suggest
+from callgrove.losses.needs import needs_of
 from callgrove.protocols import CRITIC, Learner, Loss
 from callgrove.records import MAIN, Example, Turn, logprob_gaps
 from callgrove.run.examples import check, split, with_targets_by_token, with_turns

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, overload
 
 from pydantic import Field
 
-from callgrove.algorithms.kl import ESTIMATORS
-from callgrove.algorithms.losses.needs import declare, needs_of
 from callgrove.config import Count, NotNegative
 from callgrove.errors import InputError
+from callgrove.losses.kl import ESTIMATORS
+from callgrove.losses.needs import declare, needs_of
 from callgrove.protocols import LossInputs, Needs
 
 if TYPE_CHECKING:

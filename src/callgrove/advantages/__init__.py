@@ -1,15 +1,15 @@
 """Who gets credit. An advantage function turns a step's groups into examples."""
 
-from callgrove.algorithms.advantages.by_episode import (
+from callgrove.advantages.by_episode import (
     dr_grpo,
     grpo,
     opo,
     reinforce_pp_baseline,
     rloo,
 )
-from callgrove.algorithms.advantages.by_token import gae, reinforce_pp, remax
-from callgrove.algorithms.advantages.by_turn import gigpo, siblings, step_gae
-from callgrove.algorithms.advantages.parts import (
+from callgrove.advantages.by_token import gae, reinforce_pp, remax
+from callgrove.advantages.by_turn import gigpo, siblings, step_gae
+from callgrove.advantages.parts import (
     centred,
     per_episode,
     returns,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from callgrove.algorithms.losses.needs import declare
-from callgrove.algorithms.losses.options import Output
 from callgrove.config import Positive
+from callgrove.losses.needs import declare
+from callgrove.losses.options import Output
 from callgrove.protocols import Needs, ValueInputs
 
 

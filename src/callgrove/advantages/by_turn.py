@@ -7,7 +7,7 @@ from itertools import accumulate, islice
 
 import numpy as np
 
-from callgrove.algorithms.advantages.parts import (
+from callgrove.advantages.parts import (
     Discount,
     centred,
     critic_values,

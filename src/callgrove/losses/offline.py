@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from callgrove.algorithms.losses.needs import declare
-from callgrove.algorithms.losses.options import Output
 from callgrove.config import NotNegative, Positive
 from callgrove.errors import InputError
+from callgrove.losses.needs import declare
+from callgrove.losses.options import Output
 from callgrove.protocols import LossInputs, Needs, ValueInputs
 
 if TYPE_CHECKING:

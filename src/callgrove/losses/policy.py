@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from callgrove.algorithms.losses.needs import declare
-from callgrove.algorithms.losses.options import Output, policy_loss
 from callgrove.config import NotNegative
+from callgrove.losses.needs import declare
+from callgrove.losses.options import Output, policy_loss
 from callgrove.protocols import LossInputs, Needs
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from callgrove.algorithms.advantages.parts import centred, per_episode, standardised, whitened
+from callgrove.advantages.parts import centred, per_episode, standardised, whitened
 from callgrove.records import Example, Group
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from callgrove.algorithms.advantages.parts import (
+from callgrove.advantages.parts import (
     Discount,
     critic_values,
     equal,

@@ -1,0 +1,22 @@
+"""What is minimised. In the names of tensors, B is examples and T is sampled tokens."""
+
+from callgrove.losses.critic import value
+from callgrove.losses.needs import declare
+from callgrove.losses.offline import bradley_terry, dpo, ipo, nll
+from callgrove.losses.options import policy_loss
+from callgrove.losses.policy import cispo, clipped, gspo
+from callgrove.protocols import Needs
+
+__all__ = [
+    "Needs",
+    "bradley_terry",
+    "cispo",
+    "clipped",
+    "declare",
+    "dpo",
+    "gspo",
+    "ipo",
+    "nll",
+    "policy_loss",
+    "value",
+]
