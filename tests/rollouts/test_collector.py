@@ -104,6 +104,36 @@ def test_step_rewards_add_to_the_episodes():
     assert (episode.reward.value, episode.turns[0].state) == (0.75, "start")
 
 
+async def scores_itself(task, ctx):
+    await ctx.chat(task.messages)
+    return 0.0
+
+
+async def builds_on_the_score(task, ctx):
+    return (await ctx.score(await ctx.chat(task.messages))).value + 1
+
+
+async def fails(task, ctx):
+    ctx.end("failed")
+    return await scores_itself(task, ctx)
+
+
+@pytest.mark.parametrize(
+    ("rollout", "reward", "warnings"),
+    [
+        (scores_itself, cg.rewards.truncated, 1),
+        (scores_itself, cg.rewards.calls, 0),
+        (scores_itself, cg.rewards.gsm8k, 0),
+        (builds_on_the_score, cg.rewards.truncated, 0),
+        (single_turn, cg.rewards.truncated, 0),
+        (fails, cg.rewards.truncated, 0),
+    ],
+)
+def test_a_reward_that_the_rollout_bypasses_is_pointed_out_once(rollout, reward, warnings, caplog):
+    collect(rollout, reward)
+    assert caplog.text.count("`reward` setting is not used") == warnings
+
+
 @pytest.mark.parametrize(
     ("given", "expected"),
     [(True, cg.Reward(1, True)), (np.False_, cg.Reward(0, False)), (1, cg.Reward(1, None))],

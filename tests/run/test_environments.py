@@ -29,6 +29,15 @@ def own(tmp_path):
     return f"{file}:rollout"
 
 
+def test_only_a_reward_that_was_named_is_said_to_be_unused(settings, own, caplog):
+    del settings["data"], settings["reward"]
+    out = cg.train(settings, rollout=own, steps=1).out
+    cg.train(out=out, steps=2, resume=True)
+    assert "is not used" not in caplog.text
+    cg.train(settings, rollout=own, reward="truncated", steps=2, out=out.with_name("named"))
+    assert caplog.text.count("`reward` setting is not used") == 1
+
+
 def test_a_rollouts_tasks_are_distinct_and_its_parameters_are_set_together(settings, own):
     del settings["data"]
     with cg.Run(settings, rollout=own) as run:

@@ -70,6 +70,7 @@ class EpisodeContext:
         self.fault: Exception | None = None
         """The sampler's failure, which is the run's and not the episode's."""
         self.policies = tuple(stage.chats)
+        self.asked_for_score = False
         self._stage, self._config, self._sample = stage, stage.config, sample
         self._clock, self._judge = clock, judge
         self._turns: dict[int, Turn] = {}
@@ -211,6 +212,7 @@ class EpisodeContext:
         turn = replace(self._turn_of(reply, "score"), reward=None)
         prompt, transcript = self._texts[turn.index]
         assert self._judge
+        self.asked_for_score = True
         judged = await self._judge(Episode("", (turn,), prompt_text=prompt, transcript=transcript))
         if judged.reward is None:
             raise InputError(judged.error)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
 
+from callgrove import rewards
 from callgrove.config import Config
 from callgrove.deadlines import Clock
 from callgrove.errors import describe
@@ -18,6 +19,8 @@ from callgrove.threads import all_of
 Play = Callable[[Task, str | None, int], Coroutine[Any, Any, Group]]
 """From a task, its batch's name (None evaluates) and its place in that batch."""
 _TIDYING_SECONDS = 10.0
+_CHOSEN_BY_A_RUN = (rewards.calls, rewards.gsm8k, rewards.math)
+"""When none is named. A stored config names them all the same, so they show no one's wish."""
 
 
 class Players(Protocol):
@@ -39,6 +42,7 @@ class Player:
     ) -> None:
         self._stage, self._config, self._context = stage, stage.config, context
         self._scorer = Scorer(reward, stage.config.limits.reward_seconds)
+        self._reward_is_wanted = all(reward is not usual for usual in _CHOSEN_BY_A_RUN)
 
     def playing(self, rollout: Rollout) -> Play:
         return partial(self._group, rollout)
@@ -105,7 +109,15 @@ class Player:
                 "task.messages to ctx.chat whole; the endpoint takes text alone."
             )
         name = f"{batch or 'eval'}/{place}/{'baseline' if sample is None else sample}"
-        return ctx.episode(name, error), given
+        episode = ctx.episode(name, error)
+        # `rollout.failure` is meant to take the reward's place.
+        bypassed = given is not None and not ctx.asked_for_score and episode.ended != "failed"
+        if bypassed and self._reward_is_wanted:
+            self._stage.warn(
+                "A rollout returned its own reward, so the `reward` setting is not used for its "
+                "episodes. Remove the setting, or have the rollout return None or await ctx.score."
+            )
+        return episode, given
 
 
 async def _attempt(rollout: Rollout, task: Task, ctx: EpisodeContext) -> tuple[object, str | None]:

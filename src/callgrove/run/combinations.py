@@ -85,8 +85,6 @@ def warn_of_idle_settings(config: Config, *, own_loop: bool) -> None:
             "Raise minibatches or epochs.",
             min(clips),
         )
-    if config.reward.use and scores_itself(config):
-        _log.warning("rollout.check gives the reward, so the `reward` setting is not used.")
     # As when one run's stored config is used again with another `algorithm`.
     changed = _changed(config)
     for key, value in flatten(long_form(PRESETS[config.algorithm])).items():
