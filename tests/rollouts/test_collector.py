@@ -96,9 +96,10 @@ def test_truncated_sampling_is_for_evaluation_only_and_training_says_so_once(cap
     assert caplog.text.count("in evaluation only") == 1
 
 
-def test_step_rewards_add_to_the_episodes():
+def test_step_rewards_add_to_each_other_and_to_the_episodes():
     async def rollout(task, ctx):
-        ctx.reward(await ctx.chat(task.messages), -0.25, state="start")
+        ctx.reward(reply := await ctx.chat(task.messages), -0.5, state="start")
+        ctx.reward(reply, 0.25)
 
     episode = collect(rollout)[0].episodes[0]
     assert (episode.reward.value, episode.turns[0].state) == (0.75, "start")

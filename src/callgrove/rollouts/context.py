@@ -203,7 +203,8 @@ class EpisodeContext:
         turn = self._turn_of(reply, "reward")
         if not math.isfinite(value):
             raise InputError(f"ctx.reward takes a finite number, but got {value}.")
-        self._turns[turn.index] = replace(turn, reward=float(value), state=state)
+        total, state = (turn.reward or 0.0) + float(value), turn.state if state is None else state
+        self._turns[turn.index] = replace(turn, reward=total, state=state)
 
     def end(self, reason: str) -> None:
         self._ended = str(reason)
