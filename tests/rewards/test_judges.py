@@ -1,5 +1,6 @@
 """Judges, against a server that stands for a model."""
 
+import asyncio
 import json
 import threading
 import time
@@ -75,6 +76,28 @@ def test_concurrency_is_bounded_its_queue_is_not_timed_and_verdicts_are_kept(tmp
             assert group.rewards == [n / 100 for n in (*range(14), 3)]
             Verdicts.at.cache_clear()
     assert (len(most), max(most)) == (14, 2)
+
+
+def shown_of(task, *episodes):
+    bodies = []
+    verdict = json.dumps({"scores": [1] * len(episodes)})
+    with api(lambda body, headers: bodies.append(body) or verdict) as url:
+        asyncio.run(cg.rewards.judge_group(task, episodes, url=url, model="m"))
+    return json.loads(bodies[0]["messages"][1]["content"])["task"]
+
+
+@pytest.mark.parametrize("answer", [0, False, [], "7", None, ""])
+def test_the_judge_is_shown_any_answer_that_there_is(answer):
+    shown = shown_of(cg.Task("1", support.ask("Q"), answer=answer), support.episode("A"))
+    expected = {} if answer in (None, "") else {"reference_answer": answer}
+    assert shown == {"messages": support.ask("Q"), **expected}
+
+
+def test_the_judge_is_shown_the_tools_that_were_offered_once_each():
+    a, b, never = (support.tool(name, n="integer") for name in "abc")
+    task = cg.Task("1", support.ask("Q"), [a, b, never])
+    shown = shown_of(task, support.episode("A", [b]), support.episode("B", [b, a]))
+    assert shown["tools"] == [a["function"], b["function"]]
 
 
 def test_retry_after_is_honoured():

@@ -77,11 +77,12 @@ async def _scores(
     random.Random(repr(shown)).shuffle(shown)
     note_unseen_images(episodes[0], "The judge")
     asked = [{k: v for k, v in message.items() if k != "images"} for message in task.messages]
-    about = {"messages": asked, "reference_answer": plain_answer(task.answer)}
-    evidence = {
-        "task": {k: v for k, v in about.items() if v},
-        "attempts": [*map(json.loads, shown)],
-    }
+    about: dict[str, Any] = {"messages": asked}
+    if tools := _offered(episodes):
+        about["tools"] = tools
+    if task.answer not in (None, ""):  # 0, False and [] are answers.
+        about["reference_answer"] = plain_answer(task.answer)
+    evidence = {"task": about, "attempts": [*map(json.loads, shown)]}
     form, compare = ", ".join(["NUMBER"] * len(shown)), _COMPARE * (len(shown) > 1)
     messages = [
         {"role": "system", "content": _TASK.format(rubric=rubric, compare=compare, form=form)},
@@ -94,6 +95,12 @@ async def _scores(
             said = (await model.complete(body))["message"].get("content")
             verdicts.put(key, scores := _read(str(said or ""), len(shown)))
     return [scores[shown.index(one)] for one in told]
+
+
+def _offered(episodes: Sequence[Episode]) -> list[Any]:
+    """Each tool that some turn was shown, in an order that the episodes' own does not change."""
+    tools = (tool["function"] for e in episodes for turn in e.turns for tool in turn.tools)
+    return [*map(json.loads, sorted({json.dumps(tool, default=str) for tool in tools}))]
 
 
 def _exchange(episode: Episode) -> list[dict[str, Any]]:
