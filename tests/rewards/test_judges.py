@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import sqlite3
 import threading
 import time
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -76,6 +78,16 @@ def test_concurrency_is_bounded_its_queue_is_not_timed_and_verdicts_are_kept(tmp
             assert group.rewards == [n / 100 for n in (*range(14), 3)]
             Verdicts.at.cache_clear()
     assert (len(most), max(most)) == (14, 2)
+
+
+def test_a_cache_states_its_format_and_a_newer_one_is_left_alone(tmp_path):
+    Verdicts(file := str(tmp_path / "cache")).put("key", [1.0])
+    with closing(sqlite3.connect(file)) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+        database.execute("PRAGMA user_version = 2")
+        with pytest.raises(cg.InputError, match=r"has format 2.*Upgrade callgrove"):
+            Verdicts(file)
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
 
 
 def shown_of(task, *episodes):

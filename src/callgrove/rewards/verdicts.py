@@ -8,6 +8,8 @@ from typing import Self
 
 from callgrove.errors import InputError
 
+VERSION = 1
+
 
 class Verdicts:
     def __init__(self, file: str | None) -> None:
@@ -15,7 +17,16 @@ class Verdicts:
             # With no name it is a temporary file, which goes with the process.
             name = Path(file).expanduser() if file else ""
             self._table = sqlite3.connect(name, 30, isolation_level=None, check_same_thread=False)
-            self._table.execute("CREATE TABLE IF NOT EXISTS verdicts (key PRIMARY KEY, scores)")
+            (found,) = self._table.execute("PRAGMA user_version").fetchone()
+            if found > VERSION:
+                self._table.close()
+                raise InputError(
+                    f"reward.cache={file} has format {found}, and this callgrove reads up to "
+                    f"{VERSION}. Upgrade callgrove, or name another file."
+                )
+            if found < VERSION:
+                self._table.execute("CREATE TABLE IF NOT EXISTS verdicts (key PRIMARY KEY, scores)")
+                self._table.execute(f"PRAGMA user_version = {VERSION}")
         except sqlite3.Error as error:
             raise InputError(f"reward.cache={file} cannot be used: {error}.") from None
 
