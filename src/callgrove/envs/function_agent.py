@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
+from callgrove.data.columns import canonical
 from callgrove.errors import InputError, describe
 from callgrove.keys import without_keys
 from callgrove.lookup import Named
@@ -76,7 +77,8 @@ def tell_once(kind: str, text: str) -> None:
 
 def _arguments(function: Callable[..., Any], task: Task, ctx: Context) -> dict[str, Any]:
     usual = {**opening_of(task), "base_url": ctx.base_url, "api_key": ctx.api_key, "model": MAIN}
-    known = {**task.extra, "messages": task.messages, "tools": task.tools, **usual}
+    columns = {canonical(key): value for key, value in task.extra.items()} | dict(task.extra)
+    known = {**columns, "messages": task.messages, "tools": task.tools, **usual}
     arguments: dict[str, Any] = {}
     for name, one in inspect.signature(function).parameters.items():
         needed = one.default is one.empty

@@ -13,9 +13,9 @@ from typing import Any
 import psutil
 
 from callgrove.config import Count, Positive
+from callgrove.data.task_columns import files_of
 from callgrove.deadlines import in_turn, off_the_clock
 from callgrove.envs.function_agent import opening_of, tell_once
-from callgrove.envs.tasks import column
 from callgrove.errors import InputError
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
@@ -82,13 +82,11 @@ def _endpoint(ctx: Context) -> dict[str, str]:
 
 
 def _write_files(task: Task, folder: Path) -> None:
-    files = column(task, "files", dict[str, str | None]) if task.extra.get("files") else {}
-    for name, text in files.items():
+    for name, text in files_of(task).items():
         if not is_inside(name):
             raise InputError(f"The file {name!r} of task {task.id!r} is outside its folder.")
-        if text is not None:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
 
 
 async def _shell(

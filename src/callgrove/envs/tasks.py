@@ -6,11 +6,8 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
-from pydantic import TypeAdapter, ValidationError
-
-from callgrove.chat.values import decoded, lowered
 from callgrove.data.tasks import SPLIT_KEY
-from callgrove.errors import InputError, describe, suggest
+from callgrove.errors import InputError, describe
 from callgrove.records import Task
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,26 +53,6 @@ def tasks_of(rollout: Any, name: str) -> list[Any]:
     except Exception as error:
         raise InputError(f"The tasks of {name} could not be made: {describe(error)}") from None
     return list(distinct.values())
-
-
-def column(task: Task, name: str, kind: Any) -> Any:
-    """A column that a rollout needs, as that type. A CSV file holds lists and numbers as text."""
-    if (given := (columns := lowered(task.extra)).get(name, "")) == "":
-        hint = suggest(name, columns.keys() - {name}, listing=False)
-        raise InputError(f"Task {task.id!r} needs the column `{name}`. {hint}".strip())
-    try:
-        return _checker(kind).validate_python(given if kind is str else decoded(given, python=True))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, (name, *problem["loc"])))
-        raise InputError(
-            f"In task {task.id!r}, `{place}` is not valid. {problem['msg']}."
-        ) from None
-
-
-@functools.cache
-def _checker(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
 
 
 def seeded(count: int) -> Iterator[tuple[str, random.Random]]:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from callgrove.config import Count, Positive
+from callgrove.data.task_columns import column, files_of
 from callgrove.errors import InputError
 from callgrove.records import Episode, Task
 from callgrove.rewards.answers import code_in
@@ -32,8 +33,8 @@ async def command(
     """
     box = Sandbox(sandbox, seconds, megabytes, readable=readable)
     answer = code_in(episode.reply.content)
-    text = f"{task.extra.get('header') or ''}{answer}\n{task.extra.get('footer') or ''}"
-    files = {**(task.extra.get("files") or {}), file: text}
+    header, footer = (column(task, name, str, "") for name in ("header", "footer"))
+    files = {**files_of(task), file: f"{header}{answer}\n{footer}"}
     ran = await box.run(run, files)
     if ran.status == _NOT_FOUND:  # The answer may have chosen that status itself.
         for program in {*re.findall(r"(\S+): (?:command )?not found", ran.output)} & {*run.split()}:

@@ -11,6 +11,7 @@ from typing import Any
 from callgrove.chat.messages import assistant_message
 from callgrove.chat.values import decoded
 from callgrove.data.expected import plain_answer
+from callgrove.data.task_columns import column
 from callgrove.errors import InputError
 from callgrove.records import Episode, Reward, Task
 
@@ -82,10 +83,10 @@ def _openrlhf(task: Task, episode: Episode, names: Sequence[str]) -> Call:
 
 def _verl(task: Task, episode: Episode, solution: str = "solution_str") -> Call:
     arguments = {
-        "data_source": task.extra.get("data_source"),
+        "data_source": column(task, "data_source", Any, None),
         solution: "".join(turn.reply.text for turn in episode.turns),
         "ground_truth": _ground_truth(task),
-        "extra_info": dict(decoded(task.extra.get("extra_info")) or task.extra),
+        "extra_info": dict(column(task, "extra_info", dict[Any, Any], None) or task.extra),
     }
     return arguments, _verl_reward
 
@@ -132,7 +133,7 @@ def _trl(task: Task, episodes: Sequence[Episode]) -> Call:
 
 
 def _ground_truth(task: Task) -> Any:
-    model = decoded(task.extra.get("reward_model"))
+    model = column(task, "reward_model", Any, None)
     if isinstance(model, Mapping) and "ground_truth" in model:
         return model["ground_truth"]
     answer = plain_answer(task.answer)

@@ -8,7 +8,7 @@ from typing import Any
 import regex
 
 from callgrove.chat.tools import parameters_of
-from callgrove.chat.values import decoded
+from callgrove.data.task_columns import column
 from callgrove.errors import InputError
 from callgrove.records import Episode, Reward, Task
 from callgrove.rewards.function_calls import abstained, calls_in
@@ -20,7 +20,7 @@ def schema(task: Task, episode: Episode) -> Reward:
     Where the row has a `schema` column, the reply itself must be JSON that fits it.
     """
     reply, expected = episode.reply, calls_in(task.answer)
-    if wanted := decoded(task.extra.get("schema")):
+    if (wanted := column(task, "schema", dict[str, Any], None)) is not None:
         try:
             value = json.loads(re.sub(r"\A```(json)?|```\Z", "", reply.content))
         except (ValueError, RecursionError):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from callgrove.config import Count
+from callgrove.data.task_columns import column, files_of
 from callgrove.envs.tasks import asking
 from callgrove.errors import missing_extra
 from callgrove.protocols import Context
@@ -24,4 +25,4 @@ def seeds(count: Count = 3000) -> Iterator[Task]:
 
 
 def seed_of(task: Task, ctx: Context) -> int:
-    return ctx.seed if (seed := task.extra.get("seed")) in (None, "") else int(seed)
+    return int(column(task, "seed", int, ctx.seed))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from callgrove.config import Count
+from callgrove.data.task_columns import column
 from callgrove.envs.adapters import library
 from callgrove.envs.tasks import asking, with_tasks
 from callgrove.protocols import Context
@@ -37,8 +38,9 @@ async def reasoning_gym(
     task: Task, ctx: Context, *, dataset: str, options: Mapping[str, Any] | None = None
 ) -> Reward:
     """`dataset` is one of its names, and `options` are that one's config."""
+    entry = column(task, "entry", dict[str, Any])
     made = await ctx.resource(_dataset, dataset, json.dumps(options or {}))
     answer = final_answer((await ctx.chat(task.messages)).content)
     # Some of its checkers evaluate the answer, and 9**9**9 never ends.
-    score = await in_thread(lambda: killable(made.score_answer)(answer, task.extra["entry"]))
+    score = await in_thread(lambda: killable(made.score_answer)(answer, entry))
     return Reward(score, score == 1)

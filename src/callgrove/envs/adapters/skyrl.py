@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from callgrove.config import Count
+from callgrove.data.task_columns import column
 from callgrove.envs.adapters import library
 from callgrove.envs.env_loop import use_env
 from callgrove.errors import InputError
@@ -40,8 +41,8 @@ async def skyrl_gym(
     sandbox: str | None = None,
 ) -> Reward:
     """`env` is a registered id or `file.py:Class`, by default the row's `env_class`."""
-    name = env or task.extra.get("env_class")
-    if not isinstance(name, str) or (":" in name and not env):  # Data never names code to run.
+    name = env or column(task, "env_class", str, None)
+    if not name or (":" in name and not env):  # Data never names code to run.
         raise InputError("Name the environment in rollout.env, or by id in a column `env_class`.")
     if name in _RUN_CODE and sandbox != "unsafe":
         raise InputError(

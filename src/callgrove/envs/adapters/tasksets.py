@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from callgrove.config import Count
+from callgrove.data.task_columns import column
 from callgrove.envs.adapters import library
 from callgrove.envs.functions import FunctionTool
 from callgrove.envs.tasks import with_tasks
@@ -83,7 +84,7 @@ async def verifiers(
 ) -> Reward:
     """`taskset` is the id of an installed one, and `options` are its config."""
     loaded, vf = await ctx.resource(_opened, taskset, json.dumps(options or {})), _vf()
-    if (theirs := loaded.tasks[task.extra["place"]]).hash != task.extra["hash"]:
+    if (theirs := loaded.tasks[column(task, "place", int)]).hash != column(task, "hash", Any):
         raise InputError(f"{taskset} gives other tasks each time that it is loaded. Seed it.")
     trace = vf.Trace(
         task={"type": type(theirs).__name__, "data": theirs.data},

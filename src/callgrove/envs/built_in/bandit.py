@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from callgrove.config import Count
+from callgrove.data.task_columns import column
 from callgrove.envs.env_loop import use_env
-from callgrove.envs.tasks import asking, column, seeded, with_tasks
+from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
 from callgrove.rewards.answers import chosen

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from callgrove.config import Count, Positive
+from callgrove.data.task_columns import column
 from callgrove.envs.built_in.exercises import exercise
 from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.errors import InputError
@@ -29,7 +30,7 @@ async def coding(
     task: Task, ctx: Context, *, seconds: Positive = 10.0, sandbox: str = "auto"
 ) -> bool:
     """The answer is Python that raises on a failure, and calls the task's `entry_point`."""
-    box, name = Sandbox(sandbox, seconds), str(task.extra.get("entry_point", ""))
+    box, name = Sandbox(sandbox, seconds), column(task, "entry_point", str, "")
     tests = "\n".join(accepted_texts(task))
     if not name.isidentifier() or not (name in tests or "def check(" in tests):
         raise InputError(

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from callgrove.config import Count
-from callgrove.envs.tasks import asking, column, seeded, with_tasks
+from callgrove.data.task_columns import column
+from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
 from callgrove.rewards.answers import final_answer

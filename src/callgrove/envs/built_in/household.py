@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from callgrove.config import Count
+from callgrove.data.task_columns import column
 from callgrove.envs.assistant import PEOPLE, ROOMS
 from callgrove.envs.functions import BadCall
-from callgrove.envs.tasks import asking, column, seeded, with_tasks
+from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.protocols import Context
 from callgrove.records import Task

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 
 from callgrove.config import Count, Positive
+from callgrove.data.task_columns import column, files_of
 from callgrove.envs.built_in.exercises import exercise
-from callgrove.envs.tasks import asking, column, seeded, with_tasks
+from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.errors import InputError
 from callgrove.protocols import Context
@@ -45,9 +46,7 @@ async def repository(
 ) -> bool:
     """A task has `files` by path, patterns for the `editable` ones, and a `test` command."""
     box, test = Sandbox(sandbox, seconds), column(task, "test", str)
-    # Parquet gives each row the files of all the others, as nulls.
-    listed = column(task, "files", dict[str, str | None])
-    before = {name: text for name, text in listed.items() if text is not None}
+    before = files_of(task, needed=True)
     given = column(task, "editable", str | list[str])
     patterns = [given] if isinstance(given, str) else given
     fixed = {n: text for n, text in before.items() if not any(fnmatch(n, p) for p in patterns)}

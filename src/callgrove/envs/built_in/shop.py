@@ -8,8 +8,9 @@ from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from callgrove.config import Count
+from callgrove.data.task_columns import column
 from callgrove.envs.functions import BadCall
-from callgrove.envs.tasks import asking, column, seeded, with_tasks
+from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task

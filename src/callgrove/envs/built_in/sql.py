@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.config import Count
+from callgrove.data.task_columns import column
 from callgrove.envs.assistant import CITIES, GROCERIES, PEOPLE
-from callgrove.envs.tasks import asking, column, with_tasks
+from callgrove.envs.tasks import asking, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.errors import InputError
 from callgrove.protocols import Context

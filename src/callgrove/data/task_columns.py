@@ -1,0 +1,45 @@
+"""A task's other columns, as rollouts and rewards read them."""
+
+import functools
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from callgrove.chat.values import decoded
+from callgrove.data.columns import canonical
+from callgrove.errors import InputError, suggest
+from callgrove.records import Task
+
+_NEEDED: Any = object()
+
+
+def column(task: Task, name: str, kind: Any, default: Any = _NEEDED) -> Any:
+    """The column as that type, whatever its letter case. An empty cell is as good as none.
+
+    A CSV file holds lists, objects and numbers as text.
+    """
+    columns = {canonical(key): value for key, value in task.extra.items()}
+    if (given := columns.get(name)) is None or (isinstance(given, str) and not given):
+        if default is not _NEEDED:
+            return default
+        hint = suggest(name, columns.keys() - {name}, listing=False)
+        raise InputError(f"Task {task.id!r} needs the column `{name}`. {hint}".strip())
+    try:
+        return _checker(kind).validate_python(given if kind is str else decoded(given, python=True))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, (name, *problem["loc"])))
+        raise InputError(
+            f"In task {task.id!r}, `{place}` is not valid. {problem['msg']}."
+        ) from None
+
+
+def files_of(task: Task, *, needed: bool = False) -> dict[str, str]:
+    """The text of its `files`, by path. Parquet gives each row those of all others, as nulls."""
+    listed = column(task, "files", dict[str, str | None], _NEEDED if needed else {})
+    return {name: text for name, text in listed.items() if text is not None}
+
+
+@functools.cache
+def _checker(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
