@@ -7,7 +7,7 @@ from typing import Any
 from callgrove.api_model import ApiModel
 from callgrove.chat.image_places import in_parts, loaded, tagged
 from callgrove.chat.images import data_url
-from callgrove.chat.messages import as_call, as_message, assistant_message
+from callgrove.chat.messages import REASONING_KEYS, as_call, as_message, assistant_message
 from callgrove.chat.parsing import split_thinking
 from callgrove.chat.tools import as_tool
 from callgrove.endpoint.dialects.parts import compact
@@ -88,7 +88,8 @@ def _sent(message: Message) -> Message:
 def _reply(message: Message) -> Reply:
     content = str(message.get("content") or "")
     thought, answer = split_thinking(content)  # Some servers leave it in.
-    said = Reply(content, content=(answer or "").strip(), reasoning=thought)
+    apart = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+    said = Reply(content, content=(answer or "").strip(), reasoning=thought or str(apart).strip())
     try:
         calls = list(map(as_call, message.get("tool_calls") or ()))
     except InputError as error:
