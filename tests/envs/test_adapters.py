@@ -80,6 +80,24 @@ def test_gymnasium():
     assert (list(map(len, hands)), len(set.union(*hands))) == ([1, 1, 1], 3)
 
 
+@pytest.mark.parametrize(
+    ("settings", "columns"),
+    [
+        ({"use": "gym", "env": "Blackjack-v1", "actions": ["stick", "hit"]}, {"Seed": "3"}),
+        ({"use": "textarena", "game": "GuessTheNumber-v0"}, {}),
+        ({"use": "bandit"}, {"means": {"red": 1}}),
+    ],
+)
+def test_a_rows_instruction_is_shown_and_a_made_tasks_label_is_not(settings, columns):
+    def opening(task):
+        episode = played(rollout, task, saying("stick"))
+        return list(episode.turns[0].messages[:-1])
+
+    rollout, (made, *_) = loaded(**settings, count=20)
+    assert opening(made) == list(made.messages[:-1])
+    assert opening(cg.Task("1", support.ask("Be bold."), extra=columns)) == support.ask("Be bold.")
+
+
 def test_skyrl_gym():
     row = {"prompt": support.ask("6 * 7?"), "data_source": "gsm8k", "env_class": "gsm8k_multi_turn"}
     row |= {"reward_spec": {"method": "rule", "ground_truth": "42"}, "extra_info": {"max_turns": 4}}
@@ -185,7 +203,8 @@ def test_openenv_with_tools():
     with serving("openenv", "openenv_server.py", "tools") as url:
         action = '{"tool_name": "add", "arguments": {"a": 1200, "b": 34}}'
         episode = played(partial(cg.envs.openenv, url=url, turns=2), ASKED, saying(action))
-    first, _, second = (message["content"] for message in episode.turns[1].messages)
+    asked, first, _, second = (message["content"] for message in episode.turns[1].messages)
+    assert asked == "Go."
     assert '"name":"add"' in first
     assert "1234" in second
 

@@ -3,12 +3,12 @@
 import functools
 import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from callgrove.data.tasks import SPLIT_KEY
 from callgrove.errors import InputError, describe
-from callgrove.records import Task
+from callgrove.records import Message, Task
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_TASKS = 1_000_000
@@ -53,6 +53,15 @@ def tasks_of(rollout: Any, name: str) -> list[Any]:
     except Exception as error:
         raise InputError(f"The tasks of {name} could not be made: {describe(error)}") from None
     return list(distinct.values())
+
+
+def without_label(task: Task, label: str) -> Sequence[Message]:
+    """Its messages, but for a last one that only names the task. A user's instruction stays."""
+    return (
+        task.messages[:-1]
+        if task.messages and task.messages[-1]["content"] == label
+        else task.messages
+    )
 
 
 def seeded(count: int) -> Iterator[tuple[str, random.Random]]:

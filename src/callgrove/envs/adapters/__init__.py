@@ -1,15 +1,17 @@
 """Rollouts for environments that other libraries define. Each imports its library on first use."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from callgrove.config import Count
 from callgrove.data.task_columns import column, files_of
-from callgrove.envs.tasks import asking
+from callgrove.envs.tasks import asking, without_label
 from callgrove.errors import missing_extra
 from callgrove.protocols import Context
-from callgrove.records import Task
+from callgrove.records import Message, Task
+
+_LABEL = "Seed {}"
 
 
 def library(name: str, extra: str = "envs") -> Any:
@@ -21,8 +23,10 @@ def library(name: str, extra: str = "envs") -> Any:
 
 def seeds(count: Count = 3000) -> Iterator[Task]:
     """For an environment that makes its own problem of a seed."""
-    return (asking(str(seed), f"Seed {seed}", seed=seed) for seed in range(count))
+    return (asking(str(seed), _LABEL.format(seed), seed=seed) for seed in range(count))
 
 
-def seed_of(task: Task, ctx: Context) -> int:
-    return int(column(task, "seed", int, ctx.seed))
+def opening_and_seed(task: Task, ctx: Context) -> tuple[Sequence[Message], int]:
+    """The messages to show before the observations, and the row's seed or else the group's."""
+    seed = column(task, "seed", int, ctx.seed)
+    return without_label(task, _LABEL.format(seed)), seed

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from callgrove.config import Count
-from callgrove.envs.adapters import library, seed_of, seeds
+from callgrove.envs.adapters import library, opening_and_seed, seeds
 from callgrove.envs.tasks import with_tasks
 from callgrove.envs.toolbox import as_text
 from callgrove.errors import ContextFull, check_policy
@@ -41,13 +41,14 @@ async def textarena(
 ) -> Reward:
     """`agents` names each player's policy. The first player's result is the one reported."""
     agents = [check_policy(name, ctx.policies) for name in agents]
-    arena, dice = await ctx.resource(library, "textarena"), _Dice(seed := seed_of(task, ctx))
+    opening, seed = opening_and_seed(task, ctx)
+    arena, dice = await ctx.resource(library, "textarena"), _Dice(seed)
     env = dice(arena.make, game, **(options or {}))
     dice(env.reset, num_players=len(agents), seed=seed)
     try:
         for _ in range(turns):
             player, seen = dice(env.get_observation)  # It holds what the player should remember.
-            messages = [*task.messages[:-1], {"role": "user", "content": as_text(seen)}]
+            messages = [*opening, {"role": "user", "content": as_text(seen)}]
             reply = await ctx.chat(messages, policy=agents[player], role=f"player_{player}")
             if dice(env.step, reply.content)[0]:
                 break

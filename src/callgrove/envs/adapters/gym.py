@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from callgrove.config import Count, CountOrZero
-from callgrove.envs.adapters import library, seed_of, seeds
+from callgrove.envs.adapters import library, opening_and_seed, seeds
 from callgrove.envs.env_loop import use_env
 from callgrove.envs.memory import recent
 from callgrove.envs.tasks import with_tasks
@@ -75,5 +75,5 @@ async def gym(
     """`env` is a Gymnasium id, or `file.py:Class`. It is made with `options`."""
     make: Callable[[], Any] = partial(_maker(env), **(options or {}))
     make = partial(_InWords, make, actions) if actions else partial(_in_text, make)
-    opening, seed = task.messages[:-1], seed_of(task, ctx)
+    opening, seed = opening_and_seed(task, ctx)
     return await use_env(opening, ctx, make, seed=seed, turns=turns, memory=recent(history))

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from callgrove.config import Count, CountOrZero
-from callgrove.envs.adapters import library, seed_of, seeds
+from callgrove.envs.adapters import library, opening_and_seed, seeds
 from callgrove.envs.adapters.web import WebAddress, client, request
 from callgrove.envs.env_loop import use_env
 from callgrove.envs.memory import recent
@@ -102,5 +102,5 @@ async def openenv(
 ) -> Reward:
     """`options` go to its `reset`. An action that is one text is the reply; any other is JSON."""
     make = partial(_Session, url, await ctx.resource(_action_schema, url), options or {})
-    opening, seed = task.messages[:-1], seed_of(task, ctx)
+    opening, seed = opening_and_seed(task, ctx)
     return await use_env(opening, ctx, make, seed=seed, turns=turns, memory=recent(history))

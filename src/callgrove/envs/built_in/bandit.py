@@ -9,7 +9,7 @@ from pydantic import Field
 from callgrove.config import Count
 from callgrove.data.task_columns import column
 from callgrove.envs.env_loop import use_env
-from callgrove.envs.tasks import asking, seeded, with_tasks
+from callgrove.envs.tasks import asking, seeded, with_tasks, without_label
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
 from callgrove.rewards.answers import chosen
@@ -50,8 +50,9 @@ def machines(count: Count = 3000, arms: Annotated[int, Field(ge=2, le=9)] = 3) -
 @with_tasks(machines)
 async def bandit(task: Task, ctx: Context, *, trials: Count = 3, noise: float = 4.0) -> Reward:
     """A task has the arms' `means`. Only the pick after the trials is rewarded."""
+    means = column(task, "means", dict[str, float])
 
     async def machine() -> Machine:
-        return Machine(column(task, "means", dict[str, float]), trials, noise)
+        return Machine(means, trials, noise)
 
-    return await use_env(task.messages[:-1], ctx, machine, turns=trials + 1)
+    return await use_env(without_label(task, ", ".join(means)), ctx, machine, turns=trials + 1)
