@@ -135,6 +135,14 @@ def test_filters():
     assert list(filter(shaping.has_signal, groups)) == groups[1:3]
 
 
+def test_overlong_goes_by_the_longest_reply_and_length_by_all_of_them():
+    turns = tuple(support.turn([0], [1] * count) for count in (6, 3))
+    task, played = cg.Task("t", ()), cg.Episode("e", turns, cg.Reward(0.0))
+    (shaped,) = shaping.with_overlong_penalty([cg.Group(task, (played,))], limit=10, buffer=5)
+    assert shaped.rewards == [-0.2]
+    assert cg.rewards.length(task, played, free=5, limit=10) == -0.8
+
+
 def test_the_overlong_penalty():
     groups = [by_length([0] * 4, [80, 90, 100, 110], baseline=episode(0, sampled(90)))]
     (shaped,) = shaping.with_overlong_penalty(groups, limit=100, buffer=20)

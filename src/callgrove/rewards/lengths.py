@@ -9,12 +9,15 @@ from callgrove.records import Episode, Task
 
 
 def length(task: Task, episode: Episode, *, free: CountOrZero, limit: Count) -> float:
-    """0 up to `free` sampled tokens, falling to -1 at `limit` (DAPO, arXiv:2503.14476, eq. 13)."""
+    """0 up to `free` sampled tokens, falling to -1 at `limit` (DAPO, arXiv:2503.14476, eq. 13).
+
+    It is a budget for the whole episode, where `shaping.overlong` guards the limit of one reply.
+    """
     if limit <= free:
         raise InputError(f"The reward `length` needs limit > free, but has {limit=} and {free=}.")
-    if not (tokens := sum(len(turn.sampled_ids) for turn in episode.turns)):
+    if not episode.tokens:
         raise InputError("The reward `length` counts sampled tokens, and this reply has none.")
-    return max(-1.0, min(0.0, (free - tokens) / (limit - free)))
+    return max(-1.0, min(0.0, (free - episode.tokens) / (limit - free)))
 
 
 def truncated(task: Task, episode: Episode) -> float:
