@@ -1,15 +1,16 @@
-"""A model behind an OpenAI-compatible API: a judge, a proposer of prompts, or one to prompt."""
+"""A model behind an OpenAI-compatible API, and the request that it shares with reward servers."""
 
 import asyncio
+import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
@@ -18,17 +19,24 @@ from callgrove.deadlines import in_turn, off_the_clock
 from callgrove.errors import CallgroveError, InputError
 from callgrove.keys import without_keys
 
+T = TypeVar("T")
 ATTEMPTS = 5
 LONGEST_PAUSE = 120.0
 _FIRST_PAUSE = 0.5
+
+
+def check_storable(url: str, otherwise: str) -> None:
+    """The error never quotes the address."""
+    parts = urlsplit(url)
+    if parts.username or parts.password or parts.query:
+        raise ValueError(f"the run stores it, so it can have no password or query; {otherwise}")
 
 
 def base_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError("write it as a client's base URL, such as http://HOST:PORT/v1")
-    if parts.username or parts.password or parts.query:
-        raise ValueError("the run stores it, so put any key in an environment variable")
+    check_storable(url, "put any key in an environment variable")
     return url.rstrip("/").removesuffix("/chat/completions") + "/v1" * (not parts.path.strip("/"))
 
 
@@ -56,42 +64,61 @@ class ApiModel:
 
     async def complete(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """The first choice. Neither the queue nor a pause counts against a deadline."""
-        async with in_turn((self.url, self.model), self.at_once):
-            for attempt in range(ATTEMPTS):
-                choice, cause, pause = await self._post({"model": self.model, **body})
-                if choice is not None:
-                    return dict(choice)
-                if pause is None or pause > LONGEST_PAUSE or attempt + 1 == ATTEMPTS:
-                    break
-                with off_the_clock():  # Its place is kept, so a server that is busy gets fewer.
-                    await asyncio.sleep(pause or _FIRST_PAUSE * 2**attempt)
-        text = f"{self.model} at {self.url} {cause}"
-        raise CallgroveError(without_keys(text, os.environ.get(self.key_variable))[:600])
-
-    async def _post(self, body: Mapping[str, Any]) -> tuple[Any, str, float | None]:
-        """The choice; or else why not, and the pause that it asks for. None is not to retry."""
-        import httpx2
-
         key = os.environ.get(self.key_variable, "").strip()
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        options = {"timeout": httpx2.Timeout(600, connect=10), "verify": certificates()}
-        local = urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
+        try:
+            # Its place is kept through a pause, so a server that is busy gets fewer.
+            async with in_turn((self.url, self.model), self.at_once):
+                url, body = f"{self.url}/chat/completions", {"model": self.model, **body}
+                return await post(url, body, _first_choice, key=key)
+        except RequestFailed as error:
+            hint = f"Its key is read from {self.key_variable}{', which is not set' * (not key)}. "
+            text = f"{self.model} at {self.url} {error} {hint * (error.status in (401, 403))}"
+            raise CallgroveError(without_keys(text + error.text, key)[:600].strip()) from None
+
+
+def _first_choice(answer: Any) -> dict[str, Any]:
+    choice = answer["choices"][0]
+    return {**choice, "message": {**choice["message"]}}
+
+
+class RequestFailed(Exception):
+    """Its message follows the server's name. `text` is the server's own, and may hold a key."""
+
+    def __init__(self, cause: str, status: int | None = None, text: str = "") -> None:
+        super().__init__(cause)
+        self.status, self.text = status, text
+
+
+async def post(
+    url: str, body: Any, read: Callable[[Any], T], *, key: str = "", seconds: float = 600.0
+) -> T:
+    """What `read` makes of the JSON answer. A server that is absent or busy is asked again."""
+    import httpx2
+
+    headers = {"Content-Type": "application/json"}
+    headers |= {"Authorization": f"Bearer {key}"} if key else {}
+    content = json.dumps(body, default=str)
+    options = {"timeout": httpx2.Timeout(seconds, connect=10), "verify": certificates()}
+    local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")  # A proxy has its own.
+    for attempt in range(ATTEMPTS):
         try:
             async with httpx2.AsyncClient(trust_env=not local, **options) as web:
-                answer = await web.post(f"{self.url}/chat/completions", json=body, headers=headers)
+                answer = await web.post(url, content=content, headers=headers)
         except httpx2.HTTPError as error:
-            return None, f"did not answer ({type(error).__name__}). Is it running?", 0.0
-        status = answer.status_code
-        with suppress(ValueError, LookupError, TypeError):
-            if status == 200 and isinstance(
-                (choice := answer.json()["choices"][0])["message"], dict
-            ):
-                return choice, "", None
-        hint = f"Its key is read from {self.key_variable}{', which is not set' * (not key)}. " * (
-            status in (401, 403)
-        )
-        pause = _pause(answer.headers) if status in (408, 409, 429) or status >= 500 else None
-        return None, f"answered {status}. {hint}{answer.text}", pause
+            failure = RequestFailed(f"did not answer ({type(error).__name__}). Is it running?")
+            pause = 0.0
+        else:
+            if answer.is_success:
+                with suppress(ValueError, LookupError, TypeError):
+                    return read(answer.json())
+            status, pause = answer.status_code, _pause(answer.headers)
+            failure = RequestFailed(f"answered {status}.", status, answer.text)
+            if (status < 500 and status not in (408, 409, 429)) or pause > LONGEST_PAUSE:
+                break
+        if attempt + 1 < ATTEMPTS:
+            with off_the_clock():
+                await asyncio.sleep(pause or _FIRST_PAUSE * 2**attempt)
+    raise failure
 
 
 def _pause(headers: Mapping[str, str]) -> float:

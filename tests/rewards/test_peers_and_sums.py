@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import support
 from support import callgrove, document
+from web import api
 
 import callgrove as cg
 
@@ -156,6 +157,29 @@ def test_a_reward_server_gets_what_openrlhf_sends_and_is_asked_again(server, set
     assert line["reward/mean"] > len(prompt)
     refused = callgrove(*score, "--reward", f"{url}/wrong")
     assert (refused.exit_code, "404" in refused.stderr) == (2, True)
+
+
+def test_a_local_reward_server_is_not_asked_through_a_proxy(score, monkeypatch):
+    def paying(reward):
+        return api(lambda body, headers: (200, {}, json.dumps({"rewards": [reward]})))
+
+    with paying(1) as url, paying(-1) as proxy:
+        for name in ("HTTP_PROXY", "http_proxy"):
+            monkeypatch.setenv(name, proxy.removesuffix("/v1"))
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        assert values(*score, "--reward", url) == [1, 1]
+
+
+@pytest.mark.parametrize("form", ["http://me:secret@{}/get_reward", "http://{}/?key=secret"])
+def test_an_address_that_may_hold_a_key_is_never_stored(server, settings, form):
+    url = form.format(server[0].removeprefix("http://"))
+    uses = [{"reward": url}, {"reward": ["format", url]}]
+    for use in (*uses, {"rollout": {"use": "nemo_gym", "url": url}}):
+        with pytest.raises(cg.InputError, match="no password or query") as error:
+            cg.train(**settings | use)
+        assert "secret" not in str(error.value)
+    assert not settings["out"].exists()
 
 
 def test_a_sum_weighs_its_terms_and_a_failed_term_is_not_a_zero(score):

@@ -1,48 +1,34 @@
 """A reward server that speaks OpenRLHF's protocol."""
 
-import asyncio
-import json
-import time
-import urllib.error
-import urllib.request
-from http.client import HTTPException
-from typing import Any
-
+from callgrove.api_model import RequestFailed, check_storable, post
+from callgrove.deadlines import in_turn
 from callgrove.errors import InputError
 from callgrove.protocols import RewardFunction
 from callgrove.records import Episode, Reward, Task
 from callgrove.rewards.peers import openrlhf_inputs, openrlhf_reward
 from callgrove.rewards.unseen import note_unseen_images
 
-_PAUSES = (0.5, 2.0)
+_AT_ONCE = 32
 
 
 def remote(url: str, seconds: float) -> RewardFunction:
+    try:
+        check_storable(url, "call such a server from a reward function of your own")
+    except ValueError as error:
+        raise InputError(f"The address in `reward` is not valid: {error}.") from None
+
     async def reward(task: Task, episode: Episode) -> Reward | None:
         note_unseen_images(episode, "The reward server")
         body = dict(
             zip(("query", "prompts", "labels"), openrlhf_inputs(task, episode), strict=True)
         )
-        return openrlhf_reward(await asyncio.to_thread(_post, url, body, seconds))
+        try:
+            async with in_turn(url, _AT_ONCE):
+                return await post(url, body, openrlhf_reward, seconds=seconds)
+        except RequestFailed as error:
+            raise InputError(
+                f"The reward server at {url} {error} The address needs its path, such as "
+                f"/get_reward, and the answer must be JSON. {error.text[:300]}".strip()
+            ) from None
 
     return reward
-
-
-def _post(url: str, body: dict[str, Any], seconds: float) -> Any:
-    data, headers = json.dumps(body, default=str).encode(), {"Content-Type": "application/json"}
-    for pause in (*_PAUSES, None):
-        try:
-            request = urllib.request.Request(url, data, headers)
-            with urllib.request.urlopen(request, timeout=seconds) as response:
-                return json.load(response)
-        except (OSError, HTTPException, ValueError) as error:
-            status = error.code if isinstance(error, urllib.error.HTTPError) else 500
-            lasting = isinstance(error, ValueError | TimeoutError) or (
-                status < 500 and status != 429
-            )
-            if pause is None or lasting:
-                raise InputError(
-                    f"The reward server at {url} gave no answer in JSON ({error}). Check that it "
-                    "is running, and that the address has its path, such as /get_reward."
-                ) from None
-            time.sleep(pause)

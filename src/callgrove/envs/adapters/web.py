@@ -4,27 +4,35 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from callgrove.api_model import certificates
+from callgrove.api_model import certificates, check_storable
 from callgrove.config.hardware import web_address
-from callgrove.envs.adapters import library
 from callgrove.errors import CallgroveError
 
-WebAddress = Annotated[str, AfterValidator(web_address)]
+
+def _address(url: str) -> str:
+    check_storable(url, "serve the environment where it needs none")
+    return web_address(url)
+
+
+WebAddress = Annotated[str, AfterValidator(_address)]
 
 
 def client(url: str) -> Any:
     """With cookies of its own. The episode's deadline is the only one."""
-    options = {"timeout": None, "trust_env": False, "verify": certificates()}
-    return library("httpx2").AsyncClient(base_url=url, **options)
+    import httpx2
+
+    return httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=certificates())
 
 
 async def request(
     web: Any, method: str, path: str, body: Any = None, *, strict: bool = True
 ) -> Any:
     """Unless `strict`, an answer that refuses the request is given back too."""
+    import httpx2
+
     try:
         answer = await web.request(method, path, json=body)
-    except library("httpx2").HTTPError as error:
+    except httpx2.HTTPError as error:
         raise CallgroveError(f"{web.base_url} did not answer ({error!r}). Is it running?") from None
     if answer.status_code >= (300 if strict else 501):
         raise CallgroveError(f"{answer.url} answered {answer.status_code}: {answer.text[:500]}")
