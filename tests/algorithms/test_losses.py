@@ -113,7 +113,7 @@ def test_importance_weights(importance, weights):
     [
         (cg.losses.dpo, 0.5981),
         (partial(cg.losses.dpo, label_smoothing=0.1), 0.6181),
-        (partial(cg.losses.ipo, per_token=False), 9),
+        (partial(cg.losses.ipo, normalise_length=False), 9),
         (cg.losses.ipo, (0.5 + 1 - 5) ** 2),
     ],
 )

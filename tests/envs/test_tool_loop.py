@@ -106,7 +106,7 @@ def test_async_calls_run_together_and_plain_ones_in_order():
     [
         ({"turns": 3}, "turns", 3),
         ({"tokens": 12}, "tokens", 2),
-        ({"seconds": 1e-9}, "time", 1),
+        ({"total_seconds": 1e-9}, "time", 1),
         ({"settings": {"context": 500}}, "context", None),
     ],
 )
@@ -146,9 +146,11 @@ def test_a_window_keeps_the_opening_and_whole_steps():
 
 def test_a_summary_is_written_once_and_builds_on_the_last():
     replies = ["add(a=10)", "add(a=20)", "ONE", "add(a=30)", "TWO", "Done."]
-    episode, _ = play([add], *replies, memory=cg.envs.summary(1, "Sum up."))
+    episode, _ = play([add], *replies, memory=cg.envs.summary(1))
     assert [turn.role for turn in episode.turns] == [None, None, "summary", None, "summary", None]
-    assert contents(episode.turns[4]) == ["task 0", "So far: ONE", "add(a=20)", "21", "Sum up."]
+    *shown, request = contents(episode.turns[4])
+    assert shown == ["task 0", "So far: ONE", "add(a=20)", "21"]
+    assert request.startswith("Sum up")
     assert contents(episode.turns[5]) == ["task 0", "So far: TWO", "add(a=30)", "31"]
 
 

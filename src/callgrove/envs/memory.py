@@ -37,7 +37,7 @@ def recent(turns: int | None) -> Memory:
     return whole if turns is None else window(turns)
 
 
-def summary(turns: int, request: str = _REQUEST) -> Memory:
+def summary(turns: int) -> Memory:
     """After every so many replies, the model's own summary takes their place. It is trained too."""
     _check("summary", turns)
     written: WeakKeyDictionary[Context, dict[int, Message]] = WeakKeyDictionary()
@@ -48,7 +48,7 @@ def summary(turns: int, request: str = _REQUEST) -> Memory:
         # The newest reply always stays, since its results have not been read.
         for end in starts[turns::turns]:
             if (key := id(history[end])) not in notes:
-                asking = [*shown, *history[begin:end], {"role": "user", "content": request}]
+                asking = [*shown, *history[begin:end], {"role": "user", "content": _REQUEST}]
                 reply = await ctx.chat(asking, role="summary")
                 notes[key] = {"role": "user", "content": f"So far: {reply.content}"}
             shown, begin = [*opening, notes[key]], end

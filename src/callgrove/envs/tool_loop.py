@@ -24,7 +24,7 @@ async def use_tools(
     *,
     turns: int = 10,
     tokens: float = math.inf,
-    seconds: float = math.inf,
+    total_seconds: float = math.inf,
     call_seconds: float = 30.0,
     result_characters: int = 4000,
     pick: Pick = lambda messages, tools: tools,
@@ -33,9 +33,10 @@ async def use_tools(
 ) -> list[Message | Reply]:
     """Go on until a reply makes no call, or a limit is met. Gives the replies and the results.
 
-    `tokens` and `seconds` are for all replies and all calls, and are checked between turns.
+    `tokens` is for all replies and `total_seconds` for all calls. Both are checked between turns.
     """
-    if not all(limit > 0 for limit in (turns, tokens, seconds, call_seconds, result_characters)):
+    limits = turns, tokens, total_seconds, call_seconds, result_characters
+    if not all(limit > 0 for limit in limits):
         raise InputError("Each of use_tools' limits must be above 0.")
     toolbox = Toolbox(functions, call_seconds, result_characters)
     history: list[Message | Reply] = []
@@ -54,9 +55,9 @@ async def use_tools(
         history += await all_of(toolbox.result(call, names) for call in reply.tool_calls)
         if reply.parse_error:
             history.append({"role": "user", "content": f"Error: {reply.parse_error}"})
-        seconds -= time.monotonic() - started
+        total_seconds -= time.monotonic() - started
         tokens -= sum(len(turn.sampled_ids) for turn in ctx.turns if turn.reply is reply)
-        if min(seconds, tokens) <= 0:
+        if min(total_seconds, tokens) <= 0:
             ctx.end("tokens" if tokens <= 0 else "time")
             return history
     ctx.end("turns")

@@ -42,11 +42,15 @@ def dpo(
 
 @declare(Needs(entropy_gradient=False))
 def ipo(
-    inputs: LossInputs, *, beta: Positive = 0.1, per_token: bool = True, nll: NotNegative = 0.0
+    inputs: LossInputs,
+    *,
+    beta: Positive = 0.1,
+    normalise_length: bool = True,
+    nll: NotNegative = 0.0,
 ) -> Output:
     """Pull the gap to 1 / (2 beta), and no further (arXiv:2310.12036)."""
     chosen_B, rejected_B = _sides(inputs, inputs.logprobs - inputs.reference_logprobs)
-    if per_token:
+    if normalise_length:
         chosen_count_B, rejected_count_B = _sides(inputs, inputs.mask.float())
         chosen_B, rejected_B = chosen_B / chosen_count_B, rejected_B / rejected_count_B
     loss_B = (chosen_B - rejected_B - 1 / (2 * beta)).square()

@@ -46,7 +46,7 @@ def _pairs(t: Translation, algorithm: str) -> None:
         t.ignore("Both of its losses are Bradley and Terry's.", "model.loss_type")
         return
     if is_ipo := t.flag("model.ipo_enable"):
-        t.put({"loss.use": "ipo", "loss.per_token": False}, "model.ipo_enable")
+        t.put({"loss.use": "ipo", "loss.normalise_length": False}, "model.ipo_enable")
     t.copy("model.beta", "loss.beta", 0.1)
     t.copy("model.nll_loss_coef", "loss.nll", 0.0)
     if not is_ipo:
