@@ -1,5 +1,6 @@
 """Each adapter against its real package. `make test-adapters` adds those that install apart."""
 
+import inspect
 import random
 import re
 import shlex
@@ -17,6 +18,7 @@ from processes import wait_until
 from scripted import Actor, collected, newest, played, saying
 
 import callgrove as cg
+from callgrove.envs.adapters.reasoning import RUN_CODE
 from callgrove.run.setup import load_functions, load_splits
 from callgrove.sampling.servers.server import _free_port
 
@@ -105,12 +107,35 @@ def test_skyrl_gym():
     episode = played(rollout, task, saying("#### 41", "#### 42"))
     assert [turn.reward for turn in episode.turns] == [0.05, 1]
     assert [m["role"] for m in episode.turns[1].messages] == ["user", "assistant", "user"]
-    assert "no sandbox" in played(partial(rollout, env="lcb"), task, saying()).error
+    for name in ("lcb", "searchcode", "text2sql"):
+        assert "no sandbox" in played(partial(rollout, env=name), task, saying()).error
 
 
-@pytest.mark.parametrize("dataset", ["leg_counting", "countdown"])
-def test_reasoning_gym(dataset):
-    rollout, tasks = loaded(use="reasoning_gym", dataset=dataset, count=20)
+def test_a_scorer_that_runs_code_needs_consent_for_made_tasks_and_for_rows():
+    with pytest.raises(cg.InputError, match=r"rollout\.sandbox=unsafe"):
+        loaded(use="reasoning_gym", dataset="countdown", sandbox="auto")
+    row = {"prompt": "Sort 2, 1.", "entry": {"answer": "['1', '2']"}}
+    rollout, (task,) = loaded([row], use="reasoning_gym", dataset="number_sorting")
+    episode = played(rollout, task, saying("1, 2"))
+    assert ("no sandbox" in episode.error, episode.turns) == (True, ())
+
+
+def test_each_dataset_of_reasoning_gym_that_runs_code_is_known():
+    from reasoning_gym.factory import DATASETS
+
+    running = re.compile(r"(?<![\w.])(eval|exec)\(|\b(parse_expr|sympify)\(")
+    sources = {name: inspect.getsource(inspect.getmodule(c)) for name, (c, _) in DATASETS.items()}
+    found = {name for name, source in sources.items() if running.search(source)}
+    # The first two run only what the package holds, and the last has a parser of its own.
+    harmless = {"basic_arithmetic", "codeio", "propositional_logic"}
+    assert found - harmless == set(RUN_CODE) - {"composite"}
+
+
+@pytest.mark.parametrize(
+    "settings", [{"dataset": "leg_counting"}, {"dataset": "countdown", "sandbox": "unsafe"}]
+)
+def test_reasoning_gym(settings):
+    rollout, tasks = loaded(use="reasoning_gym", **settings, count=20)
     right = saying(lambda task: f"So <answer>{task.extra['entry']['answer']}</answer>")
     assert played(rollout, tasks[0], right).reward == cg.Reward(1, True)
     assert played(rollout, tasks[0], saying("<answer>x</answer>")).reward.correct is False

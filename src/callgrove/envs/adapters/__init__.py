@@ -7,7 +7,7 @@ from typing import Any
 from callgrove.config import Count
 from callgrove.data.task_columns import column, files_of
 from callgrove.envs.tasks import asking, without_label
-from callgrove.errors import missing_extra
+from callgrove.errors import InputError, missing_extra
 from callgrove.protocols import Context
 from callgrove.records import Message, Task
 
@@ -19,6 +19,14 @@ def library(name: str, extra: str = "envs") -> Any:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise missing_extra(f"This rollout uses {error.name}, and so", extra) from None
+
+
+def check_unsafe(sandbox: str | None, cause: str, instead: str) -> None:
+    """Another library runs code in this process, where no sandbox can hold it."""
+    if sandbox != "unsafe":
+        raise InputError(
+            f"{cause} with no sandbox. Use {instead}, or accept that with rollout.sandbox=unsafe."
+        )
 
 
 def seeds(count: Count = 3000) -> Iterator[Task]:

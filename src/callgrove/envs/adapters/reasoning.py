@@ -6,7 +6,7 @@ from typing import Any
 
 from callgrove.config import Count
 from callgrove.data.task_columns import column
-from callgrove.envs.adapters import library
+from callgrove.envs.adapters import check_unsafe, library
 from callgrove.envs.tasks import asking, with_tasks
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
@@ -15,6 +15,19 @@ from callgrove.rewards.answers import final_answer
 from callgrove.threads import in_thread
 
 RULES = "Give your final answer between <answer> and </answer>."
+RUN_CODE = (
+    *("binary_matrix", "n_queens", "spiral_matrix", "string_insertion"),  # eval of the answer
+    *("bitwise_arithmetic", "number_sorting"),  # eval of the row's entry
+    *("countdown", "puzzle24", "polynomial_multiplication"),  # sympy's parse_expr, which is eval
+    *("simple_integration", "intermediate_integration"),
+    "composite",  # It may hold any of them.
+)
+
+
+def _check(dataset: str, sandbox: str | None) -> None:
+    if dataset in RUN_CODE:
+        cause = f"reasoning-gym's {dataset} runs the model's answer or the row's as Python"
+        check_unsafe(sandbox, cause, "another rollout.dataset")
 
 
 def _dataset(name: str, options: str) -> Any:
@@ -22,8 +35,12 @@ def _dataset(name: str, options: str) -> Any:
 
 
 def problems(
-    dataset: str, options: Mapping[str, Any] | None = None, count: Count = 3000
+    dataset: str,
+    options: Mapping[str, Any] | None = None,
+    count: Count = 3000,
+    sandbox: str | None = None,
 ) -> Iterator[Task]:
+    _check(dataset, sandbox)
     asked = set()
     for number, entry in enumerate(
         _dataset(dataset, json.dumps({**(options or {}), "size": count}))
@@ -35,9 +52,15 @@ def problems(
 
 @with_tasks(problems)
 async def reasoning_gym(
-    task: Task, ctx: Context, *, dataset: str, options: Mapping[str, Any] | None = None
+    task: Task,
+    ctx: Context,
+    *,
+    dataset: str,
+    options: Mapping[str, Any] | None = None,
+    sandbox: str | None = None,
 ) -> Reward:
     """`dataset` is one of its names, and `options` are that one's config."""
+    _check(dataset, sandbox)
     entry = column(task, "entry", dict[str, Any])
     made = await ctx.resource(_dataset, dataset, json.dumps(options or {}))
     answer = final_answer((await ctx.chat(task.messages)).content)

@@ -6,14 +6,15 @@ from typing import Any
 
 from callgrove.config import Count
 from callgrove.data.task_columns import column
-from callgrove.envs.adapters import library
+from callgrove.envs.adapters import check_unsafe, library
 from callgrove.envs.env_loop import use_env
 from callgrove.errors import InputError
 from callgrove.lookup import find
 from callgrove.protocols import Context
 from callgrove.records import Reward, Task
 
-_RUN_CODE = ("lcb", "searchcode")
+_RUN_CODE = {"lcb": "coding", "searchcode": "python_math", "text2sql": "sql"}
+"""Each with the nearest of ours. text2sql opens its database for writing."""
 
 
 class _Stepped:
@@ -44,10 +45,8 @@ async def skyrl_gym(
     name = env or column(task, "env_class", str, None)
     if not name or (":" in name and not env):  # Data never names code to run.
         raise InputError("Name the environment in rollout.env, or by id in a column `env_class`.")
-    if name in _RUN_CODE and sandbox != "unsafe":
-        raise InputError(
-            f"skyrl-gym's {name} runs the model's code with no sandbox. Use rollout=coding, or "
-            "accept that with rollout.sandbox=unsafe."
-        )
+    if name in _RUN_CODE:
+        cause = f"skyrl-gym's {name} runs the model's code"
+        check_unsafe(sandbox, cause, f"rollout={_RUN_CODE[name]}")
     make = partial(_Stepped, name, options or {}, task)
     return await use_env((), ctx, make, turns=turns, action=lambda reply: reply.text)
