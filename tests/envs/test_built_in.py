@@ -3,6 +3,7 @@
 import json
 import re
 import sqlite3
+from contextlib import closing
 from functools import cache, partial
 
 import pytest
@@ -220,6 +221,27 @@ def test_a_corpus_and_a_database_of_ones_own(tmp_path):
     assert json.loads(read) == [[1], [2]]
     assert not episode.reward.correct
     assert played(cg.envs.sql, task, saying("SELECT 3 - x FROM t")).reward.correct
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "INSERT INTO t VALUES (2)",
+        "WITH n AS (SELECT 2) UPDATE t SET x = (SELECT * FROM n)",
+        "CREATE TEMP TABLE u (x)",
+        "PRAGMA user_version = 2",
+        "ATTACH '{folder}/new' AS n",
+        "VACUUM INTO '{folder}/copy'",
+        "SELECT 1; DELETE FROM t",
+    ],
+)
+def test_a_query_changes_no_file_and_makes_none(tmp_path, query):
+    with closing(sqlite3.connect(file := tmp_path / "a?mode=rw")) as database:
+        database.executescript("CREATE TABLE t (x); INSERT INTO t VALUES (1)")
+    before = file.read_bytes()
+    with pytest.raises(sqlite3.Error, match=r"authoriz|one statement"):
+        rows(str(file), query.format(folder=tmp_path))
+    assert (list(tmp_path.iterdir()), file.read_bytes()) == ([file], before)
 
 
 def test_rows_of_ones_own_as_a_csv_file_holds_them():
