@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from callgrove.config import Count
-from callgrove.data.task_columns import column, files_of
+from callgrove.data.task_columns import column
 from callgrove.envs.tasks import asking, without_label
 from callgrove.errors import InputError, missing_extra
 from callgrove.protocols import Context
