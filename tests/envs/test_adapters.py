@@ -16,6 +16,7 @@ import pytest
 import support
 from processes import wait_until
 from scripted import Actor, collected, newest, played, saying
+from web import api
 
 import callgrove as cg
 from callgrove.envs.adapters.reasoning import RUN_CODE
@@ -245,6 +246,13 @@ def test_nemo_gyms_rows_are_read():
     (task,) = support.tasks_in([nemo_row()])
     assert list(task.messages) == support.ask("Add 1 and 2.")
     assert task.tools[0]["function"]["name"] == "increment_counter"
+
+
+def test_a_server_that_refuses_or_is_gone_leaves_the_episode_unscored():
+    with api(lambda body, headers: (404, {}, "Not here.")) as url:
+        rollout, (task,) = loaded([nemo_row()], use="nemo_gym", url=url)
+        assert "answered 404: Not here." in played(rollout, task, saying()).error
+    assert "Is it running?" in played(rollout, task, saying()).error
 
 
 def test_nemo_gym():
