@@ -109,7 +109,7 @@ def test_hardware_is_not_guessed(text):
 def test_memory_is_sixteen_bytes_a_parameter_over_the_shards(words):
     words = *words, without_weights("7b"), "sampler.gpus=4", "mesh.shard=4"
     parts = support.document("plan", *words, "--hardware", "8 x 80 GB")["memory"]["parts_gb"]
-    assert sum(parts[key] for key in ("weights", "gradients", "optimiser")) == pytest.approx(
+    assert sum(parts[key] for key in ("weights", "gradients", "optimizer")) == pytest.approx(
         7.616 * 16 / 4, rel=0.01
     )
 

@@ -72,7 +72,7 @@ def test_sigterm_saves_while_sampling_runs_ahead(settings):
         run.assert_nothing_is_left()
     steps = run.steps()
     assert f"Stopped after step {steps}, and saved" in run.output
-    cg.train(out=run.out, resume=True, steps=steps + 2, staleness=0)
+    cg.train(out=run.out, resume=True, trust=True, steps=steps + 2, staleness=0)
     alone = cg.train(**settings | FOREVER | {"steps": steps + 2, "out": run.out.with_name("one")})
     for step in range(1, steps + 3):  # What had been sampled ahead is neither skipped nor repeated.
         files = (out / f"episodes/step-{step:06d}.jsonl" for out in (run.out, alone.out))

@@ -91,8 +91,8 @@ def test_a_run_on_rows_from_python_resumes_only_with_the_same_rows(settings):
     cg.train(**settings | {"data": rows(), "steps": 1})
     for data, cause in (({}, "came from Python"), (rows("other"), "not those that the run")):
         with pytest.raises(cg.InputError, match=cause):
-            cg.train(out=settings["out"], data=data, resume=True)
-    assert cg.train(out=settings["out"], data=rows(), steps=2, resume=True).steps == 2
+            cg.train(out=settings["out"], data=data, resume=True, trust=True)
+    assert cg.train(out=settings["out"], data=rows(), steps=2, resume=True, trust=True).steps == 2
 
 
 def test_a_prompt_with_many_copies_does_not_swell_the_held_out_side(caplog):

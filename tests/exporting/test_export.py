@@ -20,7 +20,7 @@ import callgrove as cg
 from callgrove.chat.messages import assistant_message
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool
-from callgrove.exporting import formats, gguf_weights
+from callgrove.exporting import gguf_weights
 from callgrove.exporting.serving_template import serving_tokenizer
 
 TOOL = support.tool("weather", "Looks.", city="string", days="integer")
@@ -117,7 +117,7 @@ def test_what_the_runs_own_loader_changed_is_exported(settings, tmp_path):
 def test_a_reward_model_exports_with_its_scale(given, tmp_path):
     run = cg.train(given, algorithm="reward_model", lora={"rank": 2}).out
     path = support.document("export", run, "--out", tmp_path / "judge")["path"]
-    assert set(os.listdir(path)) >= {"model.safetensors", formats.SCALE_FILE}
+    assert set(os.listdir(path)) >= {"model.safetensors", "callgrove.json"}
     assert export(run, tmp_path / "m.gguf", "--format", "gguf").exit_code == 2
 
 

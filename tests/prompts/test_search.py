@@ -37,7 +37,7 @@ def test_prompts_are_proposed_from_failures_and_chosen_without_the_held_out_task
     with api(model) as url:
         options = ["--url", url, "--proposer=writer", "--validation=20", "--proposals=4"]
         found = support.document(
-            "prompt", *words, *more, "model=small", f"out={tmp_path}/best", *options
+            "prompt", *words, *more, "model=small", f"--out={tmp_path}/best", *options
         )
     assert found["prompt"] == (tmp_path / "best").read_text() == "Shout."
     assert (found["before"]["accuracy"], found["after"]["accuracy"], found["gain"]) == (

@@ -198,7 +198,7 @@ def test_a_sum_weighs_its_terms_and_a_failed_term_is_not_a_zero(score):
 def test_a_run_logs_each_term_and_resumes_with_the_same_sum(settings):
     terms = [settings["reward"], {"use": "length", "free": 0, "limit": 12}]
     cg.train(**settings | {"reward": terms, "reward.weights": [1, 0.5], "steps": 1})
-    cg.train(out=settings["out"], steps=2, resume=True)
+    cg.train(out=settings["out"], steps=2, resume=True, trust=True)
     for line in support.training_lines(settings["out"]):
         assert line["reward/length"] == pytest.approx(-line["replies/tokens"] / 12)
         assert line["reward/mean"] == pytest.approx(

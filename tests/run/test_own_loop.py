@@ -4,7 +4,6 @@ import pytest
 import support
 
 import callgrove as cg
-from callgrove.run.setup import prepare
 
 
 async def always_right(task, ctx):
@@ -66,13 +65,12 @@ def test_resuming_with_another_reward_is_reported_and_recorded(settings, caplog)
 def test_an_adapter_is_refused_once_its_base_has_changed(settings, tmp_path):
     base = cg.train(**settings).out
     adapter = cg.train(**settings | {"model": base, "out": tmp_path / "b"}, lora={"rank": 2}).out
-    cg.train(out=base, steps=4, resume=True)
+    cg.train(out=base, steps=4, resume=True, trust=True)
     with pytest.raises(cg.InputError, match="has since changed"):
         cg.train(**settings | {"model": adapter, "out": tmp_path / "c"})
 
 
-@pytest.mark.parametrize("loop", ["own", "curriculum"])
-def test_restarts_are_refused_for_an_own_loop_of_any_name(settings, loop):
+def test_restarts_are_refused_for_an_own_loop(settings):
     config = cg.Config(**settings, cluster={"restarts": 1})
     with pytest.raises(cg.InputError, match="cannot rewind a loop of your own"):
-        prepare(config, resume=False, loop=loop)
+        cg.Run(config)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import support
 
 import callgrove as cg
 from callgrove.learning.learner import TorchLearner
+from callgrove.loops.train import BuiltInRun
 from callgrove.run.checkpoints import locate_model
 
 KILLED_AT_STEP_5 = """
@@ -50,7 +52,7 @@ def test_a_killed_and_resumed_run_equals_an_uninterrupted_one(settings, tmp_path
     with (settings["out"] / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')
 
-    resumed = cg.train(out=settings["out"], resume=True)
+    resumed = cg.train(out=settings["out"], resume=True, trust=True)
     assert_same_run(whole.out, resumed.out)
     assert (resumed.eval_before, resumed.eval_after) == (whole.eval_before, whole.eval_after)
 
@@ -127,7 +129,7 @@ def test_a_truncated_checkpoint_is_named(settings):
     with pytest.raises(
         cg.InputError, match=r"optimizer-00-00000\.safetensors is missing or cut short"
     ):
-        cg.train(out=out, steps=4, resume=True)
+        cg.train(out=out, steps=4, resume=True, trust=True)
 
 
 def test_a_run_is_never_overwritten_or_shared(settings):
@@ -135,7 +137,7 @@ def test_a_run_is_never_overwritten_or_shared(settings):
     with pytest.raises(cg.InputError, match="never overwritten"):
         cg.train(**settings)
     with (
-        cg.Run(**settings, resume=True, loop="built-in"),
+        BuiltInRun(**settings, resume=True),
         pytest.raises(cg.InputError, match="Another"),
     ):
         cg.train(**settings, resume=True)
@@ -144,13 +146,13 @@ def test_a_run_is_never_overwritten_or_shared(settings):
 
 def test_resuming_takes_more_steps_but_not_other_settings_or_data(settings):
     out = cg.train(**settings).out
-    assert cg.train(out=out, steps=5, resume=True).steps == 5
+    assert cg.train(out=out, steps=5, resume=True, trust=True).steps == 5
     with pytest.raises(cg.InputError, match="has group_size=4"):
-        cg.train(out=out, group_size=8, resume=True)
+        cg.train(out=out, group_size=8, resume=True, trust=True)
     with open(settings["data"], "a") as file:
         file.write(json.dumps({"messages": support.ask("new")}))
     with pytest.raises(cg.InputError, match="not those that the run"):
-        cg.train(out=out, resume=True)
+        cg.train(out=out, resume=True, trust=True)
 
 
 def test_old_checkpoints_are_pruned_to_weights_and_then_removed(settings):
@@ -176,3 +178,26 @@ def test_the_best_step_is_kept(settings):
     options = {"steps": 5, "eval": {"every": 1}, "checkpoint": {"every": 1, "keep": 1}}
     out = cg.train(**settings | options, rollout=rollout, on_step=steps.append).out
     assert locate_model(f"{out}@best").endswith("step-000002/model")
+
+
+def test_a_run_without_its_checkpoints_is_not_trained_again(settings):
+    before = support.weights(out := cg.train(**settings).out)
+    shutil.rmtree(out / "checkpoints")
+    with pytest.raises(cg.InputError, match=r"checkpoints of .* are gone"):
+        cg.train(**settings, resume=True)
+    assert (support.weights(out), len(support.training_lines(out))) == (before, 3)
+
+
+def test_a_step_is_not_best_for_leaving_hard_tasks_unscored(settings):
+    steps = []
+
+    def reward(task, episode):
+        is_hard = task.messages[0]["content"][-1] in "13579"
+        if is_hard and len(steps) == 2:
+            raise TimeoutError
+        return not is_hard
+
+    options = {"eval.every": 1, "data.held_out": 10, "limits.unscored": 1}
+    out = cg.train(settings, reward=reward, on_step=steps.append, **options).out
+    assert [line["eval/accuracy"] == 1 for line in support.evaluation_lines(out)] == [0, 0, 1, 0]
+    assert locate_model(f"{out}@best").endswith("step-000001/model")

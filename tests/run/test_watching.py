@@ -21,7 +21,7 @@ def test_tensorboards_reader_has_the_values_across_a_resume(settings):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     out = cg.train(settings, log={"to": "tensorboard"}).out
-    cg.train(out=out, resume=True, steps=5)
+    cg.train(out=out, resume=True, trust=True, steps=5)
     events = EventAccumulator(str(out / "tensorboard")).Reload()
     for key in ("reward/mean", "grad_norm", "eval/reward"):
         assert {e.step: e.value for e in events.Scalars(key)} == pytest.approx(logged(out, key))
@@ -96,8 +96,10 @@ def test_a_run_stops_early_and_keeps_its_best(settings):
         "step-000002",
         "step-000005",
     ]
-    assert cg.train(out=result.out, resume=True, **more).steps == 5
-    assert cg.train(out=result.out, resume=True, eval={"patience": 9}, **more).steps == 6
+    assert cg.train(out=result.out, resume=True, trust=True, **more).steps == 5
+    assert (
+        cg.train(out=result.out, resume=True, trust=True, eval={"patience": 9}, **more).steps == 6
+    )
 
 
 def test_patience_needs_a_schedule(settings):

@@ -61,7 +61,7 @@ def test_curves_follow_the_file_and_a_damaged_run_hides_no_other(settings, tmp_p
         with (out / "metrics.jsonl").open("a") as file:
             file.write(part)
         assert steps() == expected
-    cg.train(out=out, resume=True, steps=3)
+    cg.train(out=out, resume=True, trust=True, steps=3)
     assert steps() == [line["step"] for line in support.training_lines(out)] == [1, 2, 3]
     (tmp_path / "bad").mkdir()
     (tmp_path / "bad/run.json").write_text("{")

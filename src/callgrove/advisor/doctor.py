@@ -19,7 +19,7 @@ from callgrove.config import Config
 from callgrove.errors import InputError
 from callgrove.run.history import Finding
 
-_TRIAL = (sys.executable, "-m", "callgrove.advisor.trial")
+_TRIAL = (sys.executable, "-P", "-m", "callgrove.advisor.trial")
 _SECONDS = 600
 _SERVERS = ("vllm", "sglang")
 _VERSIONS = (

@@ -115,10 +115,10 @@ class Estimator:
             "runtime": self._runtime,
             "weights": (4 * trained / ways + still / self._ways) * on_device,
             "gradients": 4 * trained / ways * on_device,
-            "optimiser": config.optim.bits / 4 * trained / ways * on_device,
+            "optimizer": config.optim.bits / 4 * trained / ways * on_device,
             "reference": second * self._parameters * self._bytes / self._ways * on_device,
-            "reward model": judges * self._bytes * (not config.cluster.rollout_gpus),
-            "gathered layers": mesh.in_use * layer * gathered / mesh.tensor,
+            "reward_model": judges * self._bytes * (not config.cluster.rollout_gpus),
+            "gathered_layers": mesh.in_use * layer * gathered / mesh.tensor,
         }
 
     def _trained(self, model: str) -> float:

@@ -26,13 +26,12 @@ from callgrove.run.history import Finding
 from callgrove.run.resolving import resolve, with_reward_for
 from callgrove.run.rewards import models_in
 from callgrove.run.settings import flatten
-from callgrove.run.setup import BUILT_IN_LOOP, Setup, prepare
+from callgrove.run.setup import Setup, prepare
 
 
 @dataclass(frozen=True)
 class Plan:
     document: dict[str, Any]
-    summary: list[str]
     findings: list[Finding]
     text: str
     """The config, as commented TOML."""
@@ -44,7 +43,7 @@ def make_plan(given: Config, kind: str, hardware: Hardware, *, probing: bool = F
     chosen = choices.algorithm(kind, has_experts=sizes.experts > 1)
     if "algorithm" in given.model_fields_set:
         chosen = {}
-    setup = prepare(_with(given, chosen), resume=False, loop=BUILT_IN_LOOP)
+    setup = prepare(_with(given, chosen))
     if kind == "reward_model" and not (models_in(setup.config.reward) or given.reward.use):
         raise InputError("Name the reward model too, as reward=MODEL_OR_RUN.")
     work = Workload.of(setup)
@@ -70,7 +69,7 @@ def make_plan(given: Config, kind: str, hardware: Hardware, *, probing: bool = F
         **figures,
         "probe": sampled,
     }
-    return Plan(answer, summary, findings, commented_toml(summary, settings, reasons))
+    return Plan(answer, findings, commented_toml(summary, settings, reasons))
 
 
 def _with(given: Config, chosen: Choices) -> Config:

@@ -13,7 +13,7 @@ import typer
 
 from callgrove.chat.images import as_image
 from callgrove.chat.tools import tool_name
-from callgrove.cli.common import Overrides, command
+from callgrove.cli.common import Overrides, Trust, command
 from callgrove.config import Config
 from callgrove.data.catalogue import Catalogue
 from callgrove.envs.toolbox import Toolbox
@@ -27,10 +27,9 @@ from callgrove.run.report import printable, say
 from callgrove.run.resolving import resolve
 from callgrove.run.settings import parse_overrides
 from callgrove.run.setup import load_functions
+from callgrove.run.trained import model_settings
 
 _BASE = "base"
-_KEPT = ("chat", "vision", "lora", "parser", "load_model")
-"""Of a run's settings, those that say how its model is talked to."""
 _HELP = "/new starts again, /image FILE shows an image with your next message, and /quit ends."
 _ROUNDS = 10
 _TOOLS = "A file of schemas, or FILE.py:FUNCTION to run; may be repeated. By default, the run's."
@@ -99,12 +98,17 @@ def chat(
     tools: Annotated[list[str] | None, typer.Option(help=_TOOLS)] = None,
     system: Annotated[str | None, typer.Option(help="By default, the run's.")] = None,
     alone: Annotated[bool, typer.Option("--alone", help="Without the base model.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Talk to a trained model. The model that it began as answers beside it."""
     with command(False):
         found = run_behind(run)
-        stored = found[0].settings() if found else {}
-        config = _config(run, stored, alone).updated(parse_overrides(overrides or []))
+        given = parse_overrides(overrides or [])
+        config = Config(**{"model": run, "limits.unscored": 0})
+        if found and not alone:
+            config = config.updated({f"policies.{_BASE}": _base_of(found[0].settings())})
+        config = config.updated(given)
+        config = config.updated(model_settings(found[0], given, trust=trust) if found else {})
         seen = found[0].latest_episodes(1) if found else []
         turn: Any = next((turn for episode in seen for turn in episode["turns"]), {})
         opening = [m for m in turn.get("added_messages", [])[:1] if m["role"] == "system"]
@@ -128,15 +132,10 @@ def chat(
                     say(f"Error: {str(error).rpartition('The rollout failed: ')[2]}")
 
 
-def _config(run: str, stored: dict[str, Any], alone: bool) -> Config:
-    config = Config(**{key: stored[key] for key in _KEPT if key in stored}, model=run)
-    config = config.updated({"limits.unscored": 0})
-    if stored and not alone:
-        if Path(stored["model"]).is_absolute() and not Path(stored["model"]).exists():
-            raise InputError(f"The base model {stored['model']} is gone. Add --alone.")
-        base = {key: stored[key] for key in ("model", "chat", "vision") if key in stored}
-        config = config.updated({"policies": {_BASE: {**base, "trainable": False}}})
-    return config
+def _base_of(stored: dict[str, Any]) -> dict[str, Any]:
+    if Path(stored["model"]).is_absolute() and not Path(stored["model"]).exists():
+        raise InputError(f"The base model {stored['model']} is gone. Add --alone.")
+    return {"trainable": False, **{key: stored[key] for key in ("model", "chat", "vision")}}
 
 
 def _read(prompt: str) -> str | None:

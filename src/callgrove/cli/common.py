@@ -19,6 +19,9 @@ from callgrove.run.settings import parse_overrides
 from callgrove.run.storage import check_writable, to_json
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Load the code and use the addresses that the run names.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")
 ]
@@ -32,7 +35,7 @@ def config_and_settings(arguments: list[str] | None) -> tuple[str | None, dict[s
 
 
 def check_new(file: Path, *suffixes: str) -> None:
-    if file.suffix.lower() not in suffixes:
+    if suffixes and file.suffix.lower() not in suffixes:
         raise InputError(f"{file} must end in {' or '.join(suffixes)}.")
     if file.exists():
         raise InputError(f"{file} exists, and is never written over. Choose another name.")

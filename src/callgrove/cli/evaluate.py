@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from callgrove.cli.common import AsJson, Overrides, command
+from callgrove.cli.common import AsJson, Overrides, Trust, command
 from callgrove.run.measuring import Measurement
 from callgrove.run.report import describe_evaluation, printable
 from callgrove.run.settings import parse_overrides
@@ -15,10 +15,11 @@ def evaluate(
         str, typer.Argument(metavar="MODEL_OR_RUN", help="A model, RUN, RUN@STEP or RUN@best.")
     ],
     overrides: Overrides = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model on held-out tasks: a run's own, or those in data.eval=FILE."""
     with command(as_json) as document:
-        result, _ = Measurement.of(model, parse_overrides(overrides or [])).take()
+        result, _ = Measurement.of(model, parse_overrides(overrides or []), trust=trust).take()
         print(printable(describe_evaluation(result)))
         document |= vars(result)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from callgrove.cli.common import AsJson, Overrides, command, config_and_settings, table
+from callgrove.cli.common import AsJson, Overrides, Trust, command, config_and_settings, table
 from callgrove.experiments import compare as comparing
 from callgrove.experiments import sweep as sweeping
 from callgrove.run.report import printable, say
@@ -47,11 +47,12 @@ def compare(
     first: Annotated[str, typer.Argument(metavar="A", help=_MODEL)],
     second: Annotated[str, typer.Argument(metavar="B", help="The same.")],
     overrides: Overrides = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare two models task by task: the difference, errors by tool, and what changed."""
     with command(as_json) as document:
-        document |= comparing.compare(first, second, parse_overrides(overrides or []))
+        document |= comparing.compare(first, second, parse_overrides(overrides or []), trust=trust)
         del document["same"]
         lines = [f"A is {first}, and B is {second}, on {document['tasks']} tasks."]
         if document["unpaired"]:

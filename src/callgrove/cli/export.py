@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from callgrove.cli.common import AsJson, command
+from callgrove.cli.common import AsJson, Trust, command
 from callgrove.exporting import export as exporting
 from callgrove.run.report import printable, say
 
@@ -22,6 +22,7 @@ def export(
     dtype: Annotated[str | None, typer.Option(help=_DTYPES)] = None,
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="To the Hub too.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Of a new repository.")] = False,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a trained model for other programs, and check it against the trained one."""
@@ -29,7 +30,7 @@ def export(
         dtype = dtype and dtype.lower().replace("fp16", "f16")
         format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
         wanted = exporting.Export(format.lower(), out.expanduser(), dtype, push, public)
-        document |= exporting.export(run, wanted)
+        document |= exporting.export(run, wanted, trust=trust)
         same, checked = document["prompts"]["same"], document["prompts"]["checked"]
         say(
             f"In {document['dtype']}, its weights' KL divergence from the trained model is "

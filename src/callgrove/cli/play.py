@@ -11,7 +11,7 @@ import typer
 
 from callgrove.chat.replies import encode
 from callgrove.chat.template import ChatTemplate
-from callgrove.cli.common import AsJson, command, config_and_settings
+from callgrove.cli.common import AsJson, Trust, command, config_and_settings
 from callgrove.config import SCALE_KEYS, Config, merge
 from callgrove.errors import CallgroveError, InputError
 from callgrove.protocols import Completion, Request
@@ -20,7 +20,7 @@ from callgrove.rollouts.background import Background
 from callgrove.rollouts.collector import Collector
 from callgrove.rollouts.context import Stage
 from callgrove.rollouts.player import Player
-from callgrove.run.checkpoints import find_run
+from callgrove.run.checkpoints import run_behind
 from callgrove.run.config_files import is_recipe
 from callgrove.run.engine import Engine
 from callgrove.run.functions import BUILT_IN
@@ -86,12 +86,16 @@ def play(
     ] = None,
     task: Annotated[int, typer.Option(min=0, help="Which of the held-out tasks.")] = 0,
     by_hand: Annotated[bool, typer.Option("--by-hand", help="Play in the model's place.")] = False,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Show one episode. By hand, type each reply; a line that ends in \\ goes on."""
     with command(as_json) as document:
         what, given = config_and_settings(arguments)
-        config, recipe = _config(what, given), f", as the recipe {what} has it" * is_recipe(what)
+        config, recipe = (
+            _config(what, given, trust),
+            f", as the recipe {what} has it" * is_recipe(what),
+        )
         say(f"Playing {short_name('rollout', config.rollout)} with {config.model}{recipe}...")
         splits = load_splits(config)
         if task >= len(tasks := splits.held_out or splits.train):
@@ -111,9 +115,9 @@ def play(
         document |= {"turns": len(steps), "ended": episode.ended}
 
 
-def _config(what: str | None, given: dict[str, Any]) -> Config:
-    if what and (found := find_run(what)):
-        config = config_of_run(what, found[0], given)
+def _config(what: str | None, given: dict[str, Any], trust: bool) -> Config:
+    if what and (found := run_behind(what)):
+        config = config_of_run(what, found[0], given, trust=trust)
     else:
         is_rollout = what in BUILT_IN["rollout"] or ".py" in str(what) or ":" in str(what)
         if is_rollout and not is_recipe(what):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from callgrove.api_model import ApiModel
-from callgrove.cli.common import AsJson, api_model, command, config_and_settings
+from callgrove.cli.common import AsJson, api_model, check_new, command, config_and_settings
 from callgrove.errors import InputError
 from callgrove.prompts.search import Search, improve_prompt
 from callgrove.run.report import describe_evaluation, printable, say
@@ -23,6 +23,7 @@ def prompt(
         list[str] | None,
         typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="As for `train`."),
     ] = None,
+    out: Annotated[Path | None, typer.Option(help="A new file for the best prompt.")] = None,
     url: Annotated[str | None, typer.Option(help="An API that has `model`.")] = None,
     proposer: Annotated[str | None, typer.Option(help="The model that writes prompts.")] = None,
     proposer_url: Annotated[str | None, typer.Option(help="Its API. By default --url.")] = None,
@@ -34,11 +35,14 @@ def prompt(
     validation: Annotated[int, _count("Tasks to choose on.")] = Search.validation,
     as_json: AsJson = False,
 ) -> None:
-    """Improve the system prompt, with no training. It is printed, and written to out=FILE."""
+    """Improve the system prompt, with no training."""
     with command(as_json) as document:
-        config = as_config(*config_and_settings(arguments))
-        if config.out and (Path(config.out).exists() or not Path(config.out).parent.is_dir()):
-            raise InputError(f"out={config.out} must be a new file, in a folder that exists.")
+        file, given = config_and_settings(arguments)
+        if "out" in given:
+            raise InputError("`out` is a run's folder. Name the prompt's file with --out FILE.")
+        config = as_config(file, given)
+        if out:
+            check_new(out)
         if url and ("model" not in config.model_fields_set or config.policies):
             raise InputError("With --url, set model= to its name there, and no other policies.")
         if bool(proposer) != bool(proposer_url or (proposer and url)):
@@ -59,6 +63,6 @@ def prompt(
         if len(found.tried) == 1:
             say("No other prompt was written. If some tasks fail, name a stronger --proposer.")
         print(printable(found.prompt))
-        if config.out:
-            write_text(Path(config.out), found.prompt)
+        if out:
+            write_text(out, found.prompt)
         document |= vars(found)

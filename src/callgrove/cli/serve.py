@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from callgrove.cli.common import Overrides, command
+from callgrove.cli.common import Overrides, Trust, command
 from callgrove.config import Config, merge
 from callgrove.endpoint import listening
 from callgrove.errors import InputError
 from callgrove.run.checkpoints import run_behind
 from callgrove.run.resolving import resolve
 from callgrove.run.settings import parse_overrides
-from callgrove.run.trained import teammates_of
+from callgrove.run.trained import model_settings, teammates_of
 from callgrove.service.access import key_for
 
 _FOR_USE = {"sampling.max_tokens": 1024}
@@ -34,13 +34,14 @@ def serve(
     train: Annotated[
         bool, typer.Option("--train", help="Keep them, and train when asked.")
     ] = False,
+    trust: Trust = False,
 ) -> None:
     """Serve a model by the APIs of OpenAI, Anthropic and Gemini."""
     with command(as_json=False):
         key, given = key_for(host), parse_overrides(overrides or [])
         _check(given, collect=collect, train=train)
         usual = _FOR_TRAINING if train else {} if collect else _FOR_USE
-        config = Config(**merge(merge(usual, _of_the_run(model)), given), model=model)
+        config = Config(**merge(usual, _over_the_run(model, given, trust)), model=model)
         if config.offline or config.sampling.baseline or config.algorithm == "remax":
             raise InputError(f"Clients' episodes cannot serve {config.algorithm}. Choose another.")
         if config.optim.schedule != "constant":
@@ -50,7 +51,7 @@ def serve(
 
         with closing(listening.listen(host, port)) as listener:
             if train:
-                serving.serve_and_train(config, listener, key)
+                serving.serve_and_train(config, listener, key, trust=trust)
             else:
                 serving.serve(resolve(config, has_tasks=False), listener, key, collect=collect)
 
@@ -65,11 +66,10 @@ def _check(given: dict[str, Any], *, collect: bool, train: bool) -> None:
         raise InputError(f"The setting `{min(unused)}` is for training. Add --train, or remove it.")
 
 
-def _of_the_run(model: str) -> dict[str, Any]:
+def _over_the_run(model: str, given: dict[str, Any], trust: bool) -> dict[str, Any]:
     """How its replies are read, and its other policies. Its template is in its model's folder."""
     if (found := run_behind(model)) is None:
-        return {}
-    stored = Config(**found[0].settings())
-    kept = {key: value for key, value in stored.given().items() if key in ("parser", "load_model")}
-    kept["lora"] = {"bits": stored.lora.bits}
-    return kept | {"policies": teammates_of(stored, model)}
+        return given
+    stored, own = Config(**found[0].settings()), model_settings(found[0], given, trust=trust)
+    kept = {"lora": {"bits": stored.lora.bits}, "policies": teammates_of(stored, model)}
+    return merge(kept, given) | {key: own[key] for key in ("parser", "load_model")}

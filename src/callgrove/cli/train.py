@@ -6,15 +6,14 @@ from typing import Annotated, Any
 import tomli_w
 import typer
 
-from callgrove.cli.common import AsJson, command, config_and_settings
+from callgrove.cli.common import AsJson, Trust, command, config_and_settings
 from callgrove.cluster.placement import needs_workers
-from callgrove.config import Config
 from callgrove.loops import train as loops
 from callgrove.run.config_files import RECIPES
 from callgrove.run.preview import preview
 from callgrove.run.report import describe_data, say
 from callgrove.run.resolving import as_config, storable
-from callgrove.run.setup import BUILT_IN_LOOP, prepare
+from callgrove.run.setup import Setup, prepare
 
 
 def train(
@@ -33,6 +32,7 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the input and show a prompt; write nothing.")
     ] = False,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a model. With no arguments: a small one, on the built-in task, on any laptop."""
@@ -42,14 +42,13 @@ def train(
             file, given = None, {"out": file, **given}
         config = as_config(file, given)
         if dry_run:
-            document |= _dry_run(config, resume)
+            document |= _dry_run(prepare(config, resume=resume, trust=trust))
         else:
-            result = loops.train(config, resume=resume)
+            result = loops.train(config, resume=resume, trust=trust)
             document |= vars(result) | {"out": str(result.out)}
 
 
-def _dry_run(config: Config, resume: bool) -> dict[str, Any]:
-    setup = prepare(config, resume=resume, loop=BUILT_IN_LOOP)
+def _dry_run(setup: Setup) -> dict[str, Any]:
     settings = storable(setup.config)
     say(f"{tomli_w.dumps(settings)}\n{preview(setup)}")
     say(f"{describe_data(setup.config, setup.splits)}. Nothing was trained or written.")

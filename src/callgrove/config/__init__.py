@@ -3,6 +3,7 @@
 from callgrove.config.hardware import Mesh, Sampler
 from callgrove.config.sections import Chat, Checkpoint, Data, Limits, Optim, Vision
 from callgrove.config.values import (
+    NULL,
     PYTHON_ROWS,
     Count,
     CountOrZero,
@@ -28,6 +29,7 @@ __all__ = [
     "COMBINED",
     "FUNCTION_KEYS",
     "MODEL_FUNCTION_KEYS",
+    "NULL",
     "OFFLINE",
     "PYTHON_ROWS",
     "SCALE_KEYS",

@@ -22,6 +22,8 @@ Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
+NULL = "<none>"
+"""What a stored config says of a parameter that is None, since TOML has no null."""
 PYTHON_ROWS = "<python>"
 """What a stored config says of tasks that were passed as objects."""
 
@@ -67,6 +69,8 @@ class Function(BaseModel):
     @classmethod
     def _short_form(cls, value: Any) -> Any:
         is_short = value is None or isinstance(value, str | Path) or callable(value)
+        if isinstance(value, Mapping):
+            return {k: None if isinstance(v, str) and v == NULL else v for k, v in value.items()}
         return {"use": value} if is_short else value
 
 

@@ -209,6 +209,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         elif isinstance(old, Mapping) and isinstance(value, Mapping):
             # One function's parameters mean nothing to another.
             replaced = "use" in old and value.get("use", old["use"]) != old["use"]
+            replaced |= "use" in value and value.get("of", old.get("of")) != old.get("of")
             tables = {
                 k: {**old[k], **value[k]}
                 for k in ("options", "columns")

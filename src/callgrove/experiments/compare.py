@@ -15,13 +15,14 @@ from callgrove.run.episodes import rows_of
 from callgrove.run.measuring import Measurement
 from callgrove.run.report import say
 from callgrove.run.storage import to_json
-from callgrove.run.trained import teammates_of
+from callgrove.run.trained import OF_THE_MODEL, model_settings, teammates_of
 
-_OF_THE_MODEL = ("chat", "vision", "lora", "parser", "load_model")
 _log = logging.getLogger(__name__)
 
 
-def compare(first: str, second: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def compare(
+    first: str, second: str, given: Mapping[str, Any], *, trust: bool = False
+) -> dict[str, Any]:
     if "model" in given:
         raise InputError("The two models are the first two arguments. Remove model=.")
     stored = [] if given else [_stored(name) for name in (first, second)]
@@ -34,12 +35,14 @@ def compare(first: str, second: str, given: Mapping[str, Any]) -> dict[str, Any]
         _weights_of(name)
     lead = next((name for name in names[::-1] if run_behind(name)), second)
     lead = lead.removesuffix("@0")
-    measurement = Measurement.of(lead, given)
+    measurement = Measurement.of(lead, given, trust=trust)
     if measurement.config.on_pairs:
         raise InputError(
             f"{lead} learned from pairs. Name tasks and a reward: data.eval=FILE reward=NAME."
         )
-    sides = [measurement if name == lead else _swapped(measurement, name, given) for name in names]
+    sides = [
+        measurement if name == lead else _swapped(measurement, name, given, trust) for name in names
+    ]
     return paired(*map(_played, sides))
 
 
@@ -55,10 +58,10 @@ def _stored(name: str) -> tuple[object, Iterable[Row]] | None:
     )
     if step is None or step not in folder.steps_with_episodes("eval"):
         return None
-    used = [
-        {k: info["functions"][role][-1][k] for k in ("name", "source")}
-        for role in ("rollout", "reward")
-    ]
+    histories = [info["functions"][role] for role in ("rollout", "reward")]
+    if histories[0][-1]["first_step"] > 1 or len(histories[1]) > 1:
+        return None  # One was edited on the way, so its steps were not all measured alike.
+    used = [(history[-1]["name"], history[-1]["source"]) for history in histories]
     sampling, evaluation = settings["sampling"], settings["eval"]
     manner = [settings[key] for key in ("rollout", "reward")] + [settings["limits"].get("turns")]
     manner += [sampling.get(key) for key in ("max_tokens", "max_prompt_tokens")]
@@ -73,18 +76,18 @@ def _weights_of(name: str) -> str:
     return locate_model(found[0].settings()["model"] if found and found[1] == "0" else name)
 
 
-def _swapped(lead: Measurement, name: str, given: Mapping[str, Any]) -> Measurement:
+def _swapped(lead: Measurement, name: str, given: Mapping[str, Any], trust: bool) -> Measurement:
     own, label = run_behind(name) or (None, "")
     kept, weights = lead.config.given(), _weights_of(name)
     if own:
         stored = Config(**own.settings())
-        kept |= {key: stored.given()[key] for key in _OF_THE_MODEL if key not in given}
+        kept |= model_settings(own, given, trust=trust)
         policies = stored.given().get("policies") if label == "0" else teammates_of(stored, name)
         kept["policies"] = policies or kept.get("policies", {})
         if lead.run and own.info()["data_hash"] != lead.run.info()["data_hash"]:
             _log.warning("%s had other data, and may have been trained on these tasks.", name)
     elif not lead.run or lead.run.settings()["model"] != weights:
-        kept = {k: value for k, value in kept.items() if k not in _OF_THE_MODEL or k in given}
+        kept = {k: value for k, value in kept.items() if k not in OF_THE_MODEL or k in given}
     return replace(lead, config=Config(**kept).updated({"model": weights}), run=own)
 
 

@@ -20,7 +20,7 @@ from callgrove.run.folder import RunFolder
 from callgrove.run.provenance import whole_source
 from callgrove.run.report import say
 from callgrove.run.settings import flatten, parse_overrides
-from callgrove.run.setup import BUILT_IN_LOOP, prepare
+from callgrove.run.setup import prepare
 from callgrove.run.storage import read_json, to_json, write_text
 
 MOST_RUNS = 1000
@@ -120,10 +120,10 @@ def _check_same(folder: Path, shared: Mapping[str, Any]) -> None:
 
 
 def _check(cell: _Cell) -> None:
-    """Its settings can run, and its finished runs had the data and the code of today."""
-    setup = prepare(cell.runs[0].updated({"out": None}), resume=False, loop=BUILT_IN_LOOP)
+    """Its settings can run, and its runs so far had the data and the code of today."""
+    setup = prepare(cell.runs[0].updated({"out": None}))
     for folder in (RunFolder(str(config.out)) for config in cell.runs):
-        if not folder.exists or folder.status() != "finished":
+        if not folder.exists:
             continue
         info = folder.info()
         changed = ["data"] * (info["data_hash"] != setup.splits.digest) + [
@@ -146,7 +146,7 @@ def _train_to_end(config: Config, label: str) -> str | None:
         return None
     say(f"\n{label}: {folder.path.name}")
     try:
-        train({"out": folder.path} if folder.exists else config, resume=folder.exists)
+        train(config, resume=folder.exists)
     except Exception as error:
         message = str(error) if isinstance(error, CallgroveError) else describe(error)
         say(f"Error: {message}")

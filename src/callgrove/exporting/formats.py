@@ -17,13 +17,11 @@ from callgrove.exporting.ollama import modelfile
 from callgrove.exporting.serving_template import same_prompts, serving_tokenizer
 from callgrove.exporting.source import Source
 from callgrove.models import pretrained
-from callgrove.models.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE, BASE_BITS
-from callgrove.models.fingerprint import BASE_FINGERPRINT
+from callgrove.models.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE
 from callgrove.models.memory import check_fits
-from callgrove.models.score_scale import SCALE_FILE
+from callgrove.models.notes import Notes
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_FILE, BASE_BITS, BASE_FINGERPRINT)
 _ELSEWHERE = "Export it on a machine with more."
 _LONGEST = 1024
 _log = logging.getLogger(__name__)
@@ -46,14 +44,18 @@ class Exporter:
         vars(network.config).pop("quantization_config", None)
         network.to(_TYPES[dtype]).save_pretrained(draft)
         del network
-        self._add_files(draft, SCALE_FILE)
+        Notes(score_scale=Notes.of(self._source.weights).score_scale).save(draft)
+        self._add_tokenizer(draft)
         written = pretrained.load_network(str(draft), torch.float32, scalar=self._scalar)
         return checked_divergence(expected, predictions(written, self._sequences), dtype)
 
     def adapter(self, draft: Path, dtype: str) -> float:
         expected = self._merged()[1]
-        self._add_files(draft, SCALE_FILE, *_ADAPTER_FILES)
-        written = pretrained.load_adapted(str(draft), scalar=self._scalar)
+        for name in (ADAPTER_CONFIG, ADAPTER_FILE):
+            shutil.copy(Path(self._source.weights, name), draft)
+        Notes.of(self._source.weights).save(draft)
+        self._add_tokenizer(draft)
+        written = pretrained.load_adapted(str(draft), self._source.loader, scalar=self._scalar)
         return checked_divergence(expected, predictions(written, self._sequences), dtype)
 
     def gguf(self, file: Path, modelfile_path: Path, dtype: str) -> float:
@@ -99,13 +101,11 @@ class Exporter:
         expected = predictions(adapted, self._sequences)
         return adapted.merge_and_unload(), expected
 
-    def _add_files(self, draft: Path, *copied: str) -> None:
+    def _add_tokenizer(self, draft: Path) -> None:
         self._template.save(draft)
         self._tokenizer.save_pretrained(draft)
-        for file in (Path(self._source.weights, name) for name in copied):
-            if file.exists():
-                shutil.copy(file, draft)
-        self._compare_prompts(transformers.AutoTokenizer.from_pretrained(draft))
+        options = {"trust_remote_code": pretrained.allows_remote_code()}
+        self._compare_prompts(transformers.AutoTokenizer.from_pretrained(draft, **options))
 
     def _compare_prompts(self, served: Any) -> None:
         self.prompts = {"checked": len(self._cases)}

@@ -14,6 +14,7 @@ from callgrove.models import adapter_files, pretrained
 from callgrove.models.loading import load_chat
 from callgrove.run.checkpoints import locate_model, run_behind
 from callgrove.run.folder import RunFolder
+from callgrove.run.reopening import reopened
 from callgrove.run.setup import load_functions
 
 _EPISODES = 4
@@ -24,12 +25,20 @@ class Source:
     weights: str
     template: ChatTemplate
     run: RunFolder | None
+    loader: Any
+    """The run's own `load_model`, if it had one."""
 
     @classmethod
-    def of(cls, model: str) -> Self:
+    def of(cls, model: str, *, trust: bool) -> Self:
         # The saved tokenizer and image settings already hold what the run's config changed.
         weights, found = locate_model(model), run_behind(model)
-        return cls(weights, load_chat(Config(model=weights))[0], found[0] if found else None)
+        run, config = found[0] if found else None, Config(model=weights)
+        if run:
+            config = reopened(
+                run, config.updated({"load_model": run.settings()["load_model"]}), {}, trust=trust
+            )
+        loader = load_functions(config, ["load_model"])["load_model"]
+        return cls(weights, load_chat(config)[0], run, loader)
 
     @property
     def is_adapter(self) -> bool:
@@ -43,12 +52,6 @@ class Source:
     def calls_as_python(self) -> bool:
         used_tools = any(tools for _, tools in self.conversations()[len(PROBES) :])
         return used_tools and not self.template.can.tools
-
-    @property
-    def loader(self) -> Any:
-        """The run's own `load_model`, if it had one."""
-        config = Config(load_model=self.settings.get("load_model"))
-        return load_functions(config, ["load_model"])["load_model"]
 
     @cached_property
     def settings(self) -> dict[str, Any]:

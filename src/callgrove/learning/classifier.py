@@ -17,8 +17,8 @@ from callgrove.errors import InputError, suggest
 from callgrove.learning.learner import score
 from callgrove.models import adapter_files, loading, pretrained
 from callgrove.models.devices import pick_device, pick_dtype
+from callgrove.models.notes import Notes
 from callgrove.models.scalar_head import has_scalar_head
-from callgrove.models.score_scale import read_scale
 from callgrove.records import Episode, Task
 from callgrove.rewards.unseen import note_unseen_images
 
@@ -50,7 +50,7 @@ class Classifier:
         classifier = cls(model, stamp=stamp, **settings)
         classifier._label_index()
         if classifier.normalise:
-            read_scale(model, pretrained.load_architecture(model))
+            _scale_of(model, pretrained.load_architecture(model))
         return classifier
 
     def __call__(self, task: Task, episodes: Sequence[Episode]) -> list[float | InputError]:
@@ -85,7 +85,7 @@ class _Loaded:
         self._template = ChatTemplate(self._tokenizer) if chats else None
         self._mean, self._spread = 0.0, 1.0
         if settings.normalise:
-            self._mean, self._spread = read_scale(name, architecture)
+            self._mean, self._spread = _scale_of(name, architecture)
         text = architecture.get_text_config()
         limits = [getattr(text, "max_position_embeddings", None), self._tokenizer.model_max_length]
         self._limit = min(filter(None, limits))
@@ -151,3 +151,14 @@ def _one_by_one(network: Any, index: int | None, texts: Sequence[_Encoded]) -> l
         chances_L = logits_L.sigmoid() if independent else logits_L.softmax(-1)
         scores.append(float(logits_L[0] if index is None else chances_L[index]))
     return scores
+
+
+def _scale_of(name: str, architecture: Any) -> tuple[float, float]:
+    # OpenRLHF writes the same two into the model's config.
+    mean, std = Notes.of(name).score_scale or map(architecture.to_dict().get, ("mean", "std"))
+    if not isinstance(mean, int | float) or not isinstance(std, int | float):
+        raise InputError(
+            f"The reward {name} has no stored mean and deviation, which the final model of a run "
+            "with held-out pairs has. Remove `normalise`."
+        )
+    return mean, max(std, 1e-8)

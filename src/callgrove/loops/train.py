@@ -12,6 +12,10 @@ from callgrove.run.setup import BUILT_IN_LOOP
 _log = logging.getLogger(__name__)
 
 
+class BuiltInRun(Run):
+    _loop = BUILT_IN_LOOP
+
+
 def from_rollouts(run: Run) -> None:
     for groups in run.rollouts():
         run.update(run.advantages(groups))
@@ -26,13 +30,14 @@ def train(
     config: ConfigSource = None,
     *,
     resume: bool = False,
+    trust: bool = False,
     on_step: Callable[[dict[str, float]], object] | None = None,
     **settings: Any,
 ) -> Result:
     """Train a model. `config` is a `Config`, a dict or a file, and `settings` override it."""
     restarts = 0
     while True:
-        run = Run(config, resume=resume, on_step=on_step, loop=BUILT_IN_LOOP, **settings)
+        run = BuiltInRun(config, resume=resume, trust=trust, on_step=on_step, **settings)
         try:
             with run:
                 (from_given_replies if run.config.offline else from_rollouts)(run)

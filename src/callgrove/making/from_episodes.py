@@ -105,7 +105,7 @@ class Harvest:
         return {"prompt": chosen[:start], **sides, "tools": leaves[0].tools}
 
     def _portable(self, message: Message) -> Message:
-        files = [str((self.run.path / name).absolute()) for name in message.get("images", ())]
+        files = [str(self.run.image(name).absolute()) for name in message.get("images", ())]
         return {**message, "images": files} if files else message
 
     def _mark(self) -> Mapping[str, str]:

@@ -1,7 +1,6 @@
 """What an adapter's folder says of its base, and a chain of adapters as one."""
 
 import json
-import shutil
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,17 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from callgrove.errors import InputError
-from callgrove.models.fingerprint import BASE_FINGERPRINT, fingerprint
+from callgrove.models.fingerprint import fingerprint
+from callgrove.models.notes import Notes
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
-BASE_BITS = "base_bits.txt"
-"""Beside an adapter that was trained on a quantised base."""
 _PREFIX = "base_model.model."
-_NOT_PLAIN = ("use_dora", "use_rslora", "alpha_pattern", "rank_pattern", "target_parameters")
+_NOT_PLAIN = (
+    *("use_dora", "use_rslora", "alpha_pattern", "rank_pattern", "target_parameters"),
+    *("alora_invocation_tokens", "layer_replication", "lora_bias"),
+)
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+"""Others, such as PiSSA, take their first values out of the base's weights."""
 
 
 def is_adapter(name: str) -> bool:
@@ -31,9 +34,16 @@ def adapter_settings(name: str) -> Any:
 def base_of_adapter(name: str) -> str | None:
     if not is_adapter(name):
         return None
-    base = str(adapter_settings(name)["base_model_name_or_path"])
-    recorded = Path(name) / BASE_FINGERPRINT
-    if recorded.exists() and recorded.read_text() != fingerprint(base):
+    chain = [name]
+    while is_adapter(chain[-1]):
+        chain.append(str(adapter_settings(chain[-1]).get("base_model_name_or_path") or name))
+        if chain[-1] in chain[:-1]:
+            raise InputError(
+                f"The adapter {name} lies on no model. Mend base_model_name_or_path in its "
+                f"{ADAPTER_CONFIG}."
+            )
+    base, recorded = chain[1], Notes.of(name).base_fingerprint
+    if recorded and recorded != fingerprint(base):
         raise InputError(
             f"The adapter {name} was trained on {base}, which has since changed or gone. Put those "
             "weights back."
@@ -42,14 +52,14 @@ def base_of_adapter(name: str) -> str | None:
 
 
 def base_bits(name: str) -> int:
-    file = Path(name) / BASE_BITS
-    return int(file.read_text()) if file.is_file() else 0
+    return Notes.of(name).base_bits
 
 
 def read_adapter(name: str) -> tuple[dict[str, tuple[Tensor, Tensor]], dict[str, Tensor]]:
     """Each module's two factors, the scale in the second; and whole tensors, such as a head."""
     settings = adapter_settings(name)
-    if settings["peft_type"] != "LORA" or any(map(settings.get, _NOT_PLAIN)):
+    is_lora = settings["peft_type"] == "LORA" and not any(map(settings.get, _NOT_PLAIN))
+    if not is_lora or settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
         raise InputError(
             f"{name} is not a plain LoRA adapter, so it cannot lie on a quantised base. Merge it "
             f"first: callgrove export {name} --format hf --out FOLDER."
@@ -84,6 +94,5 @@ def stack_adapters(name: str, folder: Path) -> None:
     own = {"r": rank, "lora_alpha": rank, "target_modules": sorted(by_module)}
     settings = adapter_settings(name) | own | {"base_model_name_or_path": root}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2))
-    for file in (Path(name, BASE_BITS), Path(chain[0], BASE_FINGERPRINT)):
-        if file.exists():
-            shutil.copy(file, folder)
+    root_print = Notes.of(chain[0]).base_fingerprint
+    Notes(base_fingerprint=root_print, base_bits=Notes.of(name).base_bits).save(folder)

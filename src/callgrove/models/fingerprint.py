@@ -3,7 +3,6 @@
 import hashlib
 from pathlib import Path
 
-BASE_FINGERPRINT = "base_fingerprint.txt"
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 

@@ -10,7 +10,7 @@ from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
 from callgrove.models.free_memory import memory_of
 from callgrove.models.model import auto_class
-from callgrove.models.pretrained import load_architecture
+from callgrove.models.pretrained import allows_remote_code, load_architecture
 
 SMALLEST_BUDGET = 256
 _SMALLER = (
@@ -63,7 +63,9 @@ class Dimensions:
 def count_parameters(architecture: Any) -> int:
     try:
         with torch.device("meta"):
-            network = auto_class(architecture).from_config(architecture, trust_remote_code=False)
+            network = auto_class(architecture).from_config(
+                architecture, trust_remote_code=allows_remote_code()
+            )
     except ValueError:
         return 0  # Not a causal language model, which loading will explain.
     return int(network.num_parameters())

@@ -1,6 +1,7 @@
 """Read what transformers and peft have saved: tokenizers, configs, networks and adapters."""
 
 import json
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -14,6 +15,14 @@ from callgrove.models import quantised
 from callgrove.models.adapter_files import adapter_settings, base_bits, base_of_adapter, is_adapter
 from callgrove.models.model import IMAGE_PARTS, auto_class
 from callgrove.models.scalar_head import HEAD, scalar_options
+
+REMOTE_CODE = "CALLGROVE_REMOTE_CODE"
+"""A variable and not a setting, so that no run or config can turn it on."""
+_OPT_IN = f"If you have read that code and trust it, set {REMOTE_CODE}=1."
+
+
+def allows_remote_code() -> bool:
+    return os.environ.get(REMOTE_CODE) == "1"
 
 
 def load_tokenizer(name: str) -> Any:
@@ -51,7 +60,18 @@ def load_architecture(name: str) -> Any:
         raise InputError(f"{name} is for llama.cpp or Ollama. Name the run that it came from.")
     if base := base_of_adapter(name):
         return load_architecture(base)
-    return _load(transformers.AutoConfig.from_pretrained, name)
+    architecture = _load(transformers.AutoConfig.from_pretrained, name)
+    if not allows_remote_code() and (kernel := _kernel_in(architecture)):
+        raise InputError(f"The model {name!r} would fetch and run the kernel {kernel}. {_OPT_IN}")
+    return architecture
+
+
+def _kernel_in(architecture: Any) -> str | None:
+    """transformers loads one that a config names, whatever `trust_remote_code` says."""
+    values = vars(architecture)
+    named = (str(value) for key, value in values.items() if "_implementation" in key)
+    parts = (v for v in values.values() if isinstance(v, transformers.PreTrainedConfig))
+    return next(filter(None, [*(n for n in named if "/" in n), *map(_kernel_in, parts)]), None)
 
 
 def load_end_ids(name: str) -> list[int]:
@@ -75,6 +95,7 @@ def merge_adapter(name: str, folder: Path) -> None:
 
 def load_classifier(name: str, dtype: torch.dtype) -> Any:
     """Any sequence classifier, to be run by its own forward."""
+    load_architecture(name)  # For its checks.
     loader = transformers.AutoModelForSequenceClassification.from_pretrained
     network, report = _load(loader, name, dtype=dtype, output_loading_info=True)
     _check_complete(name, report["missing_keys"])
@@ -209,10 +230,12 @@ def _quiet_report() -> Iterator[None]:
 def _load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
     try:
-        return loader(name, trust_remote_code=False, **options)
+        return loader(name, trust_remote_code=allows_remote_code(), **options)
     except (MemoryError, InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The hub client and each file format raise their own types.
+        if "trust_remote_code" in str(error):
+            raise InputError(f"The model {name!r} comes with code of its own. {_OPT_IN}") from None
         cause = str(error).strip().split("\n")[0]
         raise InputError(
             f"Cannot load the model {name!r}: {cause}\nGive a Hugging Face model name, a folder "

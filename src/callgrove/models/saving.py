@@ -8,10 +8,11 @@ import torch
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from callgrove.models.adapter_files import ADAPTER_FILE, BASE_BITS
-from callgrove.models.fingerprint import BASE_FINGERPRINT, fingerprint
+from callgrove.models.adapter_files import ADAPTER_FILE
+from callgrove.models.fingerprint import fingerprint
 from callgrove.models.lora import stored_name
 from callgrove.models.model import Model
+from callgrove.models.notes import Notes
 from callgrove.models.ranks import Ranks
 from callgrove.models.scalar_head import HEAD
 from callgrove.models.shards import Tensors, whole, write_shards
@@ -25,10 +26,9 @@ def save_model(model: Model, folder: Path) -> None:
             _save_adapter(model, folder)
         else:
             model.adapter.save_pretrained(folder, save_embedding_layers=False)
-        if _is_first(ranks) and (base := fingerprint(model.network.name_or_path)):
-            (folder / BASE_FINGERPRINT).write_text(base)
-        if model.bits:
-            (folder / BASE_BITS).write_text(str(model.bits))
+        if _is_first(ranks):
+            base = fingerprint(model.network.name_or_path)
+            Notes(base_fingerprint=base, base_bits=model.bits).save(folder)
     elif ranks:
         _save_shards(model, folder, model.network.dtype)
     else:

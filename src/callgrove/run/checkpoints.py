@@ -46,6 +46,11 @@ class Checkpoints:
     def latest(self) -> Progress:
         """That of the newest checkpoint that can be resumed, or the start."""
         resumable = self._resumable()
+        if not resumable and (self._folder.path / "model").exists():
+            raise InputError(
+                f"The checkpoints of {self._folder.path} are gone, so resuming would start again "
+                f"and replace its model. Start a new run from it with model={self._folder.path}."
+            )
         if not resumable:
             return Progress()
         path = self.path(resumable[-1])
@@ -113,7 +118,7 @@ class Checkpoints:
 def find_run(name: str) -> tuple[RunFolder, str] | None:
     """The run that a model's name points into, and what follows its `@`."""
     for path, label in ((name, ""), name.rpartition("@")[::2]):
-        if path and (folder := RunFolder(Path(path).expanduser())).exists:
+        if path and (folder := RunFolder(path)).exists:
             return folder, label
     return None
 
@@ -141,7 +146,7 @@ def locate_model(name: str) -> str:
         return str(path.resolve()) if path.exists() else name
     folder, label = found
     checkpoints, final = Checkpoints(folder), folder.path / "model"
-    if not label and folder.info()["status"] == "finished" and final.is_dir():
+    if folder.info()["status"] == "finished" and not label and final.is_dir():
         return str(final.resolve())
     step = folder.best_step() if label == "best" else int(label) if label.isdecimal() else None
     if step is not None and step in checkpoints.steps():

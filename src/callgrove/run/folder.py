@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -28,13 +29,22 @@ _PACKAGES = ("callgrove", "torch", "transformers", "peft")
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         self._metrics = self.path / "metrics.jsonl"
         self._lock = FileLock(self.path / ".lock", blocking=False, thread_local=False)
 
     @property
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
+
+    def holds(self, path: Path) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self.path.resolve())
+
+    def image(self, name: str) -> Path:
+        is_named_so = re.fullmatch(r"images/\w+\.(png|jpe?g|gif|webp|bmp)", name)
+        if not (is_named_so and (path := self.path / name).is_file() and self.holds(path)):
+            raise InputError(f"The run in {self.path} has no image {name}.")
+        return path
 
     def check_unused(self) -> None:
         if self.exists:
@@ -144,8 +154,13 @@ class RunFolder:
 
     def best_step(self) -> int | None:
         """The trained step with the best held-out accuracy, or else reward, or else loss."""
+        # By the number right, or a step would gain from its hard tasks going unscored.
         scores = {
-            step: (e.accuracy or 0, e.reward or 0, -(e.measured.get("loss") or 0))
+            step: (
+                round((e.accuracy or 0) * e.tasks, 9),
+                e.reward or 0,
+                -(e.measured.get("loss") or 0),
+            )
             for step, e in self.evaluations().items()
             if step
         }

@@ -16,6 +16,7 @@ from callgrove.data.reading import Purpose
 from callgrove.data.tasks import tasks_in
 from callgrove.envs import single_turn
 from callgrove.errors import InputError
+from callgrove.models.notes import NOTES_FILE, Notes
 from callgrove.protocols import Loss, Parser, Rollout, ValueInputs
 from callgrove.records import Evaluation, Example, Group, Task
 from callgrove.rewards.function_calls import calls_in
@@ -25,7 +26,7 @@ from callgrove.run.examples import with_turns
 from callgrove.run.functions import name_of
 from callgrove.run.reference_cache import ReferenceCache
 from callgrove.run.report import progress_bar
-from callgrove.run.storage import to_json, write_text
+from callgrove.run.storage import write_text
 from callgrove.run.updating import uses_reference
 
 REFERENCE_FILE = "reference.sqlite"
@@ -97,11 +98,10 @@ class GivenReplies:
         return Evaluation(accuracy, None, count, interval, 0, measured=measured), []
 
     def write_score_scale(self, final: Evaluation, model: Path) -> None:
-        from callgrove.models.score_scale import SCALE_FILE
-
         if "score/mean" in final.measured:
-            scale = {key: final.measured[f"score/{key}"] for key in ("mean", "std")}
-            write_text(model / SCALE_FILE, to_json(scale))
+            notes = Notes.of(model)
+            notes.score_scale = final.measured["score/mean"], final.measured["score/std"]
+            write_text(model / NOTES_FILE, notes.model_dump_json(indent=2))
 
     def _with_reference(self, examples: list[Example]) -> list[Example]:
         if not self._reference:

@@ -29,9 +29,13 @@ class Measurement:
     run: RunFolder | None
 
     @classmethod
-    def of(cls, model: str, given: Mapping[str, Any]) -> Self:
+    def of(cls, model: str, given: Mapping[str, Any], *, trust: bool = False) -> Self:
         found = run_behind(model)
-        config = config_of_run(model, found[0], given) if found else _config_of(model, given)
+        config = (
+            config_of_run(model, found[0], given, trust=trust)
+            if found
+            else _config_of(model, given)
+        )
         _check_measurable(config, given)
         parser = load_functions(config, ["parser"])["parser"]
         examples = GivenExamples(config, parser) if config.offline else None

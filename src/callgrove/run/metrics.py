@@ -20,6 +20,9 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     everyone = [(g, episode) for g in groups for episode in (*g.episodes, *g.unscored)]
     rewards = [episode.reward for _, episode in everyone if episode.reward]
     turns = [turn for _, episode in everyone for turn in episode.turns]
+    judged = {
+        environment_of(g.task) for g, e in everyone if e.reward and e.reward.correct is not None
+    }
     series: dict[str, Iterable[float | None]] = {
         f"reward/{name}": [reward.parts.get(name) for reward in rewards]
         for name in {name: None for reward in rewards for name in reward.parts}
@@ -31,7 +34,11 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     series |= {
         "episodes/turns": (len(episode.turns) for _, episode in everyone),
         "reward/mean": (reward.value for reward in rewards),
-        "reward/correct": (reward.correct for reward in rewards),
+        "reward/correct": (
+            bool(episode.reward.correct)  # As in evaluation: no verdict is not a right answer.
+            for group, episode in everyone
+            if episode.reward and environment_of(group.task) in judged
+        ),
         "reward/baseline": (
             g.baseline.reward.value for g in groups if g.baseline and g.baseline.reward
         ),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.algorithms.presets import PRESETS, WITH_CRITIC
-from callgrove.config import COMBINED, FUNCTION_KEYS, Chat, Config, Function, long_form, merge
+from callgrove.config import COMBINED, FUNCTION_KEYS, NULL, Chat, Config, Function, long_form, merge
 from callgrove.data.files import read_text
 from callgrove.data.sources import absolute
 from callgrove.envs import assistant
@@ -95,13 +95,26 @@ def storable(config: Config) -> dict[str, Any]:
 
 
 def _storable(role: str, function: Function) -> dict[str, Any]:
-    name, parameters = name_of(role, function.use), function.model_extra or {}
+    name = name_of(role, function.use)
+    parameters = {
+        key: NULL if value is None else str(value) if isinstance(value, Path) else value
+        for key, value in (function.model_extra or {}).items()
+    }
+    for key in parameters.keys() & {"function", "functions"} if name in BUILT_IN[role] else ():
+        parameters[key] = _located(parameters[key])
     if name == COMBINED.get(role):
         terms = terms_of(role, function)
         parameters = parameters | {"of": [_storable(role, term) for term in terms]}
     if not _fits_toml(parameters):
         name, parameters = FROM_PYTHON + name.removeprefix(FROM_PYTHON), {}
     return {"use": name, **parameters}
+
+
+def _located(named: Any) -> Any:
+    """From another working directory, `agent.py:run` would be another file."""
+    if isinstance(named, list | tuple):
+        return list(map(_located, named))
+    return name_of("rollout", named) if isinstance(named, str) else named
 
 
 def _fits_toml(value: object) -> bool:

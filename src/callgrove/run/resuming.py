@@ -4,10 +4,11 @@ import time
 from itertools import count
 from pathlib import Path
 
-from callgrove.config import FUNCTION_KEYS, SCALE_KEYS, Config
+from callgrove.config import SCALE_KEYS, Config
 from callgrove.errors import InputError
 from callgrove.run.folder import RunFolder
-from callgrove.run.functions import FROM_PYTHON, name_of
+from callgrove.run.functions import FROM_PYTHON
+from callgrove.run.reopening import check_links, reopened
 from callgrove.run.resolving import storable, with_absolute_paths
 from callgrove.run.settings import flatten
 
@@ -29,14 +30,14 @@ _CUTTING = ("data.max_tokens", "data.truncate", "data.passes")
 def new_folder(out: str | None) -> RunFolder:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = (_RUNS / (f"{stamp}-{n}" if n else stamp) for n in count())
-    folder = RunFolder(Path(out).expanduser() if out else next(p for p in names if not p.exists()))
+    folder = RunFolder(out or next(p for p in names if not p.exists()))
     folder.check_unused()
     return folder
 
 
 def folder_to_resume(out: str | None, loop: str) -> RunFolder:
     newest = max(_RUNS.glob("*/run.json"), key=lambda file: file.stat().st_mtime, default=None)
-    folder = RunFolder(Path(out).expanduser() if out else newest.parent if newest else _RUNS)
+    folder = RunFolder(out or (newest.parent if newest else _RUNS))
     if not folder.exists:
         raise InputError(
             f"There is no run to resume in {folder.path}. Name its folder with out=FOLDER, "
@@ -51,15 +52,11 @@ def folder_to_resume(out: str | None, loop: str) -> RunFolder:
     return folder
 
 
-def continued(folder: RunFolder, given: Config) -> Config:
+def continued(folder: RunFolder, given: Config, *, trust: bool) -> Config:
+    if not trust:
+        check_links(folder)
     stored = Config(**folder.settings())
-    changes = with_absolute_paths(given).given()
-    for role in set(FUNCTION_KEYS) & set(changes):
-        # The same function, perhaps spelled another way, keeps its stored parameters.
-        use, old = changes[role].get("use"), getattr(stored, role)
-        if use and name_of(role, use) == old.use:
-            changes[role] = {**old.model_extra, **changes[role]}
-    config = stored.updated(changes)
+    config = reopened(folder, stored, with_absolute_paths(given).given(), trust=trust)
     used = [entry["name"] for entry in folder.info()["functions"].get("rollout", ())]
     before, after = flatten(storable(stored)), flatten(storable(config))
     for key in sorted(before.keys() | after.keys()):

@@ -44,19 +44,22 @@ class Run:
     """A training run, to be used in a `with` block, whose end writes `model/`.
 
     `config` is a `Config`, a dict or a file, and `settings` override it. `on_step` is given each
-    step's metrics. `loop` names the loop, so that no other one resumes the run.
+    step's metrics. With `trust`, resuming may load functions that only the run's folder names.
     """
+
+    _loop = "own"
+    """No other kind of loop resumes the run."""
 
     def __init__(
         self,
         config: ConfigSource = None,
         *,
         resume: bool = False,
+        trust: bool = False,
         on_step: Callable[[dict[str, float]], object] | None = None,
-        loop: str = "own",
         **settings: Any,
     ) -> None:
-        setup = prepare(as_config(config, settings), resume=resume, loop=loop)
+        setup = prepare(as_config(config, settings), resume=resume, loop=self._loop, trust=trust)
         self.tasks: Sequence[Task] = setup.splits.train
         self._held_out, self._folder = setup.splits.held_out, setup.folder
         self._shares, self._looping, self._entered = setup.splits.shares, False, False
@@ -70,7 +73,7 @@ class Run:
             if not resume:
                 self._folder.lock()
                 self._folder.check_unused()
-            facts: dict[str, Any] = {"loop": loop, "data_hash": setup.splits.digest}
+            facts: dict[str, Any] = {"loop": self._loop, "data_hash": setup.splits.digest}
             facts |= {"workers": None, **self._engine.facts}
             facts |= {} if progress.step else {"models": fingerprints(self.config)}
             self._folder.begin(storable(self.config), progress.step, **facts)

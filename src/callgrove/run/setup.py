@@ -39,13 +39,17 @@ class Setup:
     """For an algorithm that learns from given replies."""
 
 
-def prepare(config: Config, *, resume: bool, loop: str) -> Setup:
+def prepare(
+    config: Config, *, resume: bool = False, loop: str = BUILT_IN_LOOP, trust: bool = False
+) -> Setup:
     folder = folder_to_resume(config.out, loop) if resume else new_folder(config.out)
     if config.data.eval and not (config.data.train or resume or brings_tasks(config)):
         raise InputError("data.eval is set, but there is nothing to train on. Set data.train too.")
     given, own_loop = config, loop != BUILT_IN_LOOP
     config = (
-        continued(folder, config) if resume else resolve(config, has_tasks=loop != SERVICE_LOOP)
+        continued(folder, config, trust=trust)
+        if resume
+        else resolve(config, has_tasks=loop != SERVICE_LOOP)
     )
     config = config.updated({"out": str(folder.path)})
     check_combination(config, own_loop=own_loop and loop != SERVICE_LOOP)

@@ -4,14 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from callgrove.config import SCALE_KEYS, Config
+from callgrove.config import OFFLINE, SCALE_KEYS, Config, merge
 from callgrove.errors import InputError
 from callgrove.run.checkpoints import home_in, locate_model
 from callgrove.run.folder import RunFolder
 from callgrove.run.foundations import check_unchanged
+from callgrove.run.functions import FROM_PYTHON
+from callgrove.run.reopening import reopened
 from callgrove.run.resolving import resolve
 from callgrove.run.rewards import models_in
 from callgrove.run.setup import SERVICE_LOOP
+
+OF_THE_MODEL = ("chat", "vision", "lora", "parser", "load_model")
+"""The settings that say how a model is loaded and talked to."""
+_FOR_TRAINING = (*SCALE_KEYS, "critic", "advantage", "parallelize", "optimizer")
+"""Neither the hardware that it was trained on nor these need be here."""
 
 
 def teammates_of(stored: Config, model: str) -> dict[str, Any]:
@@ -24,14 +31,26 @@ def teammates_of(stored: Config, model: str) -> dict[str, Any]:
     return found
 
 
-def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Config:
+def model_settings(run: RunFolder, given: Mapping[str, Any], *, trust: bool) -> dict[str, Any]:
+    """Those of `OF_THE_MODEL`, as the run has them and the user has changed them."""
+    stored, changes = (
+        {key: value for key, value in settings.items() if key in OF_THE_MODEL}
+        for settings in (run.settings(), given)
+    )
+    return reopened(run, Config(**stored), changes, trust=trust).given()
+
+
+def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any], *, trust: bool) -> Config:
     if run.info()["loop"] == SERVICE_LOOP and not given.get("data", {}).get("eval"):
         raise InputError(f"Clients brought {run.path} its tasks. Name some with data.eval=FILE.")
+    settings = {k: v for k, v in run.settings().items() if k not in _FOR_TRAINING}
+    if settings["algorithm"] not in OFFLINE:
+        del settings["loss"]
     # A loop of the user's own may have passed a rollout that the config does not name.
     used = run.info()["functions"]["rollout"][-1]["name"]
-    # Neither the hardware that it was trained on nor its critic need be here.
-    settings = {k: v for k, v in run.settings().items() if k not in (*SCALE_KEYS, "critic")}
-    stored = Config(**settings).updated({"rollout": used, "model": model, "out": None})
+    if used != settings["rollout"]["use"].removeprefix(FROM_PYTHON):
+        settings = merge(settings, {"rollout": used})
+    stored = Config(**settings).updated({"model": model, "out": None})
     stored = stored.updated(
         dict.fromkeys(("micro_batch_tokens", "kept_tokens", "sampling.cache_tokens"))
     )
@@ -48,7 +67,7 @@ def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any]) -> Confi
         stored = Config(**kept).updated(
             {"algorithm": algorithm, "data.train": None, "data.weights": None}
         )
-    config = resolve(stored.updated(given))
+    config = resolve(reopened(run, stored, given, trust=trust))
     initial = [settings["model"]] * (config.algorithm == "dpo")
     check_unchanged(run, initial + models_in(config.reward) * ("reward" not in given))
     return config

@@ -101,6 +101,8 @@ def _task(name: str, row: Document) -> Task:
         raise Refused(400, f"The task {name} has a `database`, and a client may name no file.")
     if len(tasks := read_tasks(Rows([row]))[0]) != 1:
         raise Refused(400, f"The row {name} must be one task, and it is {len(tasks)}.")
+    if any("images" in message for message in tasks[0].messages):
+        raise Refused(400, f"The task {name} has an image, and the service takes none.")
     return tasks[0]
 
 

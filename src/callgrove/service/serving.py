@@ -32,7 +32,7 @@ def serve(config: Config, listener: socket.socket, key: str | None, *, collect: 
     """With weights that stay as they are, until it is stopped."""
     functions = load_functions(config, ["rollout", "reward", "parser", "load_model"])
     with ExitStack() as stack:
-        store = _store_in(RunFolder(str(config.out)), stack) if collect else None
+        store = _store_in(RunFolder(str(config.out)), config.model, stack) if collect else None
         engine = stack.enter_context(closing(Engine(config, functions, trainable=False)))
         say(describe_model(config.model, engine.facts))
         stage = Stage(engine.samplers, engine.chats, engine.config)
@@ -54,14 +54,18 @@ def serve(config: Config, listener: socket.socket, key: str | None, *, collect: 
             engine.background.wait(serving, poll)
 
 
-def serve_and_train(config: Config, listener: socket.socket, key: str | None) -> None:
+def serve_and_train(
+    config: Config, listener: socket.socket, key: str | None, *, trust: bool
+) -> None:
     """A folder that holds such a run already is continued."""
     resume = bool(config.out) and RunFolder(str(config.out)).exists
-    with _ServedRun(config, resume=resume, loop=SERVICE_LOOP) as run, suppress(Interrupted):
+    with _ServedRun(config, resume=resume, trust=trust) as run, suppress(Interrupted):
         run.serve(listener, key)
 
 
 class _ServedRun(Run):
+    _loop = SERVICE_LOOP
+
     def serve(self, listener: socket.socket, key: str | None) -> None:
         self._journal.printer.endless = True
         engine, background = self._engine, self._engine.background
@@ -96,14 +100,16 @@ class _ServedRun(Run):
         return {line["step"]: line for line in self._folder.metrics()}[step]
 
 
-def _store_in(folder: RunFolder, stack: ExitStack) -> Store:
+def _store_in(folder: RunFolder, model: str, stack: ExitStack) -> Store:
     if folder.exists:
         raise InputError(f"{folder.path} holds a run. Collect episodes in another `out`.")
     if not (folder.path / FILE).exists():
         folder.check_unused()
     folder.lock()
     stack.callback(folder.unlock)
-    return stack.enter_context(closing(Store(folder.path)))
+    store = stack.enter_context(closing(Store(folder.path)))
+    store.keep_to(model)
+    return store
 
 
 def _start(

@@ -20,6 +20,7 @@ PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA user_version = {FOR
 CREATE TABLE IF NOT EXISTS episodes (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, name TEXT, scored, step, document
 );
+CREATE TABLE IF NOT EXISTS collected_from (model);
 CREATE INDEX IF NOT EXISTS by_name ON episodes (name);
 CREATE INDEX IF NOT EXISTS by_step ON episodes (step);
 """
@@ -45,6 +46,14 @@ class Store:
         except sqlite3.Error as error:
             raise InputError(f"{file} is damaged ({error}). Restore it from a copy.") from None
         self.close = self._table.close
+
+    def keep_to(self, model: str) -> None:
+        """Ids from two models would come back with nothing to tell them apart."""
+        if not (known := self._one("SELECT max(model) FROM collected_from")):
+            with self._table:
+                self._table.execute("INSERT INTO collected_from VALUES (?)", [model])
+        elif known != model:
+            raise InputError(f"The episodes in `out` are from {known}. Choose another folder.")
 
     def add(self, group: str, *episodes: Episode) -> None:
         rows = [(e.id, group, e.reward is not None, to_json(stored(e))) for e in episodes]
@@ -109,5 +118,5 @@ class Store:
         for number, name, step, document in self._table.execute(asked, values).fetchall():
             yield Entry(number, name, step, restored(json.loads(document)))
 
-    def _one(self, query: str, *values: Any) -> int:
-        return int(self._table.execute(query, values).fetchone()[0])
+    def _one(self, query: str, *values: Any) -> Any:
+        return self._table.execute(query, values).fetchone()[0]

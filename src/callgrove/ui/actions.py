@@ -18,7 +18,7 @@ from callgrove.keys import without_keys
 from callgrove.run.folder import RunFolder
 from callgrove.ui.views import Runs
 
-_COMMAND = (sys.executable, "-m", "callgrove")
+_COMMAND = (sys.executable, "-P", "-m", "callgrove")
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 _PLAN_SECONDS, _TAIL = 900, 3000
 
@@ -86,20 +86,21 @@ class Actions:
         process.terminate()
         return {"name": name}
 
-    def resume(self, name: str, steps: int | None) -> dict[str, Any]:
+    def resume(self, name: str, steps: int | None, *, trust: bool) -> dict[str, Any]:
         folder = self._runs.folder(name)
         if folder.trainer():
             raise InputError(f"{name} is running.")
-        more = [f"steps={steps}"] if steps else []
+        more = [f"steps={steps}"] * bool(steps) + ["--trust"] * trust
         return self._launch("resume", name, "train", "--resume", f"out={folder.path}", *more)
 
-    def export(self, name: str, format: str, *, best: bool) -> dict[str, Any]:
+    def export(self, name: str, format: str, *, best: bool, trust: bool) -> dict[str, Any]:
         if format not in DTYPES:
             raise InputError(f"The format is one of {', '.join(DTYPES)}.")
         path = self._runs.folder(name).path
         out = path / "exports" / f"{'best' if best else 'final'}-{format}"
         source = f"{path}@best" if best else str(path)
-        return self._launch("export", name, "export", source, f"--format={format}", f"--out={out}")
+        options = [f"--format={format}", f"--out={out}", *["--trust"] * trust]
+        return self._launch("export", name, "export", source, *options)
 
     def jobs(self) -> list[dict[str, Any]]:
         return [

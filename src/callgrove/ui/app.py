@@ -1,7 +1,6 @@
 """The dashboard's routes, and who may use them."""
 
 import hmac
-import re
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
@@ -11,7 +10,7 @@ from fastapi import Body, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, HTMLResponse
 
-from callgrove.errors import CallgroveError, InputError
+from callgrove.errors import CallgroveError
 from callgrove.run.storage import to_json
 from callgrove.service.access import is_loopback
 from callgrove.ui.actions import Actions
@@ -82,10 +81,7 @@ def dashboard(runs: Runs, token: str, *, is_public: bool) -> FastAPI:
 
     @app.get("/api/image")
     def image(name: str, file: str) -> Response:
-        path = runs.folder(name).path / file
-        if not re.fullmatch(r"images/\w+\.(png|jpe?g|gif|webp|bmp)", file) or not path.is_file():
-            raise InputError(f"The run has no image {file}.")
-        return FileResponse(path)
+        return FileResponse(runs.folder(name).image(file))
 
     @app.post("/api/plan")
     def plan(
@@ -102,12 +98,14 @@ def dashboard(runs: Runs, token: str, *, is_public: bool) -> FastAPI:
         return alone(actions.stop, name)
 
     @app.post("/api/resume")
-    def resume(name: Text, steps: Annotated[int | None, Body(ge=1)] = None) -> Response:
-        return alone(actions.resume, name, steps)
+    def resume(
+        name: Text, steps: Annotated[int | None, Body(ge=1)] = None, trust: Switch = False
+    ) -> Response:
+        return alone(actions.resume, name, steps, trust=trust)
 
     @app.post("/api/export")
-    def export(name: Text, format: Text, best: Switch = False) -> Response:
-        return alone(actions.export, name, format, best=best)
+    def export(name: Text, format: Text, best: Switch = False, trust: Switch = False) -> Response:
+        return alone(actions.export, name, format, best=best, trust=trust)
 
     return app
 

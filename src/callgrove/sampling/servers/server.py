@@ -237,14 +237,14 @@ class Server(ABC):
         )
         find = f"import importlib.util as u; raise SystemExit(not u.find_spec({self.name!r}))"
         try:
-            subprocess.run([python, "-c", find], check=True, timeout=60)
+            subprocess.run([python, "-P", "-c", find], check=True, timeout=60)
         except (OSError, subprocess.SubprocessError):
             raise InputError(f"{python} is no Python with {self.name}. {advice}") from None
         # Its own tools, such as ninja, lie beside its Python.
         path = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", "")])
         with self._log.open("wb") as log:
             return subprocess.Popen(
-                [python, *self.arguments(port), *settings.args],
+                [python, "-P", *self.arguments(port), *settings.args],
                 env={**os.environ, **self.env, "DO_NOT_TRACK": "1", "PATH": path},
                 stdout=log,
                 stderr=log,

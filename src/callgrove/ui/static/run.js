@@ -52,9 +52,10 @@ function controls(run, isBusy) {
   const format = el("select", { "aria-label": "Format" }, ["hf", "adapter", "gguf"].map((one) => el("option", one)));
   const isBest = run.best && run.status !== "finished";
   const which = el("select", { "aria-label": "Weights" }, el("option", "final"), run.best && el("option", { selected: Boolean(isBest) }, "best"));
+  const trust = el("input", { type: "checkbox" });
   return el("div.controls",
-    action("button", "Resume", output, send("resume", () => ({ steps: Number(steps.value) || null }))),
+    action("button", "Resume", output, send("resume", () => ({ steps: Number(steps.value) || null, trust: trust.checked }))),
     el("span.muted", "until"), steps,
-    action("button", "Export", output, send("export", () => ({ format: format.value, best: which.value === "best" }))),
-    which, format, output);
+    action("button", "Export", output, send("export", () => ({ format: format.value, best: which.value === "best", trust: trust.checked }))),
+    which, format, el("label", trust, " Trust the code that it names"), output);
 }
