@@ -37,10 +37,10 @@ def train(settings, tmp_path, monkeypatch):
 def test_train_then_eval_agree_and_standard_output_is_only_json(train, tiny):
     trained = document(*train, "reward=my.py:noisy", "data.held_out=12")
     assert set(trained) == {"out", "steps", "eval_before", "eval_after"}
-    after = document("eval", trained["out"])
+    after = document("eval", trained["out"], "--trust")
     assert (after["accuracy"], after["tasks"]) == (trained["eval_after"], 12)
     assert after["interval"][0] <= after["accuracy"] <= after["interval"][1]
-    assert document("eval", f"{trained['out']}@3") == after
+    assert document("eval", f"{trained['out']}@3", "--trust") == after
     settings = ["data.eval=tasks.jsonl", "reward=my.py:noisy", "sampling.max_tokens=3"]
     assert document("eval", tiny, *settings)["tasks"] == 20
 
@@ -139,11 +139,14 @@ def test_help_and_score_do_not_import_torch(arguments):
 
 def test_eval_never_passes_off_training_tasks_as_held_out(train, tmp_path):
     out = document(*train)["out"]
-    assert document("eval", f"{out}/model")["tasks"] == 2
-    assert "held out 2 tasks" in callgrove("eval", out, "data.held_out=8").stderr
-    assert "20 held-out tasks are in" in callgrove("eval", out, "data.eval=tasks.jsonl").stderr
+    assert document("eval", f"{out}/model", "--trust")["tasks"] == 2
+    assert "held out 2 tasks" in callgrove("eval", out, "--trust", "data.held_out=8").stderr
+    assert (
+        "20 held-out tasks are in"
+        in callgrove("eval", out, "--trust", "data.eval=tasks.jsonl").stderr
+    )
     support.write_lines(tmp_path / "tasks.jsonl", [{"messages": support.ask("new")}] * 9)
-    assert callgrove("eval", out).exit_code == 2
+    assert callgrove("eval", out, "--trust").exit_code == 2
 
 
 @pytest.mark.parametrize("argument", ["reward=calls", "sampling.max_prompt_tokens=3"])

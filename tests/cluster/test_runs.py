@@ -93,7 +93,7 @@ def test_a_run_saved_on_one_rank_resumes_on_two_and_then_on_one(settings, tmp_pa
     expected = cg.train(**settings | {"out": tmp_path / "one"}).out
     out = cg.train(**settings | {"steps": 2}).out
     cg.train(out=out, resume=True, trust=True, steps=4, mesh={"shard": 2})
-    assert support.document("eval", out, f"data.eval={settings['data']}")["tasks"] == 20
+    assert support.document("eval", out, "--trust", f"data.eval={settings['data']}")["tasks"] == 20
     cg.train(out=out, resume=True, trust=True, steps=6, mesh={"shard": 1})
     for ours, theirs in zip(*map(support.training_lines, (out, expected)), strict=True):
         assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-3)

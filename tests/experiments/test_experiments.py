@@ -49,7 +49,7 @@ def test_stored_and_fresh_comparisons_agree(settings, tmp_path):
     data = {"train": support.write_lines(tmp_path / "more.jsonl", rows), "held_out": 32}
     result = cg.train(settings, data=data, steps=6)
     stored = support.callgrove("compare", f"{result.out}@0", result.out, "--json")
-    fresh = support.callgrove("compare", settings["model"], result.out, "--json")
+    fresh = support.callgrove("compare", settings["model"], result.out, "--trust", "--json")
     assert "no model is loaded" in stored.stderr
     assert "no model is loaded" not in fresh.stderr
     assert json.loads(stored.stdout) == (found := json.loads(fresh.stdout))
@@ -59,7 +59,7 @@ def test_stored_and_fresh_comparisons_agree(settings, tmp_path):
     )
     assert found["reward"]["difference"] != 0
     # With no other run to go by, the tasks are still this one's.
-    start = support.document("compare", settings["model"], f"{result.out}@0")
+    start = support.document("compare", settings["model"], f"{result.out}@0", "--trust")
     assert (start["tasks"], start["accuracy"]["b"]) == (32, result.eval_before)
     assert "paired 95%" in support.callgrove("compare", f"{result.out}@0", result.out).stdout
 

@@ -96,7 +96,7 @@ def test_frugal_runs_resume_exactly_and_evaluate_as_they_trained(settings, wide,
     assert all(line["grad_norm"] > 0 for line in support.training_lines(parts))
     if "precision" not in frugal:
         assert (
-            support.document("eval", parts)["reward"]
+            support.document("eval", parts, "--trust")["reward"]
             == support.evaluation_lines(parts)[-1]["eval/reward"]
         )
 

@@ -106,7 +106,9 @@ def test_a_team_resumes_exactly_and_is_evaluated_as_trained(settings, tmp_path, 
         assert support.weights(resumed / folder) == support.weights(whole / folder)
     logged = [line["eval/reward"] for line in support.evaluation_lines(whole)]
     assert logged[0] not in (logged[1], logged[3])
-    assert [support.document("eval", name)["reward"] for name in (f"{whole}@1", whole)] == [
+    assert [
+        support.document("eval", name, "--trust")["reward"] for name in (f"{whole}@1", whole)
+    ] == [
         logged[1],
         logged[3],
     ]

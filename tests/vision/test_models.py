@@ -204,7 +204,7 @@ def test_a_run_trains_on_images_resumes_and_keeps_them(looking, more):
     sources = {file.read_bytes() for file in whole.out.parent.glob("*.png")}
     assert (whole.out / message["images"][0]).read_bytes() in sources
     assert (
-        support.document("eval", whole.out)["reward"]
+        support.document("eval", whole.out, "--trust")["reward"]
         == support.evaluation_lines(whole.out)[-1]["eval/reward"]
     )
     exported = support.document("export", whole.out, "--out", whole.out.with_name("merged"))

@@ -36,14 +36,20 @@ _Url = Annotated[str, AfterValidator(web_address)]
 
 
 class Mesh(Section):
-    """The learner's ranks. Their number is the product of the axes."""
+    """The learner's ranks, whose number is the product of the axes: docs/scaling.md#the-mesh."""
 
     replicate: Count = 1
+    """Whole copies, which average their gradients."""
     shard: Count = 1
+    """FSDP2: parameters, gradients and the optimiser are divided."""
     tensor: Count = 1
+    """Each matrix is divided."""
     pipeline: Count = 1
+    """The layers are divided into stages."""
     context: Count = 1
+    """The nodes of each token tree are divided."""
     expert: Count = 1
+    """The experts of a mixture are divided."""
     offload: bool = False
     """Keep parameters, gradients and the optimiser in host memory."""
 
@@ -62,34 +68,52 @@ class Mesh(Section):
 
 
 class Sampler(Section):
+    """What samples, and where: docs/scaling.md."""
+
     engine: Literal["builtin", "vllm", "sglang"] = "builtin"
+    """vLLM and SGLang run as servers."""
     replicas: Count | None = None
-    """None is as many as its GPUs hold, or one on CPUs."""
+    """By default as many as its GPUs hold, or one on CPUs. Setting it moves the built-in sampler to
+    workers."""
     tensor: Count = 1
+    """GPUs of one server."""
     gpus: CountOrZero = 0
-    """0 shares the learner's."""
+    """GPUs of their own for all replicas together. 0 shares the learner's. With `device=cpu`, GPU
+    counts are counts of processes."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """A server's share of each GPU. By default 0.85, or 0.5 when sharing."""
     python: Text | None = None
+    """The Python that has the server. By default callgrove's."""
     url: Annotated[list[_Url], BeforeValidator(listed), Field(min_length=1)] | None = None
+    """Running servers to use: docs/scaling.md#attaching."""
     args: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
+    """More flags for the server, as a list or as one text."""
     transfer: Literal["auto", "direct", "disk"] = "auto"
+    """How new weights arrive: docs/scaling.md#weights."""
 
 
 class Reference(Section):
+    """The model that a KL is measured from."""
+
     gpus: CountOrZero = 0
-    """0 shares the learner's."""
+    """GPUs of its own. 0 shares the learner's."""
 
 
 class Cluster(Section):
+    """Nodes and workers: docs/scaling.md."""
+
     address: str | None = None
-    """Of a Ray cluster's head, or `auto`."""
+    """Of a Ray cluster's head, or `auto`. Setting it uses Ray."""
     nodes: Count = 1
+    """More than one uses Ray."""
     gpus_per_node: Count | None = None
+    """To take on each. By default, what the roles need."""
     rollout_workers: CountOrZero = 0
-    """0 runs rollouts and rewards in the controller."""
+    """Processes for rollouts and rewards. 0 runs them in the controller."""
     rollout_gpus: bool = False
     """Give each of those workers a GPU, for a reward model."""
     restarts: CountOrZero = 0
+    """How often a dead learner is restarted: docs/scaling.md#failures."""
     wait_seconds: NotNegative = 0.0
     """For nodes that are busy or still starting."""
 

@@ -82,37 +82,58 @@ class Config(Section):
     """All the settings of a run. Sections can be given as dicts, and `data` as a path."""
 
     model: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face name, a folder, `RUN`, `RUN@STEP` or `RUN@best`."""
     algorithm: Algorithm = "grpo"
+    """A preset of other settings. See docs/algorithms.md, and without RL docs/rlhf.md."""
     rollout: Function = Function()
+    """What plays an episode: docs/agents.md, docs/environments.md, docs/existing-agents.md."""
     reward: Function = Function()
+    """What scores one, or a reward model: docs/rewards.md."""
     advantage: Function = Function()
+    """From groups of episodes to examples: docs/algorithms.md#which-one."""
     loss: Function = Function()
+    """See docs/algorithms.md#losses, and without RL docs/rlhf.md."""
     parser: Function = Function()
+    """From text to calls. By default, the model's own syntax: docs/models.md#replies."""
     load_model: Function = Function()
+    """Your own loading: docs/scaling.md#your-own-loading-layout-and-optimiser."""
     parallelize: Function = Function()
+    """Your own layout on the mesh."""
     optimizer: Function = Function()
+    """Your own in place of AdamW, such as `torch.optim:SGD`."""
     steps: Count = 100
+    """Without RL, the default is as many as `epochs` takes."""
     tasks_per_step: Count = 8
+    """Without RL, rows."""
     group_size: Count = 8
+    """Episodes of each task."""
     epochs: Count = 1
     """Passes over each step's batch; without RL, over the data."""
     minibatches: Count = 1
+    """Optimiser steps in each pass over a batch."""
     staleness: CountOrZero = 0
-    """How many steps ahead of the learner sampling may run."""
+    """Steps that sampling may run ahead of learning: docs/scaling.md#asynchronous-training."""
     seed: CountOrZero = 0
+    """Of task order, sampling and LoRA's first weights. It does not change what is held out."""
     out: Text | None = None
-    """The run folder. None is a new one under `runs/`."""
+    """The run folder. By default a new one, `runs/DATE-TIME`."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` takes the first of `cuda`, `mps` and `cpu` that exists."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is `bf16` on a GPU or a Linux CPU with bf16 instructions. Trained weights are always
+    fp32."""
     tree: bool = True
+    """False takes the flat path, which is the slow reference."""
     recompute: bool = True
-    """Activation checkpointing."""
+    """Activation checkpointing. It makes room for larger micro-batches, in which more is shared."""
     kept_tokens: CountOrZero | None = None
-    """How many tokens' activations are kept all the same. None is chosen from the free memory."""
+    """How many tokens' activations a pass keeps in spite of `recompute`, which saves a quarter of
+    their arithmetic. By default, as free memory allows: docs/memory.md#budgets."""
     offload_activations: bool = False
     """Keep what `recompute` keeps in host memory."""
     micro_batch_tokens: Count | None = None
-    """None is chosen from the memory that is free, and stored with the run."""
+    """Tree tokens in one pass of a learner rank; by default, as free memory allows. The gradient
+    does not depend on it, and a longer episode is never cut."""
     data: Data = Data()
     chat: Chat = Chat()
     vision: Vision = Vision()
@@ -121,7 +142,7 @@ class Config(Section):
     shaping: Shaping = Shaping()
     critic: Critic = Critic()
     policies: dict[_PolicyName, Teammate] = Field(default_factory=dict)
-    """Further models that a rollout can talk to, by name."""
+    """Further models that a rollout can talk to, by name: docs/teams.md."""
     optim: Optim = Optim()
     lora: Lora = Lora()
     checkpoint: Checkpoint = Checkpoint()

@@ -154,16 +154,7 @@ class RunFolder:
 
     def best_step(self) -> int | None:
         """The trained step with the best held-out accuracy, or else reward, or else loss."""
-        # By the number right, or a step would gain from its hard tasks going unscored.
-        scores = {
-            step: (
-                round((e.accuracy or 0) * e.tasks, 9),
-                e.reward or 0,
-                -(e.measured.get("loss") or 0),
-            )
-            for step, e in self.evaluations().items()
-            if step
-        }
+        scores = {step: _merit(e) for step, e in self.evaluations().items() if step}
         return max(scores, key=scores.__getitem__, default=None)
 
     def write_episodes(
@@ -202,3 +193,10 @@ class RunFolder:
 
     def _episode_file(self, kind: str, step: int) -> Path:
         return self.path / "episodes" / f"{kind}-{step:06d}.jsonl"
+
+
+def _merit(found: Evaluation) -> tuple[float, ...]:
+    """By the number right, or a step would gain from its hard tasks going unscored."""
+    judged = 0 if found.accuracy is None else found.tasks
+    right = round((found.accuracy or 0) * judged, 9)
+    return right, judged, found.reward or 0, -(found.measured.get("loss") or 0)
