@@ -12,6 +12,8 @@ from contextlib import suppress
 from http.client import HTTPException
 from typing import Any
 
+__all__ = ["Client", "Episode", "ServiceError"]
+
 FORMAT = 1
 _PAUSE_SECONDS = 0.5
 

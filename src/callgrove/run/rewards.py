@@ -53,7 +53,7 @@ def _load_one(setting: Function, config: Config) -> RewardFunction:
     if not is_address(setting.use):
         return load_function("reward", setting)
     if setting.model_extra:
-        raise InputError(f"The reward {setting.use} is a server, and takes no parameters.")
+        raise InputError("A reward that is a server takes no parameters. Remove them.")
     return remote(str(setting.use), config.limits.reward_seconds)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from callgrove.config import Config
 from callgrove.data.order import take
 from callgrove.errors import InputError, describe
 from callgrove.protocols import CRITIC, Loss, Rollout
@@ -47,6 +48,12 @@ class Run:
     step's metrics. With `trust`, resuming may load functions that only the run's folder names.
     """
 
+    config: Config
+    """Every setting, resolved."""
+    tasks: Sequence[Task]
+    """Those for training."""
+    state: dict[str, Any]
+    """Your loop's own JSON values. They are saved with each checkpoint."""
     _loop = "own"
     """No other kind of loop resumes the run."""
 
@@ -60,7 +67,7 @@ class Run:
         **settings: Any,
     ) -> None:
         setup = prepare(as_config(config, settings), resume=resume, loop=self._loop, trust=trust)
-        self.tasks: Sequence[Task] = setup.splits.train
+        self.tasks = setup.splits.train
         self._held_out, self._folder = setup.splits.held_out, setup.folder
         self._shares, self._looping, self._entered = setup.splits.shares, False, False
         with ExitStack() as stack:
@@ -78,8 +85,7 @@ class Run:
             facts |= {} if progress.step else {"models": fingerprints(self.config)}
             self._folder.begin(storable(self.config), progress.step, **facts)
             self._resources = stack.pop_all()
-        self.state: dict[str, Any] = json.loads(progress.state)
-        """Your loop's own JSON values. They are saved with each checkpoint."""
+        self.state = json.loads(progress.state)
         held_out = self._evaluate_held_out if self._held_out else None
         self._journal = Journal(
             self._engine, self._folder, progress, self._progress_at, held_out, on_step
