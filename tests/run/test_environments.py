@@ -44,7 +44,8 @@ def test_a_rollouts_tasks_are_distinct_and_its_parameters_are_set_together(setti
         assert len(run.tasks) == 18
     settings |= {"out": settings["out"].with_name("fewer"), "rollout.count": 10, "rollout.worth": 3}
     out = cg.train(settings, rollout=own).out
-    assert (document("eval", out)["tasks"], document("eval", out)["reward"]) == (1, 3)
+    evaluation = document("eval", out, f"rollout={own}")
+    assert (evaluation["tasks"], evaluation["reward"]) == (1, 3)
     with pytest.raises(cg.InputError, match="Did you mean 'count'"):
         cg.train(settings, rollout={"use": own, "cuont": 3}, out=out.with_name("typo"))
 

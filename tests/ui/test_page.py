@@ -67,6 +67,7 @@ def test_from_starting_a_run_to_an_episode_that_holds_html(page, dashboard, tiny
         wait_for(page, "interrupted")
         stopped = RunFolder(runs / "mine").info()["steps"]
         page.get_by_label("Resume until step").fill(str(stopped + 2))
+        page.get_by_label("Trust the code").check()
         click(page, "Resume", "button")
         wait_for(page, "finished")
         assert len(support.training_lines(runs / "mine")) == stopped + 2
