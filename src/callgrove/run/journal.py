@@ -16,6 +16,7 @@ from callgrove.run.folder import RunFolder
 from callgrove.run.loggers import Loggers
 from callgrove.run.metrics import combine, describe_environments, describe_groups
 from callgrove.run.stopping import StopRequest
+from callgrove.run.storage import flush, naming_a_full_disk
 from callgrove.run.watch import Watch
 
 Metrics = dict[str, float]
@@ -63,6 +64,8 @@ class Journal:
         for line in folder.metrics():  # What was said before a resume is not said again.
             self._watch.see(line)
         self.current, self.stop = Step(self._updates, progress.tasks_taken), StopRequest()
+        self._metrics_file = folder.path / "metrics.jsonl"
+        self._saved: Progress | None = None
 
     @property
     def step(self) -> int:
@@ -74,7 +77,8 @@ class Journal:
         return bool(patience and best and sum(step > best for step in self._evaluated) >= patience)
 
     def write(self, line: dict[str, Any]) -> None:
-        self._folder.log(line)
+        with naming_a_full_disk(self._metrics_file):
+            self._folder.log(line)
         self.loggers.send(line)
 
     def end_step(self) -> None:
@@ -138,11 +142,18 @@ class Journal:
     def abandon(self, error: BaseException) -> None:
         """Keep the finished steps, unless the weights may be part of the trouble."""
         suspect = type(error) in (KeyboardInterrupt, CallgroveError) or isinstance(error, OSError)
-        if self.step and self._between_steps() and not suspect:
-            with suppress(CallgroveError):  # The learner's workers may be gone.
+        suspect &= not isinstance(error, BrokenPipeError)  # Only our output's reader has gone.
+        try:
+            if self.step and self._between_steps() and not suspect:
                 self._checkpoint()
-        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        self._folder.note(status=status, steps=self.step, error=describe(error))
+        except (CallgroveError, OSError) as failure:  # The workers may be gone, or the disk full.
+            if isinstance(error, Interrupted):  # Which would say that the run was saved.
+                error = CallgroveError(f"Stopped, but step {self.step} was not saved: {failure}")
+                raise error from failure
+        finally:
+            status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            with suppress(OSError):  # A full disk must not hide the first error.
+                self._folder.note(status=status, steps=self.step, error=describe(error))
 
     def check_stop(self) -> None:
         self._engine.check()
@@ -157,7 +168,10 @@ class Journal:
             _log.warning("%s %s", finding.message, finding.fix)
 
     def _checkpoint(self) -> None:
-        self._checkpoints.save(self._progress, self._engine.models, self._engine.templates)
+        if self._progress != self._saved:
+            flush(self._metrics_file)  # Or a power cut could keep the checkpoint and lose these.
+            self._checkpoints.save(self._progress, self._engine.models, self._engine.templates)
+            self._saved = self._progress
         self._checkpoints.prune(self._config.checkpoint)
 
     @property

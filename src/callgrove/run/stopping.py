@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 from typing import Any
 
 _NOTICE = "Stopping after a checkpoint. Ctrl-C again stops now, without one."
@@ -27,4 +28,5 @@ class StopRequest:
             raise KeyboardInterrupt
         self.made = True
         # Not through sys.stderr, whose buffer the interrupted code may be using.
-        os.write(2, f"\n{self._notice}\n".encode())
+        with suppress(OSError):  # The signal may have ended its reader too, such as `tee`.
+            os.write(2, f"\n{self._notice}\n".encode())

@@ -1,5 +1,6 @@
 """Write files and folders so that a crash leaves the old version or the new, never a part."""
 
+import errno
 import json
 import math
 import os
@@ -11,21 +12,43 @@ from typing import Any
 
 from callgrove.errors import InputError
 
+_PARTIAL = ".partial"
+
 
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
     """A path to write a file or a folder at, which then takes the place of `target`."""
-    draft = target.with_name(f".{target.name}.partial")
+    draft = target.with_name(f".{target.name}{_PARTIAL}")
     remove(draft)
+    remove(_doomed(target))
     try:
-        yield draft
-        flush(draft)
-        if target.is_dir():
-            remove(target)
-        draft.replace(target)
-        _flush(target.parent)
+        with naming_a_full_disk(target):
+            yield draft
+            flush(draft)
+            if target.is_dir():
+                remove(target)
+            draft.replace(target)
+            _flush(target.parent)
     finally:
         remove(draft)
+
+
+@contextmanager
+def naming_a_full_disk(target: Path) -> Iterator[None]:
+    """safetensors, tokenizers and workers report one in errors of their own, with no path."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        for code in (errno.ENOSPC, errno.EDQUOT):
+            if (cause := os.strerror(code)) in str(error):
+                raise OSError(
+                    code,
+                    f"Cannot write {target}: {cause}. Free some space, and try again; a run goes "
+                    "on from its last checkpoint with --resume.",
+                ) from error
+        raise
 
 
 def flush(written: Path) -> None:
@@ -40,13 +63,13 @@ def check_writable(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
-        # Renamed first, so that a half-deleted folder is never taken for a whole one.
-        doomed = path.with_name(".deleted.partial")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
-    else:
+    if not path.is_dir():
         path.unlink(missing_ok=True)
+    elif path.name.startswith(".") and path.suffix == _PARTIAL:
+        shutil.rmtree(path)
+    else:  # Renamed first, so that a half-deleted folder is never taken for a whole one.
+        remove(_doomed(path))
+        shutil.rmtree(path.rename(_doomed(path)))
 
 
 def write_text(target: Path, text: str) -> None:
@@ -64,6 +87,11 @@ def read_json(file: Path) -> Any:
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: records become objects, and NaN becomes null."""
     return json.dumps(_plain(value), indent=indent, default=repr)
+
+
+def _doomed(path: Path) -> Path:
+    """Named like a draft, so that what clears those away after a crash clears this too."""
+    return path.with_name(f".{path.name}.old{_PARTIAL}")
 
 
 def _plain(value: Any) -> Any:
