@@ -12,6 +12,8 @@ from callgrove.records import IMAGE_MARK, Message, ToolCall
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Where templates look for an assistant's thinking. Our messages use the first."""
+MAX_CALLS = 1000
+"""In one message. Pairing calls with their results takes quadratic time."""
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("gpt", "model", "bot", "ai"), "assistant"),
@@ -33,6 +35,8 @@ def as_message(given: object) -> Message:
         raise InputError(f"a message has the role {message['role']!r}. {hint}")
     listed = [message.pop(key) for key in ("tool_calls", "function_call") if key in message]
     calls = [as_call(call) for value in listed if value for call in as_list(value, "tool_calls")]
+    if len(calls) > MAX_CALLS:
+        raise InputError(f"a message has {len(calls):,} calls, over the limit of {MAX_CALLS:,}")
     if not message.keys() & {"content", "images"} and not calls:
         raise InputError(f"a message has no content: {brief(given)}")
     message |= _with_marks(message.get("content", ""), message.pop("images", None), role)

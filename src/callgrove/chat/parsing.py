@@ -7,6 +7,7 @@ from dataclasses import replace
 from callgrove.chat import syntaxes
 from callgrove.chat.messages import as_call
 from callgrove.chat.pythonic import python_calls
+from callgrove.chat.values import check_json
 from callgrove.errors import InputError, describe
 from callgrove.protocols import Parser
 from callgrove.records import Reply, Tool
@@ -21,7 +22,7 @@ _BEGINNINGS: dict[syntaxes.Syntax, str] = {
     syntaxes.tagged_calls: r"<tool_call>",
     syntaxes.mistral_calls: r"\[TOOL_CALLS\]",
     syntaxes.gemma_calls: r"<\|tool_call>",
-    syntaxes.bare_json_calls: r"\A\s*(<\|python_tag\|>)?\s*\[?\s*\{",
+    syntaxes.bare_json_calls: r"\A\s*+(<\|python_tag\|>)?\s*+\[?\s*+\{",
     python_calls: r"(?m)^[ \t]*\[?[^\W\d][\w.\-]*\((?=\s*([\w.\-$@]+\s*=|\)))",
 }
 SYNTAXES = tuple(_BEGINNINGS)
@@ -46,6 +47,7 @@ def parse_reply(
         return Reply(text, parse_error="the reply ends while thinking", reasoning=reasoning)
     try:
         found = (syntax and syntax(answer, tools)) or Reply("", content=answer)
+        check_json([[call.name, call.arguments, call.id] for call in found.tool_calls])
     except (ValueError, TypeError, InputError, RecursionError) as error:
         found = Reply("", content=answer, parse_error=str(error) or type(error).__name__)
     reasoning = reasoning or found.reasoning.strip()

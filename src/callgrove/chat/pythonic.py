@@ -8,22 +8,24 @@ from typing import Any
 
 from callgrove.records import Reply, Tool, ToolCall
 
-_PYTHON_CALL = re.compile(r"^[ \t]*\[?([^\W\d][\w.\-]*)\(", re.MULTILINE)
-_PYTHON_PIECE = re.compile(r"""  "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | [^"'] """, re.X | re.S)
+_CALL = re.compile(r"[ \t]*\[?([^\W\d][\w.\-]*)\(")
+_CALL_ON_A_LINE = re.compile(f"^{_CALL.pattern}", re.MULTILINE)
+_AFTER_A_CALL = re.compile(r"\)[ \t]*[,;\]]?")
+_PYTHON_PIECE = re.compile(
+    r"""  "(?:\\.|[^"\\])*+" | '(?:\\.|[^'\\])*+' | [\w\s]+ | [^"'] """, re.X | re.S
+)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 def python_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
     """`name(key=value, ...)` at the start of a line, alone or in a list."""
-    calls, content = [], ""
-    start = _PYTHON_CALL.search(text)
-    while start:
+    calls, said, at = [], [], 0
+    while start := _CALL.match(text, at) or _CALL_ON_A_LINE.search(text, at):
         end = _closing_bracket(text, start.end())
         calls.append(ToolCall(start[1], _keywords(text[start.end() : end])))
-        content += text[: start.start()]
-        text = re.sub(r"\A[ \t]*[,;\]]?", "", text[end + 1 :])
-        start = _PYTHON_CALL.search(text)
-    return Reply("", calls, content + text) if calls else None
+        said.append(text[at : start.start()])
+        at = _AFTER_A_CALL.match(text, end).end()  # type: ignore[union-attr]
+    return Reply("", calls, "".join(said) + text[at:]) if calls else None
 
 
 def _closing_bracket(text: str, position: int) -> int:
@@ -39,15 +41,17 @@ def _closing_bracket(text: str, position: int) -> int:
 def _keywords(source: str) -> dict[str, Any]:
     """Split by hand, since a schema's keys need not be Python names (`from`, `max-age`)."""
     arguments: dict[str, Any] = {}
-    pieces, depth = [""], 0
+    parts: list[list[str]] = [[]]
+    depth = 0
     for piece in _PYTHON_PIECE.findall(source):
         depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
         if piece == "," and depth == 0:
-            pieces.append("")
+            parts.append([])
         else:
-            pieces[-1] += piece
+            parts[-1].append(piece)
+    pieces = list(map("".join, parts))
     for argument in pieces if pieces[-1].strip() else pieces[:-1]:
-        keyword = re.fullmatch(r"\s*([\w.\-$@]+)\s*=\s*(.+?)\s*", argument, re.S)
+        keyword = re.fullmatch(r"\s*([\w.\-$@]+)\s*=\s*+(.+)", argument, re.S)
         if keyword is None:
             raise ValueError(f"the argument {argument.strip()!r} is not written as key=value")
         if keyword[1] in arguments:
@@ -69,9 +73,10 @@ def _literal(node: ast.expr | None) -> Any:
     """Only what JSON can hold."""
     match node:
         case ast.Constant(value=str() | int() | float() | None as value):
+            repr(value)  # Raises for a number in hexadecimal that has too many digits to write.
             return value
-        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
-            return -number
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as number):
+            return -_literal(number)
         case ast.Name(id=word) if word in _JSON_WORDS:
             return _JSON_WORDS[word]
         case ast.List(elts=items) | ast.Tuple(elts=items):

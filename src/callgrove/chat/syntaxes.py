@@ -13,39 +13,41 @@ from typing import Any
 from callgrove.chat.messages import as_call
 from callgrove.chat.pythonic import literal
 from callgrove.chat.tools import parameters_of, types_of
+from callgrove.chat.values import check_json
 from callgrove.records import Reply, Tool, ToolCall
 
 Syntax = Callable[[str, Sequence[Tool]], Reply | None]
 
 _JSON = json.JSONDecoder()
-_JSON_CALL = re.compile(r'\s*\[?\s*\{\s*"(name|type|function|arguments|parameters)"')
+_JSON_CALL = re.compile(r'\s*+\[?\s*+\{\s*"(name|type|function|arguments|parameters)"')
 _CALL_KEYS = re.compile(r'"(arguments|parameters)"\s*:')
-_XML_START = re.compile(r"(?:<tool_call>\s*)?<function=([^>\n]+)>\s*")
+_SPACE, _SEPARATORS = re.compile(r"\s*"), re.compile("[;,]*")
+_MISTRAL_NAME = re.compile(r"\s*([\w.\-]+)(?:\[CALL_ID\](\w*))?\[ARGS\]")
+_XML_START = re.compile(r"(?:<tool_call>\s*)?<function=([^<>\n]+)>\s*")
 _XML_PARAMETER = re.compile(
     r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|</function>)", re.DOTALL
 )
 _XML_END = re.compile(r"</function>\s*</tool_call>")
 _GEMMA_QUOTE = '<|"|>'
-_GEMMA_CALL = re.compile(r'call:([^\s{]+)((?:<\|"\|>.*?<\|"\|>|[^<])*+)<tool_call\|>', re.DOTALL)
+_GEMMA_CALL = re.compile(r'call:([^\s{<]++)((?:<\|"\|>.*?<\|"\|>|[^<])*+)<tool_call\|>', re.DOTALL)
 
 
 def tagged_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
     """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`: Qwen2.5, Qwen3 and Hermes."""
-    calls, content = [], ""
-    while "<tool_call>" in text:
-        before, _, text = text.partition("<tool_call>")
-        value, text = _leading_json(text)
-        if not text.startswith("</tool_call>"):
+
+    def read(at: int) -> tuple[list[ToolCall], int]:
+        value, end = _json_at(text, at)
+        if not text.startswith("</tool_call>", end):
             raise ValueError("a call is not closed by </tool_call>")
-        calls.append(as_call(value))
-        content, text = content + before, text.removeprefix("</tool_call>")
-    return Reply("", calls, content + text) if calls else None
+        return [as_call(value)], end + len("</tool_call>")
+
+    return _after_each("<tool_call>", text, read)
 
 
 def xml_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
     """`<tool_call><function=name><parameter=key>value</parameter>...`: Qwen3.5, Qwen3-Coder."""
-    calls, content = [], ""
-    while start := _XML_START.search(text):
+    calls, said, at = [], [], 0
+    while start := _XML_START.search(text, at):
         declared = parameters_of(tools, start[1]).get("properties") or {}
         arguments, position = {}, start.end()
         while parameter := _XML_PARAMETER.match(text, position):
@@ -56,37 +58,37 @@ def xml_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
         if not (end := _XML_END.match(text, position)):
             raise ValueError("a call is not closed by </function> and </tool_call>")
         calls.append(ToolCall(start[1], arguments))
-        content, text = content + text[: start.start()], text[end.end() :]
-    if "<tool_call>" in content + text:
+        said.append(text[at : start.start()])
+        at = end.end()
+    if "<tool_call>" in (content := "".join(said) + text[at:]):
         raise ValueError("a <tool_call> is not followed by <function=NAME>")
-    return Reply("", calls, content + text) if calls else None
+    return Reply("", calls, content) if calls else None
 
 
 def mistral_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
     """`[TOOL_CALLS][{"name": ..., "arguments": ...}]`, or `[TOOL_CALLS]name[ARGS]{...}`."""
-    calls, content = [], ""
-    while "[TOOL_CALLS]" in text:
-        before, _, text = text.partition("[TOOL_CALLS]")
-        named = re.match(r"\s*([\w.\-]+)(?:\[CALL_ID\](\w*))?\[ARGS\]", text)
-        value, text = _leading_json(text[named.end() :] if named else text)
+
+    def read(at: int) -> tuple[list[ToolCall], int]:
+        named = _MISTRAL_NAME.match(text, at)
+        value, end = _json_at(text, named.end() if named else at)
         if named:
             value = {"name": named[1], "id": named[2] or None, "arguments": value}
-        calls += _as_calls(value)
-        content += before
-    return Reply("", calls, content + text) if calls else None
+        return _as_calls(value), end
+
+    return _after_each("[TOOL_CALLS]", text, read)
 
 
 def bare_json_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
     """A reply that is itself `{"name": ..., "parameters": ...}`, or several: Llama 3."""
     calls: list[ToolCall] = []
-    text = text.strip().removeprefix("<|python_tag|>")
-    while _JSON_CALL.match(text):
-        value, rest = _leading_json(text)
-        if not _CALL_KEYS.search(text[: len(text) - len(rest)]):
+    text, at = text.strip().removeprefix("<|python_tag|>"), 0
+    while _JSON_CALL.match(text, at):
+        value, end = _json_at(text, at)
+        if not _CALL_KEYS.search(text, at, end):
             break  # Some other object that happens to have a name.
         calls += _as_calls(value)
-        text = rest.lstrip(";,")
-    return Reply("", calls, text) if calls else None
+        at = _past(_SEPARATORS, text, end)
+    return Reply("", calls, text[at:]) if calls else None
 
 
 def harmony_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
@@ -112,17 +114,28 @@ def harmony_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
 
 def gemma_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
     """`<|tool_call>call:name{key:<|"|>text<|"|>}<tool_call|>`: Gemma 4."""
-    calls, content = [], ""
-    while "<|tool_call>" in text:
-        before, _, text = text.partition("<|tool_call>")
-        if not (call := _GEMMA_CALL.match(text)):
+
+    def read(at: int) -> tuple[list[ToolCall], int]:
+        if not (call := _GEMMA_CALL.match(text, at)):
             raise ValueError("a call is not written as call:NAME{...}<tool_call|>")
         pieces = call[2].split(_GEMMA_QUOTE)
         pieces[1::2] = map(json.dumps, pieces[1::2])
         pieces[::2] = map(_with_quoted_keys, pieces[::2])
-        calls.append(as_call({"name": call[1], "arguments": json.loads("".join(pieces))}))
-        content, text = content + before, text[call.end() :]
-    return Reply("", calls, content + text) if calls else None
+        return [as_call({"name": call[1], "arguments": json.loads("".join(pieces))})], call.end()
+
+    return _after_each("<|tool_call>", text, read)
+
+
+def _after_each(
+    mark: str, text: str, read: Callable[[int], tuple[list[ToolCall], int]]
+) -> Reply | None:
+    """`read` gives the calls that begin at a place, and where they end."""
+    calls, said, at = [], [], 0
+    while (start := text.find(mark, at)) >= 0:
+        said.append(text[at:start])
+        made, at = read(start + len(mark))
+        calls += made
+    return Reply("", calls, "".join(said) + text[at:]) if calls else None
 
 
 def _with_quoted_keys(source: str) -> str:
@@ -133,11 +146,11 @@ def _with_quoted_keys(source: str) -> str:
 def _typed(text: str, schema: Mapping[str, Any]) -> Any:
     """XML has no types, so only the tool's schema can tell 7 from "7"."""
     types = types_of(schema)
-    if types == {"string"} or text in (schema.get("enum") or ()):
+    if types == {"string"} or (isinstance(enum := schema.get("enum"), list) and text in enum):
         return text
     for read in (json.loads, literal):
         with suppress(ValueError):
-            value = read(text)
+            check_json(value := read(text))
             kinds = {bool: "boolean", list: "array", dict: "object", type(None): "null"}
             meant = {kinds[type(value)]} if type(value) in kinds else {"integer", "number"}
             return (
@@ -152,8 +165,11 @@ def _as_calls(value: Any) -> list[ToolCall]:
     return [as_call(item) for item in (value if isinstance(value, list) else [value])]
 
 
-def _leading_json(text: str) -> tuple[Any, str]:
+def _json_at(text: str, at: int) -> tuple[Any, int]:
     # The decoder finds the end, so a brace or a closing tag inside a string does no harm.
-    text = text.lstrip()
-    value, end = _JSON.raw_decode(text)
-    return value, text[end:].lstrip()
+    value, end = _JSON.raw_decode(text, _past(_SPACE, text, at))
+    return value, _past(_SPACE, text, end)
+
+
+def _past(skipped: re.Pattern[str], text: str, at: int) -> int:
+    return found.end() if (found := skipped.match(text, at)) else at

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from callgrove.chat.values import brief, decoded
+from callgrove.chat.values import MAX_DEPTH, TOO_DEEP, brief, decoded
 from callgrove.errors import InputError
 from callgrove.records import Tool
 
@@ -56,8 +56,9 @@ def types_of(schema: Mapping[str, Any]) -> set[str]:
     """The JSON types that a schema names."""
     named = schema.get("type") or []
     types = {str(name) for name in (named if isinstance(named, list) else [named])}
-    for option in (*(schema.get("anyOf") or ()), *(schema.get("oneOf") or ())):
-        types |= types_of(option) if isinstance(option, Mapping) else set()
+    for options in (schema.get("anyOf"), schema.get("oneOf")):
+        for option in options if isinstance(options, list | tuple) else ():
+            types |= types_of(option) if isinstance(option, Mapping) else set()
     return types | ({"null"} if schema.get("nullable") else set())
 
 
@@ -76,18 +77,15 @@ def _standard(schema: Any) -> Any:
         elif value is not None or (key in ("default", "const") and schema.get("type")):
             result[key] = _standard(value) if key in _INNER else value
     # An older draft marks each property as required, where JSON Schema lists them.
-    for name, inner in (
-        result["properties"].items() if isinstance(result.get("properties"), dict) else ()
-    ):
-        if (
-            isinstance(inner, dict)
-            and isinstance(inner.get("required"), bool)
-            and inner.pop("required")
-        ):
-            listed = result.get("required")
-            result["required"] = list(
-                dict.fromkeys([*(listed if isinstance(listed, list) else ()), name])
-            )
+    properties, listed = result.get("properties"), result.get("required")
+    listed = listed if isinstance(listed, list) else []
+    if marked := [
+        name
+        for name, inner in (properties.items() if isinstance(properties, dict) else ())
+        if isinstance(inner, dict) and isinstance(inner.get("required"), bool)
+        if inner.pop("required")
+    ]:
+        result["required"] = list(dict.fromkeys([*map(str, listed), *marked]))
     return result
 
 
@@ -95,6 +93,8 @@ def _typed(name: str) -> dict[str, Any]:
     """The schema of `integer`, and of Python's `int` or `List[int], optional`. `any` has none."""
     if name in _JSON_TYPES:
         return {"type": name}
+    if name.count("[") > MAX_DEPTH:
+        raise InputError(TOO_DEEP)
     name = name.strip().lower()
     outer, inner = re.match(r"\w*", name), re.match(r"\w+\[(.*)\]", name)
     word = outer[0] if outer else ""
@@ -134,5 +134,6 @@ def _is_object_schema(schema: Mapping[str, Any]) -> bool:
         ("properties" in schema or isinstance(schema.get("type"), str))
         and isinstance(properties, Mapping)
         and all(isinstance(inner, Mapping) for inner in properties.values())
-        and isinstance(schema.get("required", []), list)
+        and isinstance(required := schema.get("required", []), list)
+        and all(isinstance(name, str) for name in required)
     )

@@ -1,6 +1,7 @@
 """Values as files hold them: JSON inside strings, and nesting that must have an end."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from callgrove.errors import InputError
 
 MAX_DEPTH = 100
 TOO_DEEP = f"lists and objects are nested over {MAX_DEPTH} deep, which is the limit"
+HALF_CHARACTER = "a \\u escape is half of a character, as when an emoji is cut in two"
+_SURROGATE = re.compile(r"\\(u|U0000)[dD][89a-fA-F]")
 
 
 def decoded(value: Any, *, python: bool = False) -> Any:
@@ -30,6 +33,8 @@ def decoded(value: Any, *, python: bool = False) -> Any:
                 return value
         if text.count("[") + text.count("{") > MAX_DEPTH:
             check_depth(inner)
+        if has_half_character(inner, text):
+            return value
     return inner if isinstance(inner, list | dict) else value
 
 
@@ -42,6 +47,26 @@ def check_depth(value: Any) -> None:
             return
         level = [item for v in holders for item in (v.values() if isinstance(v, dict) else v)]
     raise InputError(TOO_DEEP)
+
+
+def check_json(value: Any) -> None:
+    """Python's readers take more than a prompt, a stored episode or an API's answer can hold."""
+    check_depth(value)
+    try:
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False, skipkeys=True, default=str)
+    except ValueError:
+        raise ValueError("a number is not finite") from None
+    if is_garbled(text):
+        raise ValueError(HALF_CHARACTER)
+
+
+def is_garbled(text: str) -> bool:
+    """Whether it has a surrogate, which UTF-8 cannot hold."""
+    return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
+
+
+def has_half_character(value: Any, source: str) -> bool:
+    return bool(_SURROGATE.search(source)) and is_garbled(json.dumps(value, ensure_ascii=False))
 
 
 def as_list(value: Any, name: str) -> list[Any]:

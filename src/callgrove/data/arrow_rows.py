@@ -18,6 +18,7 @@ def arrow_rows(stream: io.BufferedReader, name: str) -> Iterator[Row]:
     number = 0
     try:
         for whole in _batches(stream):
+            whole.validate(full=True)  # Arrow trusts a file's offsets, and a wrong one crashes it.
             for batch in (whole.slice(at, _BATCH) for at in range(0, len(whole), _BATCH)):
                 for index in range(len(batch)) if batch.nbytes > MAX_ROW else ():
                     if batch.slice(index, 1).nbytes > MAX_ROW:
@@ -25,7 +26,7 @@ def arrow_rows(stream: io.BufferedReader, name: str) -> Iterator[Row]:
                 for values in batch.to_pylist(maps_as_pydicts="lossy"):
                     yield Row(f"{name}, row {number}", without_padding(values))
                     number += 1
-    except pa.ArrowException as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
 
 

@@ -11,9 +11,8 @@ from callgrove.chat.values import as_list, brief, decoded, lowered
 from callgrove.errors import InputError
 from callgrove.records import Message, ToolCall
 
-_HERMES_TOOLS = re.compile(r"<tools>\s*([\[{].*?)\s*</tools>", re.DOTALL)
-_HERMES_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_HERMES_RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>", re.DOTALL)
+_HERMES_TOOLS = re.compile(r"<tools>\s*(?=[\[{])")
+_NEXT_OBJECT = re.compile(r"[^, \n\t]")
 _GLAIVE_CALL = re.compile(r"""\{\s*"name":\s*"([^"]+)",\s*"arguments":\s*'(.*)'\s*\}""", re.DOTALL)
 
 
@@ -38,12 +37,12 @@ def is_message(value: Any) -> bool:
 
 def from_hermes(messages: list[Message]) -> tuple[list[Message], list[Any] | None]:
     """With Hermes's tags as calls and results; and the tools, if the system message lists them."""
-    tools = None
-    if messages[0]["role"] == "system" and (
-        listing := _HERMES_TOOLS.search(messages[0]["content"])
+    tools, system = None, messages[0]["content"] if messages[0]["role"] == "system" else ""
+    if (start := _HERMES_TOOLS.search(system)) and (
+        listings := _cut_out("tools", system[start.start() :])[0]
     ):
-        tools = _objects(listing[1], "the system message's <tools>")
-        rest = _without_format_instructions(messages[0]["content"])
+        tools = _objects(listings[0].strip(), "the system message's <tools>")
+        rest = _without_format_instructions(system)
         messages = [{"role": "system", "content": rest}] * bool(rest) + messages[1:]
     return [plain for message in messages for plain in _untagged(message)], tools
 
@@ -99,7 +98,7 @@ def _message(item: Any) -> Message:
 def _calls(value: Any) -> list[ToolCall]:
     if (
         isinstance(value, str)
-        and (tagged := _HERMES_CALL.findall(value))
+        and (tagged := _cut_out("tool_call", value)[0])
         and value.lstrip()[0] == "<"
     ):
         return [call for text in tagged for call in _calls(text)]
@@ -112,26 +111,40 @@ def _untagged(message: Message) -> Iterator[Message]:
     content = message["content"]
     if message["role"] == "assistant" and "<tool_call>" in content and "tool_calls" not in message:
         reasoning, said = split_thinking(content)
-        # Some published rows spell their line breaks as a backslash and an n.
-        bodies = (
-            re.sub(r"\A(\s|\\n)+|(\s|\\n)+\Z", "", b) for b in _HERMES_CALL.findall(said or "")
-        )
-        calls = [call for body in bodies for call in _calls(body)]
-        if "<tool_call>" in (said := _HERMES_CALL.sub("", said or "")):
+        bodies, said = _cut_out("tool_call", said or "")
+        calls = [call for body in bodies for call in _calls(_trimmed(body))]
+        if "<tool_call>" in said:
             raise InputError("a recorded <tool_call> is not closed")
         yield {**message, **assistant_message(said.strip(), calls, reasoning)}
-    elif (
-        content.lstrip().startswith("<tool_response>")
-        and not _HERMES_RESULT.sub("", content).strip()
-    ):
-        yield from ({"role": "tool", "content": text} for text in _HERMES_RESULT.findall(content))
+    elif content.lstrip().startswith("<tool_response>"):
+        results, rest = _cut_out("tool_response", content)
+        plain = [{"role": "tool", "content": text.strip()} for text in results]
+        yield from [message] if rest.strip() else plain
     else:
         yield message
 
 
+def _cut_out(tag: str, text: str, gap: str = "") -> tuple[list[str], str]:
+    """What each pair of these tags holds, and the text with `gap` in each pair's place."""
+    inside, outside, at = [], [], 0
+    opening, closing = f"<{tag}>", f"</{tag}>"
+    while (start := text.find(opening, at)) >= 0 and (end := text.find(closing, start)) >= 0:
+        outside.append(text[at:start])
+        inside.append(text[start + len(opening) : end])
+        at = end + len(closing)
+    return inside, gap.join([*outside, text[at:]])
+
+
+def _trimmed(body: str) -> str:
+    """Some published rows spell their line breaks as a backslash and an n."""
+    blanked = body.replace("\\n", "  ")
+    return body[len(blanked) - len(blanked.lstrip()) : len(blanked.rstrip())]
+
+
 def _without_format_instructions(system: str) -> str:
     """The model's own template says how to call tools, and a second format would contradict it."""
-    system = re.sub(r"<(tools|tool_call)>.*?</\1>", "<tools>", system, flags=re.DOTALL)
+    for tag in ("tools", "tool_call"):
+        system = _cut_out(tag, system, gap="<tools>")[1]
     sentences = re.split(r"(?<=[.!?])[ \t]+|\n", system)
     about_format = re.compile(r"</?tool(s|_call|_response)>|json schema|^\s*[\[{]", re.IGNORECASE)
     return " ".join(s.strip() for s in sentences if s.strip() and not about_format.search(s))
@@ -141,12 +154,11 @@ def _objects(text: str, where: str) -> list[Any]:
     """A list, or JSON objects one after another."""
     if isinstance(whole := decoded(text, python=True), list):
         return whole
-    found = []
-    while text := text.lstrip(", \n\t"):
+    found, end = [], 0
+    while start := _NEXT_OBJECT.search(text, end):
         try:
-            value, end = json.JSONDecoder().raw_decode(text)
+            value, end = json.JSONDecoder().raw_decode(text, start.start())
         except ValueError as error:
             raise InputError(f"a tool in {where} is not valid JSON ({error})") from None
         found.append(value)
-        text = text[end:]
     return found

@@ -88,7 +88,7 @@ def _read(text: str, tools: Sequence[Tool]) -> Reply:
     """Code in an answer can look like a call, so an unmarked one must name one of the tools."""
     reply = auto(text, tools)
     marked = re.search(r"<tool_call>|\[TOOL_CALLS]|<function=|<\|tool_call>", text)
-    named = re.match(r"""\s*\[?\s*\{\s*["']name["']:\s*["']([^"']*)""", text)
+    named = re.match(r"""\s*+\[?\s*+\{\s*["']name["']:\s*["']([^"']*)""", text)
     if not reply.tool_calls and (marked or (named and parameters_of(tools, named[1]))):
         raise InputError(f"the answer looks like calls, but cannot be read: {brief(text)}")
     known = any(parameters_of(tools, call.name) for call in reply.tool_calls)

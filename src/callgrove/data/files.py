@@ -5,14 +5,15 @@ import codecs
 import gzip
 import io
 import lzma
-import re
+import os
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from callgrove.chat.values import brief, is_garbled
 from callgrove.errors import InputError, suggest
 
 MAX_ROW = 16_000_000
@@ -50,10 +51,21 @@ class Row:
     problem: str | None = None
 
 
+def as_path(name: str | Path) -> Path:
+    """With `~` expanded. pathlib raises errors of its own for a name that no file can have."""
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.lstat(path := os.path.expanduser(name))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"Cannot read {brief(str(name))}: {cause}. Check the path.") from None
+    return Path(path)
+
+
 @contextmanager
 def open_bytes(path: str | Path) -> Iterator[io.BufferedReader]:
     """The file's content, decompressed. A failure to read it, however late, names the file."""
-    file = Path(path).expanduser()
+    file = as_path(path)
     try:
         with ExitStack() as stack:
             stream = stack.enter_context(file.open("rb"))
@@ -84,10 +96,6 @@ def as_text(stream: io.BufferedReader, encoding: str | None = None) -> TextIO:
     unmarked = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}
     chosen = marked or unmarked.get(zeros) or encoding or "utf-8"
     return io.TextIOWrapper(stream, chosen, errors="surrogateescape")
-
-
-def is_garbled(text: str) -> bool:
-    return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
 
 
 def too_long(place: str) -> InputError:

@@ -5,8 +5,15 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from callgrove.chat.values import MAX_DEPTH, TOO_DEEP, check_depth
-from callgrove.data.files import MAX_ROW, NOT_UTF8, Row, is_garbled, too_long
+from callgrove.chat.values import (
+    HALF_CHARACTER,
+    MAX_DEPTH,
+    TOO_DEEP,
+    check_depth,
+    has_half_character,
+    is_garbled,
+)
+from callgrove.data.files import MAX_ROW, NOT_UTF8, Row, too_long
 from callgrove.errors import InputError
 
 _CHUNK = 1 << 16
@@ -14,7 +21,6 @@ _AHEAD = 256
 """Enough to hold any token that the end of a chunk can cut, and any indentation."""
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 _ARRAY_OF_ROWS = re.compile(r"\[\s*[{\]]")
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _DECODER = json.JSONDecoder()
 
 
@@ -104,9 +110,7 @@ def _flaw(value: Any, source: str) -> str | None:
             check_depth(value)
         except InputError as error:
             return str(error)
-    if _SURROGATE.search(source) and is_garbled(json.dumps(value, ensure_ascii=False)):
-        return "a \\u escape is half of a character, as when an emoji is cut in two"
-    return None
+    return HALF_CHARACTER if has_half_character(value, source) else None
 
 
 def _cause(error: Exception, window: _Window) -> str:

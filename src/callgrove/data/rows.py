@@ -13,7 +13,7 @@ from callgrove.errors import InputError
 
 _HEAD = 8192
 # At the start, or on the second line when the first is broken.
-_JSON = re.compile(r'[\s\ufeff]*(\{|\[\s*([{\]\["]|\Z)|[^\n]*\n\s*\{\s*")')
+_JSON = re.compile(r'[\s\ufeff]*+(\{|\[\s*([{\]\["]|\Z)|[^\n]*\n\s*\{\s*")')
 _WRAPPERS = ("data", "rows", "tasks", "examples", "items", "records", "tools", "functions")
 
 

@@ -8,8 +8,9 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, TextIO
 
+from callgrove.chat.values import is_garbled
 from callgrove.data.columns import canonical
-from callgrove.data.files import MAX_ROW, NOT_UTF8, Row, is_garbled, too_long
+from callgrove.data.files import MAX_ROW, NOT_UTF8, Row, too_long
 from callgrove.errors import InputError
 
 _HEADER_WITHIN = 30
@@ -25,6 +26,7 @@ def table_rows(head: str, stream: TextIO, name: str, known: Collection[str]) -> 
         raise InputError(
             f"{name}, line {start + 1}: two columns are called {twice[0]!r}. Rename one."
         )
+    named = max(index for index, key in enumerate(header, 1) if key)
     reader = _reader(chain(early[start + 1 :], lines), delimiter)
     while True:
         place = f"{name}, line {start + 2 + reader.line_num}"
@@ -39,11 +41,11 @@ def table_rows(head: str, stream: TextIO, name: str, known: Collection[str]) -> 
             continue
         trimmed = [cell.strip() for cell in cells]
         if any(trimmed) and trimmed != header:  # Files that were joined repeat their header.
-            yield _row(place, header, cells)
+            yield _row(place, header, named, cells)
 
 
-def _row(place: str, header: list[str], cells: list[str]) -> Row:
-    named = max(index for index, key in enumerate(header, 1) if key)
+def _row(place: str, header: list[str], named: int, cells: list[str]) -> Row:
+    """`named` counts the columns up to the last that has a name."""
     if len(cells) < named or any(cell.strip() for cell in cells[named:]):
         problem = f"it has {len(cells)} cells and the header has {named}"
         return Row(place, problem=f"{problem}; a cell that holds the delimiter needs quotes")
