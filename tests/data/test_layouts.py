@@ -6,6 +6,8 @@ from support import ask, tasks_in
 
 from callgrove import InputError, ToolCall
 from callgrove.chat.messages import assistant_message
+from callgrove.chat.template import ChatTemplate
+from callgrove.data.examples import ExampleMaker
 
 TOOL = support.tool("weather", "Forecast.", city="string")
 FUNCTION = TOOL["function"]
@@ -317,3 +319,24 @@ def test_required_inside_a_property_moves_to_the_schemas_list():
     assert tasks_in([{"prompt": "Q", "tools": [FUNCTION | {"parameters": schema}]}])[0].tools == (
         TOOL,
     )
+
+
+@pytest.mark.parametrize(
+    ("columns", "learned"), [({}, "Long"), ({"answer": "short"}, "S"), ({"answer": "answer"}, "A")]
+)
+def test_sft_learns_the_solution_unless_the_answers_column_is_named(columns, learned):
+    row = {"prompt": "Q", "answer": "A", "solution": "Long", "short": "S"}
+    (task,) = tasks_in([row], columns=columns)
+    template = ChatTemplate(support.tokenizer())
+    (turn,) = ExampleMaker(template).demonstration(task).turns
+    assert (template.decode(turn.sampled_ids[:-1]), task.extra["solution"]) == (learned, "Long")
+
+
+@pytest.mark.parametrize(("reply", "label"), [("completion", True), ("response", "FALSE")])
+def test_a_verdict_on_a_reply_is_not_taken_for_the_answer(reply, label):
+    rows = [{"prompt": "Q", reply: "A", "label": label}]
+    with pytest.raises(InputError, match=f"data.columns.answer={reply}"):
+        tasks_in(rows)
+    assert tasks_in(rows, columns={"answer": reply})[0].answer == "A"
+    assert tasks_in(rows, columns={"answer": "label"})[0].answer == label
+    assert tasks_in([{"prompt": "Q", "label": label}])[0].answer == label

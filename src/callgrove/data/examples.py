@@ -9,7 +9,7 @@ from callgrove.chat.spelling import spell
 from callgrove.chat.template import ChatTemplate
 from callgrove.data.expected import with_calls_read
 from callgrove.data.matching import AcceptedCall, Expected
-from callgrove.data.tasks import Recording
+from callgrove.data.tasks import NamedAnswer, Recording
 from callgrove.errors import InputError
 from callgrove.records import Example, Message, Task, Turn, images_in
 
@@ -128,7 +128,8 @@ def _answer_as_reply(task: Task) -> Message:
     if isinstance(answer, list) and answer and all(isinstance(call, Expected) for call in answer):
         calls = [call.first() if isinstance(call, AcceptedCall) else call for call in answer]
         return assistant_message("", calls)
-    if isinstance(solution := task.extra.get("solution"), str) and solution.strip():
+    solution = None if isinstance(task, NamedAnswer) else task.extra.get("solution")
+    if isinstance(solution, str) and solution.strip():
         return assistant_message(solution)
     if answer is None or answer == []:
         raise InputError("it has no reply to learn from: no assistant message, call or answer")

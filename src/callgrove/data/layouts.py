@@ -76,6 +76,8 @@ def read_content(row: Columns, answers: bfcl.AnswerFile, earlier: str | None) ->
             f"the row has no `messages` or `prompt`; its keys are {row.listing()}. Say which to "
             "use, as in data.columns.prompt=NAME data.columns.answer=NAME"
         )
+    if read is not _preference:
+        _check_label(row)
     content = read(row)
     if not content.messages:
         raise InputError("its prompt is empty")
@@ -85,6 +87,18 @@ def read_content(row: Columns, answers: bfcl.AnswerFile, earlier: str | None) ->
     tools = _tools(row) if content.tools is None else content.tools
     recorded = content.recorded or messages[-1]["role"] == "assistant"
     return replace(content, messages=messages, tools=tools, recorded=recorded)
+
+
+def _check_label(row: Columns) -> None:
+    """In TRL's unpaired preferences, `label` says whether the reply is a good one."""
+    reply = row.first("completion", "response")
+    is_verdict = str(row.peek("label")).lower() in ("true", "false", "0", "1", "0.0", "1.0")
+    if is_verdict and row.has(reply) and row.first(*_ANSWERS) == "label":
+        raise InputError(
+            f"its `label` is true or false, beside a `{reply}`, so either may be the answer. Keep "
+            f"only the good replies and set data.columns.answer={reply}, or set "
+            "data.columns.answer=label"
+        )
 
 
 def _tools(row: Columns) -> Any:
@@ -113,7 +127,8 @@ def _nemo_gym(row: Columns) -> Content:
     request = decoded(row.peek("responses_create_params"))
     if not isinstance(request, Mapping) or not request.get("input"):
         raise InputError("`responses_create_params` must be an object with an `input`")
-    system = [{"role": "system", "content": text} for text in [request.get("instructions")] if text]
+    text = as_text(request.get("instructions") or "")
+    system = [{"role": "system", "content": text}] * bool(text)
     messages = [*system, *as_messages(request["input"], "input")]
     return Content("nemo-gym", messages, _answer(row), request.get("tools"))
 

@@ -64,6 +64,10 @@ class Recording(Task):
         ]
 
 
+class NamedAnswer(Task):
+    """The user named its answer's column, so SFT learns that and not the row's `solution`."""
+
+
 def tasks_in(task: Task) -> list[Task]:
     """Those that a model can be asked."""
     return task.tasks if isinstance(task, Recording) else [task]
@@ -102,7 +106,8 @@ class RowReader:
             for key in ("category", SPLIT_KEY)
             if (found := columns.take(key)) is not None
         }
-        task = Task(
+        named = columns.is_mapped("answer") and columns.has("solution")
+        task = (NamedAnswer if named else Task)(
             id=as_id(number if identifier in (None, "") else identifier),
             messages=tuple(messages),
             tools=tools,
@@ -121,13 +126,18 @@ class RowReader:
             )
         messages = tuple(with_calls_read(message, whole.tools) for message in whole.messages)
         replies = [at for at, m in enumerate(messages) if m["role"] == "assistant" and _counts(m)]
-        replies = [at for at in replies if any(m["role"] == "user" for m in messages[:at])]
+        first = next((at for at, m in enumerate(messages) if m["role"] == "user"), len(messages))
+        replies = [at for at in replies if at > first]
         if not replies:
             raise InputError("no assistant message follows one from the user")
         calling = [at for at in replies if "tool_calls" in messages[at]]
         as_calls = has_tools or bool(calling)
         if self._data.abstentions and whole.tools:
-            calling = [at for at in replies if at in calling or messages[at - 1]["role"] == "user"]
+            calling = [
+                at
+                for at in replies
+                if "tool_calls" in messages[at] or messages[at - 1]["role"] == "user"
+            ]
         asked = tuple(calling if as_calls else replies[-1:])
         fields = vars(replace(whole, messages=messages))
         return Recording(**fields, replies=tuple(replies), asked=asked, as_calls=as_calls)
