@@ -1,6 +1,7 @@
 import asyncio
 import base64
 import json
+import os
 import sys
 
 import numpy as np
@@ -12,7 +13,7 @@ from pyarrow import parquet
 from seeing import as_bytes, picture
 
 import callgrove as cg
-from callgrove.chat.images import as_image, opened
+from callgrove.chat.images import as_image, contents, opened
 from callgrove.data.reading import TaskReader
 from callgrove.data.splits import read_splits
 from callgrove.envs.toolbox import Toolbox
@@ -107,10 +108,9 @@ def test_a_column_that_may_hold_images_and_is_not_shown_is_named(caplog, row):
 
 
 def test_tasks_that_differ_only_in_their_image_are_split_apart():
-
     rows = [{"prompt": "What?", "image": as_bytes(picture(n))} for n in range(10)]
     splits = read_splits(cg.Config(data={"train": rows, "held_out": 3}).data, evaluates=True)
-    assert (len(splits.held_out), splits.overlap) == (3, 0)
+    assert (len(splits.held_out), len(splits.train)) == (3, 7)
 
 
 def test_an_image_is_shown_as_a_viewer_would():
@@ -126,6 +126,48 @@ def test_a_file_that_changes_is_noticed(folder):
     picture(1).save(file)
     with pytest.raises(cg.InputError, match="has changed"):
         opened(image)
+
+
+def test_a_row_may_name_an_image_anywhere_but_no_other_file(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    (folder / "notes.png").write_text("Private. " * 10)
+    os.mkfifo(folder / "pipe.png")
+
+    def image_at(name):
+        file = support.write_lines(folder / "in" / "rows.jsonl", [{"prompt": "Q", "image": name}])
+        return support.tasks_in(file)[0].messages[0]["images"][0]
+
+    for name in (str(folder / "in" / "a b.png"), "~/in/a b.png", "../in/a b.png"):
+        image = image_at(name)
+        assert contents(image) == DATA
+    for name, cause in {"../notes.png": "is not one of PNG", "../pipe.png": "not exist"}.items():
+        with pytest.raises(cg.InputError, match=cause):
+            image_at(name)
+        # What a run copies is read again, and by then the name may stand for another file.
+        (folder / "in" / "a b.png").unlink()
+        (folder / "in" / "a b.png").symlink_to(name)
+        with pytest.raises(cg.InputError, match="has changed"):
+            contents(image)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_datasets_is_not_left_to_open_an_images_address(tmp_path, monkeypatch, by_name):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.Image, "decode_example", lambda *_, **__: pytest.fail("Opened."))
+    cells = [{"bytes": DATA, "path": None}, {"bytes": None, "path": "https://a.invalid/a.png"}]
+    features = {"prompt": datasets.Value("string"), "images": datasets.List(datasets.Image())}
+    schema = datasets.Features(features).arrow_schema
+    table = pyarrow.Table.from_pylist([{"prompt": "Q", "images": [c]} for c in cells], schema)
+    parquet.write_table(table, tmp_path / "train.parquet")
+    dataset = datasets.Dataset(table)
+    data = cg.Config(data=f"hf:{tmp_path}" if by_name else dataset).data
+    (task,) = (reader := TaskReader(data.train, data)).tolerant()
+    assert task.messages[0]["images"] == [as_image(DATA)]
+    assert "never fetched" in reader.tally.problems[0].message
+    assert dataset.features["images"].feature.decode
 
 
 def test_a_tool_gives_images_as_objects_and_never_by_naming_a_file(folder):

@@ -4,9 +4,12 @@ import base64
 import binascii
 import hashlib
 import io
+import os
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,8 @@ from callgrove.records import IMAGE_MARK, Image
 MAX_BYTES, MAX_PIXELS = 64 * 2**20, 64_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _BEGINNINGS = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II\*\0|MM\0\*", re.DOTALL
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM.{12}[\x0c(48@l|]\0{3}|II[*+]\0|MM\0[*+]",
+    re.DOTALL,
 )
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _PARTS = ("image", "image_url", "input_image")
@@ -152,19 +156,22 @@ def _from_url(url: str) -> bytes:
 
 def _located(name: str, folder: Path | None) -> Path:
     # A list that was made on Windows has backslashes.
-    paths = [Path(text).expanduser() for text in (name, name.replace("\\", "/"))]
-    places = [start / path for start in (folder or Path(), Path()) for path in paths]
-    try:
-        return next(place for place in places if place.is_file()).absolute()
-    except (StopIteration, OSError, ValueError):
-        where = f" in {folder.absolute()}" if folder and not paths[0].is_absolute() else ""
-        raise InputError(f"the image {brief(name)} does not exist{where}") from None
+    texts = (name, name.replace("\\", "/"))
+    with suppress(ValueError):  # As for a NUL.
+        for start, text in product((folder or Path(), Path()), texts):
+            if os.path.isfile(place := start / os.path.expanduser(text)):
+                return place.absolute()
+    where = f" in {folder.absolute()}" if folder and not Path(name).is_absolute() else ""
+    raise InputError(f"the image {brief(name)} does not exist{where}")
 
 
 def _read(file: Path) -> bytes:
+    """A row can name any file, so one that does not begin as an image does is left unread."""
     try:
+        if not file.stat().st_size:  # So are pipes and devices, where a read may never return.
+            return b""
         with file.open("rb") as stream:
-            return stream.read(MAX_BYTES + 1)
+            return stream.read(MAX_BYTES + 1) if _BEGINNINGS.match(stream.peek(32)) else b""
     except OSError as error:
         raise InputError(f"the image {file} cannot be read ({error.strerror})") from None
 
@@ -184,7 +191,9 @@ def _checked(data: bytes, name: str, path: str | None = None) -> Image:
         raise too_large from None
     except pillow.UnidentifiedImageError:
         raise InputError(f"{name} is not one of {', '.join(_FORMATS)}. Convert it") from None
-    except (OSError, ValueError, SyntaxError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # Each of Pillow's decoders raises its own types.
         raise InputError(f"{name} is damaged or cut short ({error})") from None
     kind = {"MPO": "jpeg"}.get(header.format, header.format.lower())
     return Image(_digest(data), size, kind, path, b"" if path else data)

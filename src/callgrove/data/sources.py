@@ -1,5 +1,6 @@
 """What a data setting names: a file, a folder, a pattern, a Hugging Face dataset or Python rows."""
 
+import copy
 import glob
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 from callgrove.config import PYTHON_ROWS, Rows, Source
 from callgrove.data.arrow_rows import without_padding
-from callgrove.data.files import Row
+from callgrove.data.files import Row, as_path
 from callgrove.data.rows import read_rows
 from callgrove.errors import InputError, missing_extra
 
@@ -38,7 +39,7 @@ def describe_source(source: Source) -> str:
 def absolute(source: Source) -> Source:
     def one(entry: str) -> str:
         local = entry != PYTHON_ROWS and not entry.startswith(HUB)
-        return str(Path(entry).expanduser().absolute()) if local else entry
+        return str(as_path(entry).absolute()) if local else entry
 
     if isinstance(source, Rows):
         return source
@@ -63,7 +64,7 @@ def origins(
 
 def check_one_split(entry: str | Rows) -> None:
     """A dataset's folder holds its test set too, and training on that would go unnoticed."""
-    if isinstance(entry, Rows) or not (folder := Path(entry).expanduser()).is_dir():
+    if isinstance(entry, Rows) or not (folder := as_path(entry)).is_dir():
         return
     words = {
         file: set(re.findall("[a-z]+", str(file.relative_to(folder)).lower()))
@@ -81,7 +82,7 @@ def check_one_split(entry: str | Rows) -> None:
 
 
 def _files(entry: str) -> list[Path]:
-    path = Path(entry).expanduser()
+    path = as_path(entry)
     if path.is_dir():
         inside = (
             file for file in path.rglob("*") if _DATA_FILE.search(file.name) and file.is_file()
@@ -97,11 +98,28 @@ def _files(entry: str) -> list[Path]:
 
 
 def _numbered(rows: Iterable[Any], name: str, padded: bool) -> Iterator[Row]:
-    for number, row in enumerate(rows):
+    for number, row in enumerate(_undecoded(rows) if padded else rows):
         yield Row(
             f"{name}, row {number}",
             without_padding(row) if padded and isinstance(row, dict) else row,
         )
+
+
+def _undecoded(rows: Any) -> Any:
+    """To decode an image or a sound, `datasets` opens the address that its cell names."""
+    if not any(kind.__module__ == "datasets.arrow_dataset" for kind in type(rows).__mro__):
+        return rows
+    rows = copy.deepcopy(rows)  # Its table is shared, and the caller's features stay as they are.
+    pending = [rows.info.features]
+    while pending:
+        feature = pending.pop()
+        if isinstance(feature, dict | list):
+            pending += feature.values() if isinstance(feature, dict) else feature
+        elif hasattr(feature, "feature"):
+            pending.append(feature.feature)
+        elif hasattr(feature, "embed_storage"):  # Its cells stand for files.
+            feature.decode = False
+    return rows
 
 
 def _from_hub(entry: str, split: str) -> Iterable[Any]:
