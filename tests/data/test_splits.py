@@ -39,7 +39,7 @@ def test_the_tasks_of_one_conversation_stay_on_one_side():
 
 def test_overlap_with_the_evaluation_file_is_reported(caplog):
     again = {"system": "Other words.", "prompt": " a  B"}
-    assert splits_of([{"prompt": "A b"}], eval=[again, {"prompt": "C"}]).overlap == 1
+    splits_of([{"prompt": "A b"}], eval=[again, {"prompt": "C"}])
     assert "1 held-out tasks are in data.train too" in caplog.text
 
 

@@ -28,8 +28,6 @@ class Splits:
     train: Sequence[Task]
     held_out: Sequence[Task]
     skipped_rows: int = 0
-    overlap: int = 0
-    """How many held-out tasks are also trained on."""
     shares: list[Share] = field(default_factory=list)
     """The parts of `train` and their weights, if `data.weights` is set."""
     reward: str | None = None
@@ -88,7 +86,7 @@ def read_splits(data: Data, *, evaluates: bool, purpose: Purpose | None = None) 
     if overlap := sum(prompt in seen for prompt in prompts):
         _log.warning("%d held-out tasks are in data.train too, which flatters the result.", overlap)
     shares = _shares(data, [bisect_left(kept, end) for end in train.tally.ends])
-    return Splits(train.tasks.select(kept), held_out, skipped, overlap, shares, reward)
+    return Splits(train.tasks.select(kept), held_out, skipped, shares, reward)
 
 
 def _held_out_sides(train: _Read, wanted: int | None) -> set[str]:
