@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from callgrove.chat.values import brief
 from callgrove.cluster.placement import check_settings
 from callgrove.config import Config, long_form
 from callgrove.errors import InputError
@@ -13,9 +14,11 @@ from callgrove.importing.sources import Launch
 from callgrove.importing.translation import Translation
 from callgrove.run.combinations import check_combination
 from callgrove.run.commented import commented_toml
+from callgrove.run.config_files import check_storable
 from callgrove.run.functions import load_function
 from callgrove.run.resolving import with_presets
 
+MAX_SETTINGS = 5000
 _FATES = ("translated", "ignored", "unsupported")
 
 
@@ -32,6 +35,7 @@ class Imported:
 def convert(launch: Launch, *, here: bool = False) -> Imported:
     peer = openrlhf if launch.module.startswith("openrlhf") else verl
     given, spelled = peer.read(launch)
+    _check(given)
     unknown = {name: value for name, value in given.items() if UNKNOWN in _text_of(value)}
     translation = Translation({k: v for k, v in given.items() if k not in unknown}, spelled, here)
     peer.translate(translation, launch)
@@ -47,6 +51,16 @@ def convert(launch: Launch, *, here: bool = False) -> Imported:
     heading = [f"Imported from {launch.module}.", *translation.hints, *notes, *lacking]
     text = commented_toml(heading, settings, translation.reasons)
     return Imported(long_form(settings), text, lists, notes)
+
+
+def _check(given: dict[str, Any]) -> None:
+    if len(given) > MAX_SETTINGS:
+        raise InputError(f"It has over {MAX_SETTINGS:,} settings. Is it a trainer's command?")
+    for name, value in given.items():
+        try:
+            check_storable({name: value})
+        except (ValueError, InputError) as error:
+            raise InputError(f"{brief(name)} is not valid: {error}. Mend it.") from None
 
 
 def _lists(translation: Translation, order: list[str]) -> dict[str, list[dict[str, str]]]:

@@ -7,6 +7,7 @@ Variables, arrays, here-documents and sums are followed. What only running could
 import ast
 import operator
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,19 +16,19 @@ from callgrove.errors import InputError
 
 UNKNOWN = "\x00"
 LONGEST = 1_000_000
-"""Of a script, and of what one of its variables holds."""
+"""Of a script. All that it expands to may be five times as long."""
 _NESTED = r"\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*\)"
 _EXPANSION = rf"\${_NESTED}|\$\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}|\$(?:[A-Za-z_]\w*|[\d@*#?])|`[^`]*`"
 _PART = re.compile(
     rf"""\$'(?P<ansi>(?:\\.|[^'\\])*)'|'(?P<single>[^']*)'|"(?P<double>(?:{_EXPANSION}|\\.|[^"\\])*+)"
-    |(?P<expansion>{_EXPANSION})|\\(?P<escaped>.)|(?P<plain>[^\s'"\\;&|<>()])""".replace(
-        "\n    ", ""
-    ),
+    |(?P<expansion>{_EXPANSION})|\\(?P<escaped>.)
+    |(?P<plain>[^\s'"\\;&|<>()$`]++|[$`])""".replace("\n    ", ""),
     re.DOTALL,
 )
 _TOKEN = re.compile(
     r"(?P<skip>[^\S\n]+|\\[^\S\n]*\n|#[^\n]*|`#[^`]*`)"
-    r"|<<-?\s*(?P<quote>['\"]?)(?P<mark>\w+)['\"]?[^\n]*\n(?P<body>.*?)\n\s*(?P=mark)\b"
+    r"|<<-?[ \t]*+(?P<quote>['\"]?)(?P<mark>[A-Za-z_]\w*+)['\"]?[^\n]*+"
+    r"(?P<body>.*?)(?:\n[ \t]*+(?P=mark)\b|\Z)"
     r"|(?P<redirect>[\d&]?[<>]+&?[^\S\n]*[^\s;|]*)|(?P<end>[\n;&|])|(?P<bracket>[()])"
     rf"|(?P<word>(?:{re.sub(r'[(][?]P<[a-z]+>', '(?:', _PART.pattern)})++)",
     re.DOTALL,
@@ -45,7 +46,23 @@ _KEYWORDS = ("then", "else", "do", "export", "local", "readonly", "declare", "-a
 
 
 @dataclass
+class Room:
+    """What is left for expansions, of which a few lines can ask for any amount."""
+
+    left: int = 5 * LONGEST
+
+    def spend(self, *texts: str, more: int = 0) -> None:
+        self.left -= sum(len(text) + 10 for text in texts) + more
+        if self.left < 0:
+            raise InputError(
+                f"Once expanded, it is over the limit of {5 * LONGEST:,} characters. Write out "
+                "the trainer's command alone."
+            )
+
+
+@dataclass
 class Script:
+    room: Room
     commands: list[list[str]] = field(default_factory=list)
     variables: dict[str, list[str]] = field(default_factory=lambda: {"HOME": ["~"], "PWD": ["."]})
     conditional: set[str] = field(default_factory=set)
@@ -53,7 +70,7 @@ class Script:
     used: set[str] = field(default_factory=set)
 
     def expand(self, word: str, *, split: bool = True) -> list[str]:
-        words = [""]
+        words: list[list[str]] = [[]]
         for part in _PART.finditer(word):
             kind, text = str(part.lastgroup), part[str(part.lastgroup)]
             if kind == "expansion" and split:
@@ -66,25 +83,20 @@ class Script:
                 first, rest = text.replace("\\n", "\n").replace("\\t", "\t"), []
             else:
                 first, rest = "" if (kind, text) == ("escaped", "\n") else text, []
-            words[-1:] = words[-1] + first, *rest
-        _check_length(sum(map(len, words)))
-        return [word for word in words if word] if split else [" ".join(words)]
+            words[-1].append(first)
+            words += ([word] for word in rest)
+        whole = list(map("".join, words))
+        return list(filter(None, whole)) if split else [" ".join(whole)]
 
     def assign(self, name: str, values: list[str], *, adding: bool, conditional: bool) -> None:
-        self.variables[name] = self.variables.get(name, []) * adding + values
-        _check_length(sum(map(len, self.variables[name])))
+        self.variables[name] = self.variables.get(name, []) if adding else []
+        self.variables[name] += values
         self.conditional |= {name} if conditional else set()
 
     def _in_quotes(self, text: str) -> str:
-        length = 0
-
         def replaced(found: re.Match[str]) -> str:
-            nonlocal length
-            value = (
-                found[0][1:].strip("\n") if found[0][0] == "\\" else " ".join(self._value(found[0]))
-            )
-            _check_length(length := length + len(value))
-            return value
+            is_escape = found[0][0] == "\\"
+            return found[0][1:].strip("\n") if is_escape else " ".join(self._value(found[0]))
 
         return re.sub(rf'\\[\n"$\\`]|{_EXPANSION}', replaced, text)
 
@@ -97,6 +109,7 @@ class Script:
         if found := re.fullmatch(pattern, expansion.removesuffix("}"), re.DOTALL):
             name, has_default, default, slashes, old, new = found.groups()
             self.used.add(name)
+            self.room.spend(*self.variables.get(name, ()))
             if name in "@*":  # Its own arguments, of which it is given none.
                 return []
             if has_default and not any(self.variables.get(name, ())):
@@ -104,7 +117,7 @@ class Script:
             if (values := self.variables.get(name)) is not None:
                 count = 1 if slashes == "/" else -1
                 if slashes:
-                    _check_length(sum(value.count(old) for value in values) * len(new))
+                    self.room.spend(more=sum(value.count(old) for value in values) * len(new))
                 return [value.replace(old, new, count) for value in values] if slashes else values
         return [UNKNOWN + re.sub(r"\s+", "_", expansion) + UNKNOWN]
 
@@ -117,24 +130,30 @@ class Script:
                 self._value(f"${node.id}")[0] if isinstance(node, ast.Name) else ast.unparse(node)
             )
 
-        with suppress(SyntaxError, ValueError, LookupError, ZeroDivisionError, MemoryError):
-            return value(ast.parse(self._in_quotes(text).strip(), mode="eval").body)
+        source = self._in_quotes(text).strip()
+        if len(source) <= 200 and re.fullmatch(r"[\w\s()+\-*/%]+", source):
+            with suppress(SyntaxError, ValueError, LookupError, ZeroDivisionError):
+                return value(ast.parse(source, mode="eval").body)
         return None
 
 
-def read_script(text: str) -> Script:
-    _check_length(len(text))
-    script, depth = Script(), 0
+def read_script(text: str, room: Room | None = None) -> Script:
+    """A script inside another shares its `room`."""
+    if len(text) > LONGEST:
+        raise InputError(f"The script is over the limit of {LONGEST:,} characters. Shorten it.")
+    script, depth = Script(room or Room()), 0
+    script.room.spend(text)
     for words in _statements(text.replace("\r\n", "\n")):
         while words and isinstance(words[0], str) and words[0] in _KEYWORDS:
-            words.pop(0)
+            words.popleft()
         depth += bool(words) and (words[0] in _OPENING) - (words[0] in _CLOSING)
         while words and (found := _ASSIGNMENT.fullmatch(str(words[0]))):
             name, plus, value = found.groups()
-            if words[1:2] and isinstance(array := words[1], list):
-                values, words = [w for word in array for w in script.expand(word)], words[2:]
+            words.popleft()
+            if words and isinstance(words[0], list):
+                values = [w for word in words.popleft() for w in script.expand(word)]
             else:
-                values, words = script.expand(value, split=False), words[1:]
+                values = script.expand(value, split=False)
             script.assign(name, values, adding=bool(plus), conditional=depth > 0)
         flat = [w for word in words for w in ([word] if isinstance(word, str) else word)]
         if flat[:1] == ["read"] and len(flat) > 2:  # read -r -d '' NAME <<EOF
@@ -146,9 +165,9 @@ def read_script(text: str) -> Script:
     return script
 
 
-def _statements(text: str) -> Iterator[list[str | list[str]]]:
+def _statements(text: str) -> Iterator[deque[str | list[str]]]:
     """Words as they are written, with the items of an array as one list."""
-    words: list[str | list[str]] = []
+    words: deque[str | list[str]] = deque()
     array: list[str] | None = None
     place = 0
     while place < len(text):
@@ -161,18 +180,13 @@ def _statements(text: str) -> Iterator[list[str | list[str]]]:
         if token["word"]:
             (words if array is None else array).append(token["word"])
         elif token["mark"]:
-            body = token["body"].replace('"', '\\"')
-            words.append(f"'{token['body']}'" if token["quote"] else f'"{body}"')
-        elif token["bracket"] == "(" and words and str(words[-1]).endswith("="):
+            quote, escaped = ("'", "'\\''") if token["quote"] else ('"', '\\"')
+            words.append(quote + token["body"][1:].replace(quote, escaped) + quote)
+        elif token["bracket"] == "(" and words and words[-1][-1:] == "=":
             words.append(array := [])
         elif token["bracket"] == ")" and array is not None:
             array = None
         elif (token["end"] or token["bracket"]) and array is None:
             yield words
-            words = []
+            words = deque()
     yield words
-
-
-def _check_length(length: int) -> None:
-    if length > LONGEST:
-        raise InputError(f"The script is over the limit of {LONGEST:,} characters, once expanded.")

@@ -1,5 +1,6 @@
 """Find a peer's module and its arguments: in words, a script, a list of arguments or YAML."""
 
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,11 +10,11 @@ from typing import Any
 
 from callgrove.data.files import read_text
 from callgrove.errors import InputError
-from callgrove.importing.shell import LONGEST, read_script
+from callgrove.importing.shell import LONGEST, Room, read_script
 from callgrove.run.config_files import parsed_settings
 
 MODULES = {
-    "verl": r"(?:verl|recipe)[./][\w./]*?(?:main_(?:ppo|dapo)|sft_trainer(?:_ray)?)",
+    "verl": r"(?:verl|recipe)[./][\w./]{0,100}?(?:main_(?:ppo|dapo)|sft_trainer(?:_ray)?)",
     "openrlhf": r"openrlhf[./]cli[./]train_(?:ppo_ray|ppo|sft|dpo|rm)",
 }
 _MODULE = re.compile(rf"(?:.*/)?({'|'.join(MODULES.values())})(?:\.py)?")
@@ -38,13 +39,13 @@ def find_launch(words: Sequence[str]) -> Launch:
     if not words:
         raise InputError(f"There is nothing to import. {_KNOWN}")
     first, *more = words
-    if launch := _among([words]):
+    if launch := _among([words], Room()):
         return launch
     if first == "-":
         text = sys.stdin.read(LONGEST + 1)
-    elif len(first.split()) > 1 and not Path(first[:200]).exists():  # A command in quotes.
+    elif len(first.split()) > 1 and not os.path.exists(first):  # A command in quotes.
         text = first
-    elif Path(first).is_file() or (not more and Path(first).suffix in (".sh", ".yaml", ".yml")):
+    elif os.path.isfile(first) or (not more and Path(first).suffix in (".sh", ".yaml", ".yml")):
         text = read_text(first)
     else:
         raise InputError(f"{first} is no file, and no trainer that can be imported. {_KNOWN}")
@@ -53,6 +54,8 @@ def find_launch(words: Sequence[str]) -> Launch:
 
 
 def _in_text(text: str, name: str) -> Launch:
+    if "\0" in text or len(text) > LONGEST:
+        raise InputError(f"{name} is not text of up to {LONGEST:,} characters. {_KNOWN}")
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if lines and _MODULE.fullmatch(lines[0]):
         return Launch(_module(lines[0]), lines[1:])
@@ -61,7 +64,7 @@ def _in_text(text: str, name: str) -> Launch:
         tree = parsed_settings(text, name, ".yaml")
         return Launch(f"verl.trainer.{_trainer_of(tree)}", [], tree=tree)
     script = read_script(text)
-    if not (launch := _among(script.commands)):
+    if not (launch := _among(script.commands, script.room)):
         raise InputError(f"{name} starts no trainer that can be imported. {_KNOWN}")
     notes = list(launch.notes)
     if doubtful := sorted(script.conditional & script.used):
@@ -83,7 +86,7 @@ def _trainer_of(tree: Mapping[str, Any]) -> str:
     return "fsdp_sft_trainer" if "optim" in tree else "main_ppo"
 
 
-def _among(commands: Sequence[Sequence[str]]) -> Launch | None:
+def _among(commands: Sequence[Sequence[str]], room: Room) -> Launch | None:
     found = []
     for words in commands:
         for place, word in enumerate(words):
@@ -91,7 +94,10 @@ def _among(commands: Sequence[Sequence[str]]) -> Launch | None:
                 found.append((_module(word), words[place + 1 :], words[:place]))
                 break
             # As in `srun bash -c "..."`.
-            if place and words[place - 1] == "-c" and (inner := _among(read_script(word).commands)):
+            is_script = (
+                place and words[place - 1] == "-c" and re.search("verl|recipe|openrlhf", word)
+            )
+            if is_script and (inner := _among(read_script(word, room).commands, room)):
                 found.append((inner.module, inner.arguments, inner.launcher))
     notes = [f"It starts {len(found)} trainers, and this is the first."] * (len(found) > 1)
     return Launch(*found[0], notes=notes) if found else None

@@ -8,11 +8,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from callgrove.chat.values import brief
 from callgrove.errors import InputError, suggest
 
 T = TypeVar("T")
 Fate = Literal["translated", "ignored", "unsupported"]
 HARDWARE = ("mesh.", "sampler.", "cluster.", "reference.", "critic.gpus", "staleness")
+_TOML_KEY = r"(?a)(?!reward\.use\b)[\w\-]+(\.[\w\-]+)*"
 _HERE = "Left out by --here, so that the run is one process on this machine."
 
 
@@ -60,9 +62,11 @@ class Translation:
         given = [name for name in sources if name in self.given]
         if self.here and settings and all(key.startswith(HARDWARE) for key in settings):
             return self.ignore(_HERE, *given)
+        origin = ", ".join(self.name(name) for name in given or sources[:1])
+        if any(map(_has_null, settings.values())):
+            raise InputError(f"{origin} has a null inside a list, which TOML lacks. Take it out.")
         result = " ".join(f"{key}={_shown(value)}" for key, value in settings.items())
         result = f"{result}. {note}".strip(". ") + "."
-        origin = ", ".join(self.name(name) for name in given or sources[:1])
         self.settings |= settings
         self.reasons |= dict.fromkeys(
             settings, f"{'From' if given else 'The default of'} {origin}. {note}"
@@ -85,13 +89,20 @@ class Translation:
 
     def copy_keywords(self, section: str, ours: str) -> None:
         """Arguments for the user's own code, which Hydra would give as numbers."""
-        for name in [name for name in self.given if name.startswith(f"{section}.")]:
-            self.put({ours + name.removeprefix(section): _typed(self.given[name])}, name)
+        names = [name for name in self.given if name.startswith(f"{section}.")]
+        tables = {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
+        for name in names:
+            key = ours + name.removeprefix(section)
+            if name in tables or not re.fullmatch(_TOML_KEY, key):
+                self.refuse(f"A config cannot hold it as {key}. Rename it.", name)
+            else:
+                self.put({key: _typed(self.given[name])}, name)
 
     def ignore(self, note: str, *names: str) -> None:
         """Those that are given and not yet accounted for. A name may have a `*`."""
+        patterns = [name for name in names if "*" in name and name not in self.given]
         for name in self.given:
-            if any(name == one or fnmatchcase(name, one) for one in names):
+            if name in names or any(fnmatchcase(name, pattern) for pattern in patterns):
                 self.fates.setdefault(name, ("ignored", note))
 
     def refuse(self, note: str, *names: str) -> None:
@@ -138,7 +149,8 @@ class Translation:
         try:
             return read(self.value(name, default))
         except (TypeError, ValueError, OverflowError):
-            raise InputError(f"{self.name(name)} is {self.given[name]!r}. Give {kind}.") from None
+            value = brief(self.value(name, default))
+            raise InputError(f"{self.name(name)} is {value}. Give {kind}.") from None
 
 
 def mesh_of(ranks: int, most_shards: int = 0, **axes: int) -> dict[str, int]:
@@ -154,7 +166,7 @@ def mesh_of(ranks: int, most_shards: int = 0, **axes: int) -> dict[str, int]:
 
 
 def _whole(value: Any) -> int:
-    if float(value) != int(float(value)):
+    if float(value) != int(float(value)) or abs(float(value)) > 2**63:
         raise ValueError
     return int(float(value))
 
@@ -177,7 +189,7 @@ def _flag(value: Any) -> bool:
 def _as_float(value: Any) -> float | None:
     try:
         return float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return None
 
 
@@ -187,6 +199,11 @@ def _typed(value: Any) -> Any:
     if type(value) is not str or (number := _as_float(value)) is None:
         return str(value) if isinstance(value, str) else value
     return int(value) if re.fullmatch(r"[+-]?\d{1,18}", value) else number
+
+
+def _has_null(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(item is None or _has_null(item) for item in items)
 
 
 def _shown(value: Any) -> str:

@@ -3,21 +3,27 @@
 import json
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from callgrove.chat.values import TOO_DEEP, check_depth
+from callgrove.chat.values import HALF_CHARACTER, MAX_DEPTH, TOO_DEEP, check_depth, is_garbled
 from callgrove.config import keys, long_form
-from callgrove.data.files import read_text
+from callgrove.data.files import as_path, read_text
 from callgrove.errors import InputError, suggest
 
 RECIPES = {
     file.stem: file for file in sorted((Path(__file__).parent.parent / "recipes").glob("*.toml"))
 }
+_NAMES = {name for key in keys() for name in (key, key.partition(".")[0])}
 MAX_CONFIG = 1_000_000
 """In characters, with YAML's aliases written out."""
+_TOO_LARGE = f"written out, it is over the limit of {MAX_CONFIG:,} characters"
+_DEEP_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w\-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+)""" + f"{{{MAX_DEPTH}}}"
+)
 
 
 def is_recipe(name: object) -> bool:
@@ -27,7 +33,7 @@ def is_recipe(name: object) -> bool:
 def read_settings(path: str | Path) -> dict[str, Any]:
     if is_recipe(path):
         path = RECIPES[str(path)]
-    elif re.fullmatch(r"[\w\-]+", str(path)) and not Path(path).exists():
+    elif re.fullmatch(r"[\w\-]+", str(path)) and not as_path(path).exists():
         raise InputError(
             f"There is no config file or recipe called {path}. {suggest(str(path), RECIPES)}"
         )
@@ -43,9 +49,7 @@ def parsed_settings(text: str, name: str, suffix: str) -> dict[str, Any]:
     if len(text) > MAX_CONFIG:
         raise InputError(f"{name} is over a config's limit of {MAX_CONFIG:,} characters.")
     try:
-        settings = _parsed(text, suffix)
-        check_depth(settings)
-        _check_size(settings)
+        check_storable(settings := _parsed(text, suffix))
     except (ValueError, yaml.YAMLError, InputError, RecursionError) as error:
         cause = TOO_DEEP if isinstance(error, RecursionError) else error
         raise InputError(f"{name} is not a valid config: {cause}\nMend it.") from None
@@ -60,8 +64,9 @@ def our_name(key: str) -> str:
     for count in (2, 1):
         start = ".".join(parts[:count]).lower().replace("-", "_")
         if start in ("data.columns", "chat.options") and len(parts) > 2:
-            return f"{start}.{parts[2].lower() if start == 'data.columns' else parts[2]}"
-        if any(known == start or known.startswith(f"{start}.") for known in keys()):
+            name = ".".join(parts[2:])
+            return f"{start}.{name.lower() if start == 'data.columns' else name}"
+        if start in _NAMES:
             return ".".join([start, *parts[count:]])
     return key
 
@@ -83,8 +88,14 @@ def _parsed(text: str, suffix: str) -> Any:
     if first.startswith("{") and suffix not in (".yaml", ".yml"):
         return json.loads(text, object_pairs_hook=_without_repeats)
     if re.match(r"""\[[\w\s."'\-]+\]|[\w\s."'\-]+=""", first):
-        return tomllib.loads(text)
+        return read_toml(text)
     return yaml.load(text, _Yaml) or {}
+
+
+def read_toml(text: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):  # tomllib takes quadratic time and memory over a key's parts.
+        raise ValueError(TOO_DEEP)
+    return tomllib.loads(text)
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -96,24 +107,51 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return seen
 
 
-def _check_size(settings: Any) -> None:
-    """A few lines of aliases can stand for billions of values."""
-    pending, count = [settings], 0
+def check_storable(settings: Any) -> None:
+    """Raises ValueError or InputError for what a run could not store, or walk in good time."""
+    check_depth(settings)
+    pending, size = [(settings, 0)], 0
     while pending:
-        value, count = pending.pop(), count + 1
-        if count > MAX_CONFIG:
-            raise ValueError(f"it holds over {MAX_CONFIG:,} values, which is the limit")
-        pending += (
-            value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        )
+        value, depth = pending.pop()
+        if isinstance(value, dict):
+            pending += ((key, depth) for key in value)
+            pending += ((v, depth + 1 + str(key).count(".")) for key, v in value.items())
+        elif isinstance(value, list):
+            pending += ((item, depth + 1) for item in value)
+        elif is_garbled(str(value)):
+            raise ValueError(f"it is not UTF-8, or {HALF_CHARACTER}")
+        # A few lines of aliases can stand for billions of values.
+        size += len(value) + 1 if isinstance(value, str | dict | list) else 1
+        if size > MAX_CONFIG or depth > MAX_DEPTH:
+            raise ValueError(TOO_DEEP if depth > MAX_DEPTH else _TOO_LARGE)
 
 
 class _Yaml(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML keeps the last, and reads 1e-5 as a number."""
+    """Gives only what JSON can hold, reads 1e-5 as a number, and refuses a repeated key."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+    _merged = 0
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
         _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
-        return super().construct_mapping(node, deep)
+        return node
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        self._merged += len(node.value)  # Each `<<` can double them.
+        if self._merged > MAX_CONFIG:
+            raise ValueError(_TOO_LARGE)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.removeprefix("tag:yaml.org,2002:")
+        if kind == "timestamp":
+            return self.construct_scalar(node)  # type: ignore[arg-type]
+        # A long number in base 60 takes quadratic time.
+        is_plain = kind in ("bool", "int", "float") and len(node.value) <= 100
+        with suppress(LookupError):  # As for `!!bool maybe`.
+            if is_plain or kind in ("str", "null", "seq", "map"):
+                return super().construct_object(node, deep)
+        raise ValueError(f"line {node.start_mark.line + 1} has a !!{kind} that cannot be read")
 
 
 _Yaml.add_implicit_resolver(

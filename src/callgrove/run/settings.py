@@ -1,13 +1,16 @@
 """Settings from `key=value` overrides."""
 
 import json
-import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from callgrove.chat.values import brief
 from callgrove.config import FUNCTION_KEYS, merge
 from callgrove.errors import InputError
-from callgrove.run.config_files import our_name
+from callgrove.run.config_files import check_storable, our_name, read_toml
+
+_TEXTS = ("data.system", "chat.template", "reward.pattern", "reward.run", "reward.rejects")
+"""In these, brackets are text."""
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -16,7 +19,12 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         key, equals, text = override.partition("=")
         if not equals or not key or not text:
             raise InputError(f"{override!r} is not a setting. Write it as key=value, no spaces.")
-        settings = merge(settings, {our_name(key): _value(our_name(key), text)})
+        change = {our_name(key): _value(our_name(key), text)}
+        try:
+            check_storable(change)
+        except (ValueError, InputError) as error:
+            raise InputError(f"{brief(override)} is not valid: {error}. Mend it.") from None
+        settings = merge(settings, change)
     return settings
 
 
@@ -33,17 +41,11 @@ def _value(key: str, text: str) -> Any:
     """Text is left for the setting's own type to read, so that `out=007` stays a name."""
     if text in ("null", "None"):
         return None
-    if key in (
-        "data.system",
-        "chat.template",
-        "reward.pattern",
-        "reward.run",
-        "reward.rejects",
-    ):  # Brackets are text there.
+    if key in _TEXTS:
         return text
     section, dot, _ = key.partition(".")
     if text[0] in "[{" or (dot and section in FUNCTION_KEYS) or key.startswith("chat.options."):
-        for read in (json.loads, lambda text: tomllib.loads(f"value = {text}")["value"]):
+        for read in (json.loads, lambda text: read_toml(f"value = {text}")["value"]):
             try:
                 value = read(text.lower() if text in ("True", "False") else text)
             except (ValueError, RecursionError):

@@ -1,5 +1,6 @@
 """What OpenRLHF's trainers have in common."""
 
+import os
 import re
 from pathlib import Path
 
@@ -26,7 +27,11 @@ def data(t: Translation, names: str, split: str, weights: str, *, evaluates: boo
     if t.value(weights):
         shares = [share.strip() for share in t.text(weights).split(",")]
         t.put(
-            {"data.weights": [float(s) if re.fullmatch(r"[\d.]+", s) else s for s in shares]},
+            {
+                "data.weights": [
+                    float(s) if re.fullmatch(r"\d+\.?|\d*+\.\d+", s) else s for s in shares
+                ]
+            },
             weights,
         )
     if held_out := _sources(t, "eval.dataset", t.text("eval.split", "train")):
@@ -58,7 +63,7 @@ def data(t: Translation, names: str, split: str, weights: str, *, evaluates: boo
 def _sources(t: Translation, name: str, split: str) -> list[str]:
     def source(entry: str) -> str:
         hub, _, subset = entry.partition("@")
-        is_file = Path(hub).suffix in _FILES or Path(hub[:200]).exists()
+        is_file = Path(hub).suffix in _FILES or os.path.exists(hub)
         if is_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", hub):
             return str(Path(hub, subset)) if subset else entry
         folder = f", and its folder {subset} for a subset" * bool(subset)

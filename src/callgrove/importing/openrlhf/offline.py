@@ -60,7 +60,9 @@ def _pairs(t: Translation, algorithm: str) -> None:
 def _hardware(t: Translation, launch: Launch) -> None:
     """DeepSpeed's launcher takes every GPU there is, unless it is told otherwise."""
     words = " ".join(launch.launcher)
-    told = dict(re.findall(r"--(num_gpus|num_nodes|nproc.per.node|nnodes)[= ](\d+)", words))
+    told = dict(
+        re.findall(r"--(num_gpus|num_nodes|nproc.per.node|nnodes)[= ]([1-9]\d{0,5})\b", words)
+    )
     nodes = int(told.pop("num_nodes", 0) or told.pop("nnodes", 1))
     listed = re.search(r"localhost:([\d,]+)", words)
     each = int(next(iter(told.values()), 0)) or (len(listed[1].split(",")) if listed else 0)

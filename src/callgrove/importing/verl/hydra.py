@@ -1,13 +1,15 @@
 """Hydra's overrides and YAML files, as values by dotted name."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from callgrove.chat.values import brief
 from callgrove.data.files import read_text
 from callgrove.errors import InputError
-from callgrove.importing.shell import LONGEST, UNKNOWN
+from callgrove.importing.shell import UNKNOWN, Room
 from callgrove.importing.sources import Launch
 from callgrove.run.config_files import parsed_settings
 
@@ -15,7 +17,7 @@ CONFIG_PATH, CONFIG_NAME = "--config-path", "--config-name"
 OWN_CONFIGS = r"(_generated_)?(ppo|ppo_megatron|sft)_trainer(_engine)?(\.yaml)?"
 """The files that hold verl's defaults."""
 _SHORT = {"-cp": CONFIG_PATH, "-cn": CONFIG_NAME, "--config-dir": CONFIG_PATH}
-_REFERENCE = re.compile(r"\$\{(?:oc\.select:)?([\w.]+)(?:,\s*([^{}]*))?\}")
+_REFERENCE = re.compile(r"\$\{(?:oc\.select:)?([\w.]+)(?:,\s*+([^{}]*))?\}")
 
 
 class _Quoted(str):
@@ -38,7 +40,8 @@ def read(launch: Launch) -> tuple[dict[str, Any], dict[str, str]]:
     file = config_file(given)
     tree = parsed_settings(read_text(file), str(file), ".yaml") if file else launch.tree or {}
     given = dict(_flat("", tree)) | given
-    return {name: _resolved(value, name, given) for name, value in given.items()}, {}
+    room = Room()
+    return {name: _resolved(value, name, given, room) for name, value in given.items()}, {}
 
 
 def config_file(given: Mapping[str, Any]) -> Path | None:
@@ -46,7 +49,7 @@ def config_file(given: Mapping[str, Any]) -> Path | None:
     name = str(given.get(CONFIG_NAME, ""))
     file = Path(str(given.get(CONFIG_PATH, ".")), f"{name.removesuffix('.yaml')}.yaml")
     is_own = name and not re.fullmatch(OWN_CONFIGS, name) and UNKNOWN not in str(file)
-    return file.expanduser() if is_own and file.expanduser().is_file() else None
+    return Path(path) if is_own and os.path.isfile(path := os.path.expanduser(file)) else None
 
 
 def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -57,21 +60,24 @@ def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from _flat(f"{name}.{key}".lstrip("."), item)
 
 
-def _value(text: str) -> Any:
+def _value(text: str, depth: int = 0) -> Any:
     """Numbers stay text, which each setting reads as its own type."""
     if (text := text.strip()) in ("null", "None", ""):
         return None
     if text[0] in "'\"" and text[-1] == text[0]:
         return _Quoted(text[1:-1])
     if text[0] + text[-1] in ("[]", "{}"):
-        items = re.findall(r"""(?:'[^']*'|"[^"]*"|\[[^\]]*\]|[^,])+""", text[1:-1].strip())
+        if depth > 10:
+            raise InputError(f"{brief(text)} is nested over 10 deep. Mend it.")
+        items = re.findall(r"""(?:'[^']*'|"[^"]*"|\[[^\[\]]*+\]|[^,])++""", text[1:-1].strip())
         if text[0] == "[":
-            return list(map(_value, items))
-        return {k.strip(" '\""): _value(v) for k, _, v in (item.partition(":") for item in items)}
+            return [_value(item, depth + 1) for item in items]
+        pairs = (item.partition(":") for item in items)
+        return {key.strip(" '\""): _value(item, depth + 1) for key, _, item in pairs}
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
-def _resolved(value: Any, name: str, given: Mapping[str, Any], depth: int = 0) -> Any:
+def _resolved(value: Any, name: str, given: Mapping[str, Any], room: Room, depth: int = 0) -> Any:
     """With OmegaConf's `${other.key}` filled in. One that leads to a default is left unset."""
     if value == "???":
         return None
@@ -81,12 +87,13 @@ def _resolved(value: Any, name: str, given: Mapping[str, Any], depth: int = 0) -
     def target(found: re.Match[str]) -> Any:
         key = name.rpartition(".")[0] + found[1] if found[1][0] == "." else found[1]
         if key in given and depth < 8:
-            return _resolved(given[key], key, given, depth + 1)
+            room.spend(str(given[key]), more=200)  # References can fan out, however short.
+            return _resolved(given[key], key, given, room, depth + 1)
         return _value(found[2] or "")
 
     if whole := _REFERENCE.fullmatch(value):
         return target(whole)
     for found in list(_REFERENCE.finditer(value))[:4]:
         if (part := target(found)) is not None:
-            value = value.replace(found[0], str(part), 1)[:LONGEST]
+            value = value.replace(found[0], str(part), 1)
     return re.sub(r"\$\{[^{}]*\}", lambda left: f"{UNKNOWN}{left[0]}{UNKNOWN}", value)

@@ -30,7 +30,9 @@ def translate(t: Translation, launch: Launch) -> None:
     common.model(t, "model")
     common.records(t)
     # These trainers take their size from torchrun.
-    launcher = dict(re.findall(r"--(nproc.per.node|nnodes)[= ](\d+)", " ".join(launch.launcher)))
+    launcher = dict(
+        re.findall(r"--(nproc.per.node|nnodes)[= ]([1-9]\d{0,5})\b", " ".join(launch.launcher))
+    )
     each = launcher.get("nproc_per_node", launcher.get("nproc-per-node", 1))
     nodes = t.size("trainer.nnodes", int(launcher.get("nnodes", 1)))
     is_megatron = t.text("engine") == "megatron"
