@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from callgrove.chat.messages import as_message
 from callgrove.chat.tools import as_tool
+from callgrove.endpoint.forms import Refused
 from callgrove.records import Message
 
+MAX_MESSAGES = 10_000
 Json = dict[str, Any]
 Temperature = Annotated[float, Field(ge=0, le=2)]
 TopP = Annotated[float, Field(gt=0, le=1)]
@@ -71,15 +74,17 @@ def offered(functions: Sequence[Function], *, allowed: bool) -> Json:
 
 def conversation(entries: Iterable[Json]) -> list[Message]:
     """Clients keep one reply as several entries: its text, each call, each streamed chunk."""
+    entries = list(entries)
+    if not 0 < len(entries) <= MAX_MESSAGES:
+        raise Refused(400, f"There are {len(entries):,} messages. Send 1 to {MAX_MESSAGES:,}.")
     joined: list[Json] = []
-    for entry in entries:
-        if entry["role"] == "assistant" and joined and joined[-1]["role"] == "assistant":
-            joined[-1]["content"] += entry.get("content", "")
-            joined[-1]["tool_calls"] = joined[-1].get("tool_calls", []) + entry.get(
-                "tool_calls", []
-            )
-        else:
-            joined.append({"content": "", **entry})
+    for role, run in groupby(entries, key=lambda entry: entry["role"]):
+        same = list(run)
+        if role == "assistant":
+            content = "".join(entry.get("content", "") for entry in same)
+            calls = [call for entry in same for call in entry.get("tool_calls", ())]
+            same = [same[0] | {"content": content, "tool_calls": calls}]
+        joined += same
     return list(map(as_message, joined))
 
 
