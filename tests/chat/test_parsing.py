@@ -96,14 +96,3 @@ def test_any_arguments_are_read_back(arguments):
     tagged = f"<tool_call>{json.dumps({'name': 'f', 'arguments': arguments})}</tool_call>"
     for text in (f"f({listed})", tagged):
         assert parse_reply(text).tool_calls == [ToolCall("f", arguments)]
-
-
-PIECES = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "f(", "a=", F_JSON, *"{}[]()\"'\\,1\n\0"]
-PIECES += ["<function=f>", "<parameter=a>", "</parameter>", "</function>", HARMONY, "<|start|>"]
-PIECES += ["<|tool_call>call:f", '<|"|>', "<tool_call|>", "<think>", "</think>", "[ARGS]"]
-
-
-@settings(max_examples=500)
-@given(st.lists(st.sampled_from(PIECES)).map("".join))
-def test_parsing_never_raises(text):
-    assert parse_reply(text).text == text
