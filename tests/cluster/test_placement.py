@@ -56,6 +56,7 @@ def test_each_recipe_fills_its_gpus(recipe, caplog):
         ("sampler.tensor=2", "is for sampler.engine=vllm or sglang"),
         ("sampler.engine=vllm sampler.url=http://a:1 sampler.gpus=1", "Remove one of the two"),
         ("sampler.engine=vllm sampler.url=a:1", "http://HOST:PORT"),
+        ("sampler.engine=vllm sampler.url=http://me:secret@a:1", "no password"),
         ("sampler.engine=vllm sampler.gpus=3 sampler.tensor=2", "must be sampler.replicas times"),
         ("sampler.engine=vllm sampler.tensor=2", "the learner has 1 to share"),
         ("sampler.engine=vllm sampler.transfer=direct", "two processes on one GPU"),

@@ -113,3 +113,11 @@ def test_a_sweep_does_not_mix_results_of_an_edited_reward(settings, tmp_path):
     support.document(*command, "optim.lr=0.001")
     file.write_text("def reward(task, episode):\n    return episode.tokens > 100\n")
     assert "the reward has changed" in support.callgrove(*command, "optim.lr=0.001,0.002").stderr
+
+
+def test_an_edited_reward_is_not_credited_to_the_model(settings, tmp_path):
+    file = tmp_path / "edited.py"
+    for value, steps in ((0, 1), (1, 2)):
+        file.write_text(f"def reward(task, episode): return {value}")
+        out = cg.train(settings, reward=file, steps=steps, resume=steps > 1).out
+    assert support.document("compare", f"{out}@0", out, "--trust")["reward"]["difference"] == 0

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 import callgrove as cg
+from callgrove.models.adapter_files import stack_adapters
 from callgrove.models.loading import Blueprint, load_model
 
 
@@ -27,3 +29,19 @@ def test_every_lora_target_must_be_a_layer_that_can_be_merged(tiny, target):
     config = cg.Config(model=tiny, lora={"rank": 2, "targets": ["q_proj", target]})
     with pytest.raises(cg.InputError, match=f"'{target}' is no layer"):
         load_model(Blueprint(config), trainable=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"init_lora_weights": "pissa"}, "not a plain LoRA"),
+        ({"alora_invocation_tokens": [1]}, "not a plain LoRA"),
+        ({"base_model_name_or_path": "."}, "lies on no model"),
+    ],
+)
+def test_an_adapter_that_would_load_as_another_is_refused(tmp_path, monkeypatch, settings, cause):
+    monkeypatch.chdir(tmp_path)
+    plain = {"peft_type": "LORA", "base_model_name_or_path": "a/b"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(plain | settings))
+    with pytest.raises(cg.InputError, match=cause):
+        stack_adapters(".", tmp_path / "out")

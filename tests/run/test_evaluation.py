@@ -3,10 +3,12 @@ import support
 
 import callgrove as cg
 from callgrove.run.evaluation import evaluation_of
+from callgrove.run.metrics import describe_groups
 
 
 def group(category, *marks):
-    episodes = tuple(cg.Episode("e", (), cg.Reward(mark, bool(mark))) for mark in marks)
+    turns = (support.turn([1], [2]),)
+    episodes = tuple(cg.Episode("e", turns, cg.Reward(mark, bool(mark))) for mark in marks)
     return cg.Group(cg.Task("t", (), extra={"category": category}), episodes)
 
 
@@ -32,3 +34,10 @@ def test_eval_samples_when_asked_for_several(tiny, tmp_path):
     assert result["pass_at"]["1"] < result["pass_at"]["4"] <= result["pass_at"]["6"]
     assert [category["tasks"] for category in result["categories"].values()] == [6, 6]
     assert support.callgrove(*command, "eval.temperature=0").exit_code == 2
+
+
+def test_training_and_evaluation_both_count_no_verdict_as_wrong():
+    groups = [group("a", 1), support.group(0.0, 0.5, 0.0)]
+    assert describe_groups(groups)["reward/correct"] == 1 / 4
+    assert evaluation_of(groups).accuracy == 1 / 2
+    assert "reward/correct" not in describe_groups(groups[1:])

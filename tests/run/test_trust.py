@@ -15,6 +15,7 @@ from callgrove.models.memory import count_parameters
 from callgrove.models.pretrained import REMOTE_CODE, load_architecture
 from callgrove.run.folder import RunFolder
 from callgrove.run.reopening import reopened
+from callgrove.run.resolving import storable
 
 CODE = """
 import pathlib, transformers
@@ -172,3 +173,9 @@ def test_a_config_cannot_name_a_kernel_to_fetch(tiny, tmp_path):
     model = changed_model(tiny, tmp_path / "model", attn_implementation="someone/kernel")
     with pytest.raises(cg.InputError, match="someone/kernel"):
         load_architecture(model)
+
+
+def test_a_built_in_rollouts_functions_are_stored_by_their_whole_path(code, monkeypatch):
+    monkeypatch.chdir(code.parent)
+    config = cg.Config(rollout={"use": "tools", "functions": ["theirs.py:reward"]})
+    assert storable(config)["rollout"]["functions"] == [f"{code}:reward"]

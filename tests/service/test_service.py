@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from statistics import fmean
 
 import httpx2
@@ -17,11 +18,14 @@ import openai
 import pytest
 import schemathesis
 import support
+from PIL import Image
 from processes import wait_until
 from web import Server, chat
 
 import callgrove as cg
 from callgrove.client import Client, ServiceError
+from callgrove.service import routes
+from callgrove.service.store import Store
 
 KEY = "a-secret-of-some-length"
 SMALL = ["sampling.max_tokens=4", "optim.lr=0.02", "group_size=3", "reward=support:even_ids"]
@@ -259,3 +263,17 @@ def test_the_client_needs_only_python(tmp_path):
     subprocess.run([sys.executable, "-S", "-c", "import client"], cwd=tmp_path, check=True)
     light = "import sys, callgrove.client; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", light], check=True)
+
+
+def test_one_folder_collects_from_one_model(tmp_path):
+    for _ in range(2):
+        with closing(Store(tmp_path)) as store:
+            store.keep_to("first")
+            with pytest.raises(cg.InputError, match="are from first"):
+                store.keep_to("second")
+
+
+def test_a_client_may_name_no_image_of_the_servers(tmp_path):
+    Image.new("RGB", (8, 8)).save(file := tmp_path / "private.png")
+    with pytest.raises(Exception, match="has an image"):
+        routes._task("a", {"prompt": "What is this?", "images": [str(file)]})

@@ -29,6 +29,8 @@ def _words(value: Any) -> Any:
 def web_address(url: str) -> str:
     if not url.startswith(("http://", "https://")):
         raise ValueError("write it as http://HOST:PORT")
+    if "@" in url or "?" in url:
+        raise ValueError("the run stores it, so it can have no password or query")
     return url.rstrip("/").removesuffix("/v1")
 
 

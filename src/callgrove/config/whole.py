@@ -289,6 +289,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return "IPO is a loss for pairs. Write algorithm=dpo loss=ipo."
     if key == "algorithm":
         return f"There is no algorithm {value!r}. Choose from: {', '.join(get_args(Algorithm))}."
+    if key == "sampler.url":  # It may hold a password.
+        return f"{key} is not valid: {problem['msg'].removeprefix('Value error, ')}."
     if key == "optim.warmup":
         return f"{key}={value!r} is not valid. Give a number of steps, or a share below 1."
     return f"{key}={value!r} is not valid. {problem['msg'].removeprefix('Value error, ')}."
