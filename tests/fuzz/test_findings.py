@@ -104,6 +104,7 @@ def test_a_row_is_read_in_linear_time(row):
     [
         ({"responses_create_params": {"input": "Q", "instructions": {"a": 1}}}, "must be text"),
         ({"prompt": "Q", "image": "~no-such-user/a.png"}, "does not exist"),
+        ({"prompt": "Q", "answer": '{"name": "f", "arguments": {"a": NaN}}'}, "not finite"),
         ({"prompt": "Q", "image": "~\0.png"}, "does not exist"),
         ({"messages": json.dumps(support.ask("\ud83d"))}, "not valid JSON"),
         ({"prompt": "Q", "tools": [with_schema(required=[[]])]}, "must be a JSON Schema"),

@@ -8,7 +8,7 @@ from typing import Any
 from callgrove.chat.messages import as_call, assistant_message
 from callgrove.chat.parsing import auto
 from callgrove.chat.tools import parameters_of, tool_name, types_of
-from callgrove.chat.values import brief, decoded
+from callgrove.chat.values import brief, check_json, decoded
 from callgrove.data.conversations import as_messages, is_message
 from callgrove.data.matching import AcceptedCall, Expected
 from callgrove.errors import InputError, suggest
@@ -81,6 +81,7 @@ def _expected(entry: Any, tools: Sequence[Tool]) -> Expected:
         or not tools
         or (key in declared and "null" in (types_of(declared[key]) or {"null"}))
     }
+    check_json(kept)  # No reply could match NaN.
     return ToolCall(call.name, kept)
 
 

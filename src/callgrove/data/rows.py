@@ -30,7 +30,10 @@ def read_rows(
         if _JSON.match(head) or not head.strip():
             yield from _unwrapped(json_rows(head, text, str(path)), known)
         elif "\0" in head:
-            raise InputError(f"{path} is not JSON, CSV, TSV, Parquet or Arrow. Convert it to one.")
+            raise InputError(
+                f"{path} is not JSON, CSV, TSV, Parquet or Arrow, or has a NUL in its text. "
+                "Convert it, or take that out."
+            )
         else:
             yield from table_rows(head, text, str(path), known)
 
