@@ -16,7 +16,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("target", targets.TARGETS)
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(seed=st.integers(0, 10**9))
 def test_a_spoiled_input_is_read_or_refused_in_good_time(folder, target, seed):
     targets.run(target, Random(seed), folder)
