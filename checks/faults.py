@@ -76,6 +76,7 @@ def passes(test, source):
 
 
 def verdict(fault, source):
+    source.with_name("log").write_text("")
     file = source / "callgrove" / fault["file"]
     if (text := file.read_text()).count(fault["old"]) != 1:
         return "BAD: the text is not there once"
@@ -107,8 +108,7 @@ def main(words):
             caught += (found := verdict(fault, source)) == "caught"
             print(f"{found:7} {fault['kind']:12}{fault['fault']:66} {fault['test']}")
             if found.startswith("BAD"):
-                with suppress(FileNotFoundError):
-                    print(source.with_name("log").read_text()[-1500:])
+                print(source.with_name("log").read_text()[-1500:])
     print(f"{caught} of {len(chosen)} faults were caught.")
     return not chosen or caught < len(chosen)
 
