@@ -81,3 +81,9 @@ def test_chat_options_are_typed_and_merge_key_by_key():
         "enable_thinking": False,
         "effort": "low",
     }
+
+
+@pytest.mark.parametrize(("key", "cause"), [("data.train", "is empty"), ("self", "Unknown")])
+def test_an_odd_setting_gets_a_clear_error(key, cause):
+    with pytest.raises(cg.InputError, match=cause):
+        cg.Config(**{key: ""})

@@ -43,6 +43,8 @@ def listed(value: Any) -> Any:
 
 
 def _as_source(value: Any) -> Source | None:
+    if isinstance(value, str) and not value.strip():  # It would mean the built-in task.
+        raise ValueError("it is empty. Name the tasks, or leave it out")
     if value is None or isinstance(value, str | Path | Rows):
         return str(value) if isinstance(value, Path) else value
     if isinstance(value, list | tuple) and value and all(isinstance(v, str | Path) for v in value):

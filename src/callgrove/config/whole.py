@@ -154,7 +154,7 @@ class Config(Section):
     reference: Reference = Reference()
     cluster: Cluster = Cluster()
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**long_form(settings))
         except ValidationError as error:
