@@ -145,12 +145,15 @@ def _terminate_with_reader():
 
 
 def sigterm_with_workers(bench):
-    with bench.case("to the group", "mesh.shard=2"):
-        trial = bench.start("mesh.shard=2").until("update", 5)
-        workers = trial.process.children(recursive=True)
-        trial.signal(signal.SIGTERM)
-        _stopped_in_time(trial, workers)
-    return Counter(cases=1)
+    for name, to_all in {"to the group": False, "to every process": True}.items():
+        with bench.case(name, "mesh.shard=2"):
+            trial = bench.start("mesh.shard=2").until("update", 5)
+            workers = trial.process.children(recursive=True)
+            trial.signal(signal.SIGTERM)
+            for worker in workers * to_all:
+                worker.terminate()
+            _stopped_in_time(trial, workers)
+    return Counter(cases=2)
 
 
 def _stopped_in_time(trial, workers=()):

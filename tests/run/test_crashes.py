@@ -5,14 +5,15 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import pytest
 import support
 
 import callgrove as cg
 from callgrove.learning.learner import TorchLearner
-from callgrove.run import report, storage
-from callgrove.run.checkpoints import Checkpoints
+from callgrove.run import folder, report, storage
+from callgrove.run.checkpoints import Checkpoints, locate_model
 from callgrove.run.folder import RunFolder
 
 
@@ -84,3 +85,47 @@ def test_a_signal_that_ends_the_reader_of_the_output_still_saves(settings, monke
     with pytest.raises(BrokenPipeError):
         cg.train(**settings, loss=loss)
     assert saved_step(settings) == 1
+
+
+def test_a_crash_between_the_first_two_files_can_be_started_again(settings, monkeypatch):
+    writes = [raising(KeyboardInterrupt()), storage.write_text]
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "write_text", lambda *arguments: writes.pop()(*arguments))
+        with pytest.raises(KeyboardInterrupt):
+            cg.train(**settings)
+    assert cg.train(**settings, resume=RunFolder(settings["out"]).exists).steps == 3
+
+
+def scored_by(accuracy, steps):
+    async def rollout(task, ctx):
+        await ctx.chat(task.messages)
+        return None if ctx.training else accuracy(len(steps))
+
+    return {"rollout": rollout, "on_step": steps.append}
+
+
+def test_the_best_is_one_that_was_saved(settings, monkeypatch):
+    def accuracy(step):
+        if step == 2:
+            monkeypatch.setattr(TorchLearner, "save_weights", raising(OSError()))
+        return step == 2
+
+    with pytest.raises(OSError):  # noqa: PT011
+        cg.train(**settings, **scored_by(accuracy, []), eval={"every": 1})
+    assert locate_model(f"{settings['out']}@best").endswith("step-000001/model")
+
+
+def test_a_stop_during_the_evaluation_that_ends_patience_adds_no_step(settings):
+    sent = []
+
+    def accuracy(step):
+        if step == 2 and not sent:
+            sent.append(os.kill(os.getpid(), signal.SIGTERM))
+            time.sleep(0.5)
+        return step == 1
+
+    settings |= {"steps": 5, "eval": {"every": 1, "patience": 1}, **scored_by(accuracy, [])}
+    with pytest.raises(KeyboardInterrupt):
+        cg.train(**settings)
+    assert list(RunFolder(settings["out"]).evaluations()) == [0, 1]
+    assert cg.train(**settings, resume=True).steps == 2

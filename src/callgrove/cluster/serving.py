@@ -8,6 +8,7 @@ import inspect
 import math
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -84,8 +85,10 @@ class _Server:
 
 def main() -> None:
     faulthandler.enable()
+    # Slurm and systemd signal every process. The controller needs us to save, and then ends us.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     # Another process, so that it acts even when this one is stuck in native code.
-    watchdog = ["sh", "-c", "read line; kill -s KILL 0"]
+    watchdog = ["sh", "-c", "trap '' TERM; read line; kill -s KILL 0"]
     subprocess.Popen(watchdog, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:

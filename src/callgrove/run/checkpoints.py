@@ -148,7 +148,8 @@ def locate_model(name: str) -> str:
     checkpoints, final = Checkpoints(folder), folder.path / "model"
     if folder.info()["status"] == "finished" and not label and final.is_dir():
         return str(final.resolve())
-    step = folder.best_step() if label == "best" else int(label) if label.isdecimal() else None
+    best = folder.best_step(checkpoints.steps())  # A better one may not be saved yet.
+    step = best if label == "best" else int(label) if label.isdecimal() else None
     if step is not None and step in checkpoints.steps():
         return str((checkpoints.path(step) / "model").resolve())
     cause = (
@@ -156,7 +157,7 @@ def locate_model(name: str) -> str:
     )
     saved = ", ".join(f"{folder.path}@{step}" for step in checkpoints.steps())
     fix = f"It has: {saved}." if saved else "It has no checkpoint: finish it with --resume."
-    fix += " @best is the one that evaluated best." * (folder.best_step() in checkpoints.steps())
+    fix += " @best is the one that evaluated best." * bool(best)
     raise InputError(f"The run {folder.path} {cause}. {fix}")
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -35,7 +35,7 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file()
+        return all((self.path / name).is_file() for name in ("run.json", "config.toml"))
 
     def holds(self, path: Path) -> bool:
         return Path(os.path.realpath(path)).is_relative_to(self.path.resolve())
@@ -57,7 +57,8 @@ class RunFolder:
             raise InputError(
                 f"out={self.path}: {nearest} is not a writable folder. Choose another."
             )
-        if nearest == self.path and any(not p.name.startswith(".") for p in self.path.iterdir()):
+        names = [path.name for path in self.path.glob("[!.]*")]
+        if names and not (names == ["run.json"] and self.info()):  # Alone, it is a crash's.
             raise InputError(f"out={self.path} is not empty. Choose a new or an empty folder.")
 
     def lock(self) -> None:
@@ -152,10 +153,11 @@ class RunFolder:
             found[line["step"]] = replace(Evaluation(**fields), categories={}, measured=logged)
         return found
 
-    def best_step(self) -> int | None:
+    def best_step(self, among: Container[int] | None = None) -> int | None:
         """The trained step with the best held-out accuracy, or else reward, or else loss."""
         scores = {step: _merit(e) for step, e in self.evaluations().items() if step}
-        return max(scores, key=scores.__getitem__, default=None)
+        steps = (step for step in scores if among is None or step in among)
+        return max(steps, key=scores.__getitem__, default=None)
 
     def write_episodes(
         self, kind: str, step: int, groups: Sequence[Group], examples: Sequence[Example] = ()

@@ -110,6 +110,8 @@ class Run:
         """Each step's groups, on the next `tasks_per_step` tasks: filtered, shaped and valued."""
         self._check_open()
         self._functions.use("rollout", rollout, self.step + 1)
+        if self.step:  # A stop may have cut short the evaluation that ends `eval.patience`.
+            self._journal.evaluate_if_due()
         with closing(Stream(self._engine, self._tasks_at)) as stream:
             for _ in self.steps():
                 batches = stream.for_step(self._begin_sampling(rollout), self._journal)
@@ -125,8 +127,8 @@ class Run:
         size = self.config.tasks_per_step
         starts = range(self.step * size, self.config.steps * size, size)
         self._given.score_ahead(map(self._tasks_at, starts), len(starts), self._journal.check_stop)
+        self._journal.evaluate_if_due()  # First, since it may end `eval.patience`.
         for _ in self.steps():
-            self._journal.evaluate_if_due()
             tasks = self._tasks_at(self._journal.current.tasks_taken)
             self._journal.current.tasks_taken += size
             yield self._given.examples(tasks)
