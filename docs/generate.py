@@ -28,6 +28,8 @@ def page() -> str:
     for role, functions in BUILT_IN.items():
         for name, function in functions.items():
             lines.append(f"| `{role}={name}` | {', '.join(_parameters(function))} |")
+    lines += ["", "A list is a [sum of rewards](rewards.md) or a [mix](environments.md#mixing)."]
+    lines += ["A model's name is a [reward model](rewards.md#reward-models)."]
     return "\n".join(lines) + "\n"
 
 

@@ -13,6 +13,16 @@ from pydantic import BeforeValidator
 
 from callgrove.errors import InputError, describe, suggest
 
+_importing: list[Path] = []
+
+
+def check_not_importing() -> None:
+    if _importing:
+        raise InputError(
+            f"{_importing[-1]} starts a run when it is imported. Put that under "
+            '`if __name__ == "__main__":`.'
+        )
+
 
 def place_and_name(use: str) -> tuple[str, str]:
     return (use, "") if use.endswith(".py") else use.rpartition(":")[::2]
@@ -56,9 +66,12 @@ def _import(place: str) -> ModuleType:
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)
+        _importing.append(file)
         try:
             exec(compile(source, file, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
+        finally:
+            _importing.pop()
     return sys.modules[name]

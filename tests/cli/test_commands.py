@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import support
@@ -152,3 +153,7 @@ def test_eval_never_passes_off_training_tasks_as_held_out(train, tmp_path):
 @pytest.mark.parametrize("argument", ["reward=calls", "sampling.max_prompt_tokens=3"])
 def test_a_dry_run_refuses_what_could_not_train(train, argument):
     assert callgrove(*train, argument, "--dry-run").exit_code == 2
+
+
+def test_the_version_is_the_packages():
+    assert callgrove("--version").stdout.strip() == version("callgrove")

@@ -110,7 +110,7 @@ def test_what_the_runs_own_loader_changed_is_exported(settings, tmp_path):
         "    return Auto.from_pretrained(name, rms_norm_eps=0.5, **options)\n"
     )
     run = cg.train(settings, load_model=f"{file}:load", lora={"rank": 2}, steps=1).out
-    path = support.document("export", run, "--out", tmp_path / "out")["path"]
+    path = support.document("export", run, "--trust", "--out", tmp_path / "out")["path"]
     assert transformers.AutoConfig.from_pretrained(path).rms_norm_eps == 0.5
 
 

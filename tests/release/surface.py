@@ -11,24 +11,32 @@ from fastapi import FastAPI
 
 import callgrove as cg
 from callgrove import client
+from callgrove.algorithms.presets import PRESETS
 from callgrove.cli import app
+from callgrove.config import COMBINED
 from callgrove.config.sections import Limits, Teammate
 from callgrove.config.values import Section
 from callgrove.endpoint.routes import model_api
 from callgrove.run.functions import BUILT_IN
+from callgrove.run.rewards import CLASSIFIER
 from callgrove.service.routes import service_routes
-from callgrove.ui.app import dashboard
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 INTERNAL = {"added_ids", "added_messages", "parent", "prompt_text", "transcript"}
 """Fields of records, as docs/python.md says; and then what `Config` has beside its settings."""
 INTERNAL |= {"given", "of_policy", "offline", "on_pairs", "samples", "trained", "model_config"}
+GIVEN_TO_USERS = (cg.Context, cg.Turn, cg.LossInputs, cg.ValueInputs, client.Episode)
+"""Users do not construct these."""
 
 
 def lines():
     found = [*names(cg), *names(client), *settings(cg.Config), *routes()]
     found += settings(Teammate, "policies.NAME.")
     found += flags(typer.main.get_command(app), "callgrove")
+    found += [f"setting algorithm={name} is {preset}" for name, preset in PRESETS.items()]
+    found += [
+        f"setting {role}={name}" for role, name in [*COMBINED.items(), ("reward", CLASSIFIER)]
+    ]
     for role, functions in BUILT_IN.items():
         found += [f"setting {role}={name}{signature(f)}" for name, f in functions.items()]
     return sorted(set(found))
@@ -47,7 +55,8 @@ def names(module):
 
 def members(kind, label):
     is_error = issubclass(kind, BaseException)
-    yield label + (f"({kind.__base__.__name__})" if is_error else signature(kind))
+    made = "" if is_error or kind in GIVEN_TO_USERS else signature(kind)
+    yield label + (f"({kind.__base__.__name__})" if is_error else made)
     fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     annotated = [] if kind is cg.Config else list(getattr(kind, "__annotations__", ()))
     for name in {*vars(kind), *fields, *annotated} - INTERNAL:
@@ -88,7 +97,7 @@ def flags(command, label):
     for name, inner in getattr(command, "commands", {}).items():
         yield from flags(inner, f"{label} {name}")
     arguments = [one for one in command.params if not one.opts[0].startswith("-")]
-    yield " ".join(["command", label, *(one.name.upper() for one in arguments)])
+    yield f"command {label}{' ARGUMENT' * len(arguments)}"
     for one in command.params:
         if one not in arguments:
             yield f"command {label} {'/'.join(one.opts)}, by default {one.default!r}"
@@ -97,16 +106,14 @@ def flags(command, label):
 def routes():
     service = FastAPI()
     service.include_router(service_routes(MagicMock(), None, MagicMock()))
-    page = dashboard(MagicMock(), "token", is_public=False)
-    for name, web in {"serve": model_api(MagicMock(), Limits()), "ui": page}.items():
-        yield from _routes(name, web.openapi())
-    yield from _routes("serve", service.openapi())
+    for web in (model_api(MagicMock(), Limits()), service):
+        yield from _routes(web.openapi())
 
 
-def _routes(name, document):
+def _routes(document):
     for path, methods in document["paths"].items():
         for method, route in methods.items():
-            yield (label := f"route {name} {method.upper()} {path}")
+            yield (label := f"route {method.upper()} {path}")
             body = route.get("requestBody", {}).get("content", {}).get("application/json", {})
             schema = body.get("schema", {})
             model = schema.get("anyOf", [schema])[0].get("$ref", "").rpartition("/")[2]

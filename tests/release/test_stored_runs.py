@@ -29,6 +29,7 @@ def test_it_resumes_as_if_it_had_never_stopped(run):
     assert cg.train(out=run, resume=True).steps == STEPS
     for line, wanted in zip(support.training_lines(run), expected, strict=True):
         assert wanted["grad_norm"] > 0
+        assert wanted.keys() <= line.keys()
         for key in ("reward/mean", "grad_norm", "entropy", "lr"):
             assert line[key] == pytest.approx(wanted[key], rel=1e-4), key
 

@@ -32,7 +32,7 @@ def own(tmp_path):
 def test_only_a_reward_that_was_named_is_said_to_be_unused(settings, own, caplog):
     del settings["data"], settings["reward"]
     out = cg.train(settings, rollout=own, steps=1).out
-    cg.train(out=out, steps=2, resume=True)
+    cg.train(out=out, steps=2, resume=True, rollout=own)
     assert "is not used" not in caplog.text
     cg.train(settings, rollout=own, reward="truncated", steps=2, out=out.with_name("named"))
     assert caplog.text.count("`reward` setting is not used") == 1
@@ -44,7 +44,7 @@ def test_a_rollouts_tasks_are_distinct_and_its_parameters_are_set_together(setti
         assert len(run.tasks) == 18
     settings |= {"out": settings["out"].with_name("fewer"), "rollout.count": 10, "rollout.worth": 3}
     out = cg.train(settings, rollout=own).out
-    evaluation = document("eval", out, f"rollout={own}")
+    evaluation = document("eval", out, f"rollout={own}", "reward=support:even_ids")
     assert (evaluation["tasks"], evaluation["reward"]) == (1, 3)
     with pytest.raises(cg.InputError, match="Did you mean 'count'"):
         cg.train(settings, rollout={"use": own, "cuont": 3}, out=out.with_name("typo"))
@@ -68,8 +68,8 @@ def test_a_mix_draws_by_weight_and_reports_each(settings, own):
         ]
         assert counts == [12, 8, 4]
         assert (line["envs/rollout/reward/mean"], line["envs/bandit/episodes/turns"]) == (1, 4)
-    assert document("train", "--resume", out, "steps=3")["steps"] == 3
-    categories = document("eval", out)["categories"]
+    assert document("train", "--resume", out, "steps=3", "--trust")["steps"] == 3
+    categories = document("eval", out, "--trust")["categories"]
     assert {name: one["tasks"] for name, one in categories.items()} == {
         "bandit": 4,
         "rollout": 2,

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from callgrove.models.pretrained import REMOTE_CODE, load_architecture
 from callgrove.run.folder import RunFolder
 from callgrove.run.reopening import reopened
 from callgrove.run.resolving import storable
+from callgrove.run.terms import terms_of
 
 CODE = """
 import pathlib, transformers
@@ -65,7 +67,7 @@ def test_no_command_loads_what_only_the_run_names(run, code, command, role):
     words = command.replace("RUN", str(run)).split()
     refused = support.callgrove(*words)
     assert (refused.exit_code, code.with_name("ran").exists()) == (2, False)
-    assert f"{role}.use = '{code}:{role}'" in refused.stderr
+    assert f"{role}={code}:{role}" in refused.stderr
     if words[0] != "serve":  # It would not return.
         assert support.callgrove(*words, "--trust").exit_code == 0
         assert code.with_name("ran").exists()
@@ -73,7 +75,7 @@ def test_no_command_loads_what_only_the_run_names(run, code, command, role):
 
 def test_the_rollout_that_run_json_names_is_checked_too(run, code):
     RunFolder(run).note(functions={"rollout": [{"name": f"{code}:reward"}]})
-    assert "rollout.use" in support.callgrove("eval", run).stderr
+    assert f"rollout={code}:reward" in support.callgrove("eval", run).stderr
     assert not code.with_name("ran").exists()
 
 
@@ -89,6 +91,7 @@ def test_the_rollout_that_run_json_names_is_checked_too(run, code):
         {"reward": "http://theirs.invalid"},
         {"reward": ["calls", "theirs.py:reward"]},
         {"optimizer": "theirs:make"},
+        {"log.to": "wandb"},
         {"sampler.python": "theirs"},
         {"sampler.args": "--trust-remote-code"},
         {"cluster.address": "theirs.invalid:1"},
@@ -99,7 +102,8 @@ def test_commands_and_addresses_count_as_code(stored):
     folder, config = RunFolder("theirs"), cg.Config(**stored)
     with pytest.raises(cg.InputError, match="--trust"):
         reopened(folder, config, {"steps": 5})
-    assert reopened(folder, config, stored) == reopened(folder, config, {}, trust=True) == config
+    for opened in (reopened(folder, config, stored), reopened(folder, config, {}, trust=True)):
+        assert storable(opened) == storable(config)
 
 
 def test_naming_a_built_in_again_does_not_vouch_for_its_stored_command():
@@ -179,3 +183,61 @@ def test_a_built_in_rollouts_functions_are_stored_by_their_whole_path(code, monk
     monkeypatch.chdir(code.parent)
     config = cg.Config(rollout={"use": "tools", "functions": ["theirs.py:reward"]})
     assert storable(config)["rollout"]["functions"] == [f"{code}:reward"]
+
+
+@pytest.mark.parametrize(
+    ("role", "stored", "named", "key"),
+    [
+        ("load_model", {"use": "a.py:f", "trust_remote_code": True}, "a.py:f", "trust_remote_code"),
+        ("rollout", {"use": "<python> tools", "functions": "a:f"}, partial(cg.envs.tools), "func"),
+        ("reward", [{"use": "a.py:f", "file": "theirs"}, "calls"], ["a.py:f", "calls"], "file"),
+    ],
+)
+def test_naming_your_function_does_not_vouch_for_its_stored_text(role, stored, named, key):
+    with pytest.raises(cg.InputError, match=rf"{role}\.{key}"):
+        reopened(RunFolder("theirs"), cg.Config(**{role: stored}), {role: named})
+
+
+@pytest.mark.parametrize(
+    ("named", "scale"),
+    [
+        ("moved/my.py:even_ids", 7),
+        ("my.py", 7),
+        (support.even_ids, 7),
+        ("other.py:even_ids", None),
+        ("my.py:other", None),
+        ("exact", None),
+    ],
+)
+def test_parameters_follow_a_function_and_no_other(named, scale):
+    term, folder = {"use": "/gone/my.py:even_ids", "scale": 7}, RunFolder("mine")
+    alone = reopened(folder, cg.Config(reward=term), {"reward": named}).reward
+    assert alone.model_extra.get("scale") == scale
+    summed = reopened(folder, cg.Config(reward=[term, "calls"]), {"reward": [named, "calls"]})
+    assert terms_of("reward", summed.reward)[0].model_extra.get("scale") == scale
+
+
+def test_a_moved_project_resumes_and_an_object_must_be_given_again(settings, code, tmp_path):
+    reward = {"use": f"{code}:reward", "bonus": 2, "cap": {"no", "toml"}}
+    run = cg.train(settings, reward=[reward, "truncated"], steps=1).out
+    (tmp_path / "moved").mkdir()
+    again = f"{shutil.move(code, tmp_path / 'moved')}:reward"
+    with pytest.raises(cg.InputError, match=r"reward\.cap was a Python object"):
+        cg.train(out=run, resume=True, reward=[again, "truncated"])
+    terms = [{"use": again, "cap": reward["cap"]}, "truncated"]
+    assert cg.train(out=run, resume=True, steps=2, reward=terms).steps == 2
+    assert RunFolder(run).settings()["reward"]["of"][0]["bonus"] == 2
+    with pytest.raises(cg.InputError, match="cannot be resumed"):
+        cg.train(out=run, resume=True, reward=[terms[0] | {"bonus": 3}, "truncated"])
+
+
+def test_a_script_that_is_named_for_its_function_does_not_train(run, tmp_path):
+    (script := tmp_path / "script.py").write_text("import callgrove\ncallgrove.train(model='./no')")
+    assert "__main__" in support.callgrove("eval", run, f"reward={script}:reward").stderr
+
+
+def test_an_export_takes_the_loader_again(run, code, tmp_path):
+    edit(run, load_model={"use": f"{code}:load_model"})
+    words = ["export", run, "--out", tmp_path / "out"]
+    assert "no use for `steps`" in support.callgrove(*words, "steps=1").stderr
+    assert support.callgrove(*words, f"load_model={code}:load_model").exit_code == 0

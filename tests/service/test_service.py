@@ -83,7 +83,8 @@ def test_a_client_trains_while_others_use_the_newest_weights(server):
     assert max(line["logprob_gap/max"] for line in lines if "logprob_gap/max" in line) < 1e-4
     assert set(used) == {200}
     *_, last = client.episodes("a")
-    assert (last["step"], set(last["turns"][0]["versions"])) == (10, {9})
+    moved = sum(line["grad_norm"] > 0 for line in lines[:9])  # With equal rewards, it does not.
+    assert (last["step"], set(last["turns"][0]["versions"])) == (10, {moved})
     assert client.call("POST", "updates", {"step": 3}) == lines[2]
     assert status_of(client.update) == 409
 

@@ -1,5 +1,8 @@
 """The `callgrove` command."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from callgrove.cli import data, making
@@ -24,6 +27,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("callgrove"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
+) -> None:
+    pass
+
+
 app.command("doctor")(doctor)
 app.command("init")(init)
 app.command("plan")(plan)

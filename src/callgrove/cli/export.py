@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from callgrove.cli.common import AsJson, Trust, command
+from callgrove.cli.common import AsJson, Overrides, Trust, command
 from callgrove.exporting import export as exporting
 from callgrove.run.report import printable, say
+from callgrove.run.settings import parse_overrides
 
 _DTYPES = (
     "For hf: fp32, bf16 or f16; by default the run's precision. For gguf: q8_0 (the default), "
@@ -18,6 +19,7 @@ _DTYPES = (
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="RUN, RUN@STEP, RUN@best or a model.")],
     out: Annotated[Path, typer.Option(help="A new folder, or for gguf also a FILE.gguf.")],
+    overrides: Overrides = None,
     format: Annotated[str | None, typer.Option(help="hf (the default), adapter or gguf.")] = None,
     dtype: Annotated[str | None, typer.Option(help=_DTYPES)] = None,
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="To the Hub too.")] = None,
@@ -30,7 +32,7 @@ def export(
         dtype = dtype and dtype.lower().replace("fp16", "f16")
         format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
         wanted = exporting.Export(format.lower(), out.expanduser(), dtype, push, public)
-        document |= exporting.export(run, wanted, trust=trust)
+        document |= exporting.export(run, wanted, parse_overrides(overrides or []), trust=trust)
         same, checked = document["prompts"]["same"], document["prompts"]["checked"]
         say(
             f"In {document['dtype']}, its weights' KL divergence from the trained model is "

@@ -40,12 +40,16 @@ class Export:
         return (self.out.name, f"{stem}.Modelfile") if self.is_file else ("model.gguf", "Modelfile")
 
 
-def export(model: str, wanted: Export, *, trust: bool = False) -> dict[str, Any]:
+def export(
+    model: str, wanted: Export, given: dict[str, Any] | None = None, *, trust: bool = False
+) -> dict[str, Any]:
+    if unused := (given := given or {}).keys() - {"load_model"}:
+        raise InputError(f"An export takes `load_model`, and has no use for `{min(unused)}`.")
     _check(model, wanted)
     from callgrove.exporting.formats import Exporter  # Imports torch.
     from callgrove.exporting.source import Source
 
-    source, out = Source.of(model, trust=trust), wanted.out.absolute()
+    source, out = Source.of(model, given, trust=trust), wanted.out.absolute()
     exporter, dtype = Exporter(source), wanted.dtype or DTYPES[wanted.format][0]
     if wanted.format == "hf" and not wanted.dtype and source.settings.get("precision") == "bf16":
         dtype = "bf16"  # It is what the run computed in.

@@ -29,14 +29,15 @@ class Source:
     """The run's own `load_model`, if it had one."""
 
     @classmethod
-    def of(cls, model: str, *, trust: bool) -> Self:
+    def of(cls, model: str, given: dict[str, Any], *, trust: bool) -> Self:
         # The saved tokenizer and image settings already hold what the run's config changed.
         weights, found = locate_model(model), run_behind(model)
         run, config = found[0] if found else None, Config(model=weights)
         if run:
-            config = reopened(
-                run, config.updated({"load_model": run.settings()["load_model"]}), {}, trust=trust
-            )
+            stored = config.updated({"load_model": run.settings()["load_model"]})
+            config = reopened(run, stored, given, trust=trust)
+        else:
+            config = config.updated(given)
         loader = load_functions(config, ["load_model"])["load_model"]
         return cls(weights, load_chat(config)[0], run, loader)
 

@@ -10,7 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from callgrove import advantages, envs, losses, rewards
 from callgrove.chat import parsing
-from callgrove.config import MODEL_FUNCTION_KEYS, Function
+from callgrove.config import MODEL_FUNCTION_KEYS, PYTHON_ROWS, Function
 from callgrove.errors import InputError, suggest
 from callgrove.lookup import find, place_and_name
 from callgrove.rewards.peers import adapted
@@ -44,6 +44,8 @@ BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its
 }
 FROM_PYTHON = "<python> "
 """Starts the stored name of a function that was passed as an object, and cannot be found again."""
+FROM_OBJECT = PYTHON_ROWS
+"""Stands in a stored config for a parameter that TOML cannot hold."""
 _ARGUMENTS = {
     "rollout": ("task", "ctx"),
     "reward": ("task", "episode"),
@@ -69,6 +71,8 @@ def load_function(role: str, setting: Function) -> AnyFunction:
         raise InputError(f"{label} must take (name, **options), and give both to from_pretrained.")
     signature, arguments = inspect.signature(function), _ARGUMENTS[role]
     parameters = dict(setting.model_extra or {})
+    for key in (k for k, v in parameters.items() if isinstance(v, str) and v == FROM_OBJECT):
+        raise InputError(f"This run's {role}.{key} was a Python object. Give it again.")
     from_peer = role == "reward" and adapted(function) is not None
     own = list(signature.parameters.values())[0 if from_peer else len(arguments) :]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):

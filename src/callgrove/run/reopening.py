@@ -1,38 +1,49 @@
 """A run's stored settings beneath the user's. The run may be someone else's, and names no code."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
-from callgrove.config import COMBINED, FUNCTION_KEYS, Config, Function, long_form
+from callgrove.config import COMBINED, FUNCTION_KEYS, Config, Function, long_form, merge
 from callgrove.errors import InputError
+from callgrove.lookup import place_and_name
 from callgrove.run.folder import RunFolder
-from callgrove.run.functions import BUILT_IN, DEFAULT, FROM_PYTHON, name_of
+from callgrove.run.functions import BUILT_IN, DEFAULT, FROM_OBJECT, FROM_PYTHON, name_of
 from callgrove.run.rewards import CLASSIFIER
 from callgrove.run.settings import flatten
-from callgrove.run.terms import short_name, terms_of
+from callgrove.run.terms import is_address, terms_of
 
 _HARMLESS_TEXT = frozenset(
-    "actions agents corpus credit data dataset device expects file game label model pattern reads "
-    "rejects rubric tags view weights".split()
+    "actions agents corpus credit data dataset device expects file game label model of pattern "
+    "reads rejects rubric tags view".split()
 )
 """Any other text that a built-in rollout or reward takes may be code, a command or an address."""
-_OUTSIDE = ("sampler.python", "sampler.args", "sampler.url", "cluster.address")
+_OUTSIDE = ("sampler.python", "sampler.args", "sampler.url", "cluster.address", "log.to")
 _OPT_IN = "add --trust (in Python, trust=True)"
+Unvetted = list[tuple[str, object]]
 
 
 def reopened(
     run: RunFolder, stored: Config, given: Mapping[str, Any], *, trust: bool = False
 ) -> Config:
-    changes = long_form(given)
-    named = flatten(changes)
-    for role in set(FUNCTION_KEYS) & set(changes):
-        old, new = getattr(stored, role), Function.model_validate(changes[role])
-        if new.use and _is_same(role, old, new):  # In whatever spelling, it keeps its parameters.
-            changes[role] = {**old.model_extra, **dict(new)}
-    config = stored.updated(changes)
-    if not trust and (unvetted := [(k, v) for k, v in _reaching_out(config) if k not in named]):
-        listed = "".join(f"\n  {key} = {value!r:.200}" for key, value in dict(unvetted).items())
+    changes, named = long_form(given), flatten(long_form(given))
+    new = Config(**{role: changes[role] for role in FUNCTION_KEYS if role in changes})
+    unvetted: Unvetted = []
+    functions = {
+        role: _carried(role, getattr(stored, role), getattr(new, role), unvetted)
+        for role in FUNCTION_KEYS
+        if changes.get(role, {}) is not None and role in {*stored.model_fields_set, *changes}
+    }
+    config = Config(**merge(stored.given(), changes) | functions)
+    for key in _OUTSIDE:
+        section, name = key.split(".")
+        value = getattr(getattr(config, section), name)
+        if value and value != ["tensorboard"] and key not in named:
+            unvetted.append((key, value))
+    if unvetted and not trust:
+        listed = "".join(f"\n  {key}={value!s:.200}" for key, value in unvetted)
         raise InputError(
             f"The run in {run.path} has settings that can run code or reach another machine:"
             f"{listed}\nGive them again yourself or, if you trust the run, {_OPT_IN}."
@@ -52,37 +63,56 @@ def check_links(run: RunFolder) -> None:
                 )
 
 
-def _is_same(role: str, old: Function, new: Function) -> bool:
-    if old.use == new.use == COMBINED.get(role) and "of" in (new.model_extra or {}):
-        before, after = terms_of(role, old), terms_of(role, new)
-        pairs = zip(before, after, strict=False)
-        return len(before) == len(after) and all(_is_same(role, *pair) for pair in pairs)
-    if str(old.use).startswith(FROM_PYTHON):
-        return str(old.use).rpartition(".")[2].split()[-1] == short_name(role, new)
-    return name_of(role, new.use) == old.use
+def is_same(role: str, old: Function, new: Function) -> bool:
+    """In whatever spelling: from a folder that has moved, or as an object."""
+    before, after = name_of(role, old.use), name_of(role, new.use)
+    if before == after == COMBINED.get(role) and "of" in (new.model_extra or {}):
+        pairs = list(zip_longest(terms_of(role, old), terms_of(role, new)))
+        return all(one and other and is_same(role, one, other) for one, other in pairs)
+    if _is_built_in(role, before) or _is_built_in(role, after) or is_address(before):
+        return before == after
+    parts = list(zip(_file_and_name(before), _file_and_name(after), strict=True))
+    return (known := [one == other for one, other in parts if one and other]) != [] and all(known)
 
 
-def _reaching_out(config: Config) -> Iterator[tuple[str, object]]:
-    for role in FUNCTION_KEYS:
-        for key, value in _risks_of(role, getattr(config, role)):
-            yield f"{role}.{key}", value
-    for key in _OUTSIDE:
-        section, name = key.split(".")
-        if value := getattr(getattr(config, section), name):
-            yield key, value
+def _file_and_name(use: str) -> tuple[str, str]:
+    if use.startswith(FROM_PYTHON):
+        return "", use.removeprefix(FROM_PYTHON).rpartition(".")[2]
+    place, name = place_and_name(use)
+    return Path(place).name.removesuffix(".py"), name
 
 
-def _risks_of(role: str, function: Function) -> Iterator[tuple[str, object]]:
-    name = name_of(role, function.use)
-    if name == COMBINED.get(role):
-        if found := [value for t in terms_of(role, function) for _, value in _risks_of(role, t)]:
-            yield "of", found
-        return
-    built_in = name in (*BUILT_IN[role], DEFAULT, CLASSIFIER)
-    if not built_in and not name.startswith(FROM_PYTHON):
-        yield "use", name
-    if role in COMBINED and (built_in or name.startswith("callgrove.")):
-        for key, value in (function.model_extra or {}).items():
-            is_plain = not value or isinstance(value, int | float) or key in _HARMLESS_TEXT
-            if not is_plain and (key, value) != ("sandbox", "auto"):
-                yield key, value
+def _carried(role: str, old: Function, new: Function, unvetted: Unvetted) -> dict[str, Any]:
+    """`new`, with what it leaves to `old`. What of that could do harm goes to `unvetted`."""
+    own = {key: value for key, value in new if key != "use" or value}
+    if new.use and not is_same(role, old, new):
+        return own
+    name = name_of(role, old.use)
+    if not (new.use or _is_built_in(role, name) or name.startswith(FROM_PYTHON)):
+        unvetted.append((role, name))
+    left = {key: value for key, value in (old.model_extra or {}).items() if key not in own}
+    unvetted += [
+        (f"{role}.{key}", value)
+        for key, value in left.items()
+        if not _is_harmless(role, name, key, value)
+    ]
+    if name == COMBINED.get(role) and (new.use or "of" in left):
+        terms = terms_of(role, old)
+        again = terms_of(role, new) if "of" in own else [Function()] * len(terms)
+        pairs = zip(terms, again, strict=True)
+        own["of"] = [_carried(role, one, other, unvetted) for one, other in pairs]
+    return {"use": old.use, **left, **own}
+
+
+def _is_built_in(role: str, name: str) -> bool:
+    return name in (*BUILT_IN[role], DEFAULT, CLASSIFIER, COMBINED.get(role))
+
+
+def _is_harmless(role: str, name: str, key: str, value: object) -> bool:
+    if role == "load_model":  # Even a switch, such as trust_remote_code, can run code.
+        return False
+    numbers = value if isinstance(value, list) else [value]
+    if not value or value == FROM_OBJECT or all(isinstance(one, int | float) for one in numbers):
+        return True
+    is_known = key in _HARMLESS_TEXT or (key, value) == ("sandbox", "auto")
+    return _is_built_in(role, name) and (role not in COMBINED or is_known)

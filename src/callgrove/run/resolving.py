@@ -13,7 +13,7 @@ from callgrove.errors import InputError
 from callgrove.run.checkpoints import locate_model
 from callgrove.run.config_files import is_recipe, read_settings
 from callgrove.run.environments import brings_tasks, with_data_located
-from callgrove.run.functions import BUILT_IN, FROM_PYTHON, name_of
+from callgrove.run.functions import BUILT_IN, FROM_OBJECT, name_of
 from callgrove.run.rewards import with_models_located
 from callgrove.run.terms import terms_of
 
@@ -105,9 +105,7 @@ def _storable(role: str, function: Function) -> dict[str, Any]:
     if name == COMBINED.get(role):
         terms = terms_of(role, function)
         parameters = parameters | {"of": [_storable(role, term) for term in terms]}
-    if not _fits_toml(parameters):
-        name, parameters = FROM_PYTHON + name.removeprefix(FROM_PYTHON), {}
-    return {"use": name, **parameters}
+    return {"use": name} | {k: v if _fits_toml(v) else FROM_OBJECT for k, v in parameters.items()}
 
 
 def _located(named: Any) -> Any:

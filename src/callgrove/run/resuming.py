@@ -3,12 +3,13 @@
 import time
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from callgrove.config import SCALE_KEYS, Config
+from callgrove.config import FUNCTION_KEYS, SCALE_KEYS, Config
 from callgrove.errors import InputError
 from callgrove.run.folder import RunFolder
 from callgrove.run.functions import FROM_PYTHON
-from callgrove.run.reopening import check_links, reopened
+from callgrove.run.reopening import check_links, is_same, reopened
 from callgrove.run.resolving import storable, with_absolute_paths
 from callgrove.run.settings import flatten
 
@@ -59,6 +60,11 @@ def continued(folder: RunFolder, given: Config, *, trust: bool) -> Config:
     config = reopened(folder, stored, with_absolute_paths(given).given(), trust=trust)
     used = [entry["name"] for entry in folder.info()["functions"].get("rollout", ())]
     before, after = flatten(storable(stored)), flatten(storable(config))
+    for role in FUNCTION_KEYS:
+        if is_same(role, getattr(stored, role), getattr(config, role)):
+            for side in (before, after):  # Its parameters still count.
+                side[f"{role}.use"] = "the same"
+                side[f"{role}.of"] = _without_names(side.get(f"{role}.of"))
     for key in sorted(before.keys() | after.keys()):
         named_again = str(before.get(f"{key.split('.')[0]}.use")).startswith(FROM_PYTHON)
         named_again |= key == "rollout.use" and after[key] in used
@@ -70,3 +76,9 @@ def continued(folder: RunFolder, given: Config, *, trust: bool) -> Config:
                 f"{after.get(key)}. Leave that out, or start a new run with model=RUN@STEP."
             )
     return config
+
+
+def _without_names(terms: Any) -> Any:
+    if not isinstance(terms, list):
+        return terms
+    return [term | {"use": None} if isinstance(term, dict) else term for term in terms]

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 from callgrove.config import Config
 from callgrove.data.order import take
 from callgrove.errors import InputError, describe
+from callgrove.lookup import check_not_importing
 from callgrove.protocols import CRITIC, Loss, Rollout
 from callgrove.records import Evaluation, Example, Group, Task
 from callgrove.rollouts.collector import Batch
@@ -66,6 +67,7 @@ class Run:
         on_step: Callable[[dict[str, float]], object] | None = None,
         **settings: Any,
     ) -> None:
+        check_not_importing()
         setup = prepare(as_config(config, settings), resume=resume, loop=self._loop, trust=trust)
         self.tasks = setup.splits.train
         self._held_out, self._folder = setup.splits.held_out, setup.folder

@@ -9,7 +9,6 @@ from callgrove.errors import InputError
 from callgrove.run.checkpoints import home_in, locate_model
 from callgrove.run.folder import RunFolder
 from callgrove.run.foundations import check_unchanged
-from callgrove.run.functions import FROM_PYTHON
 from callgrove.run.reopening import reopened
 from callgrove.run.resolving import resolve
 from callgrove.run.rewards import models_in
@@ -47,9 +46,7 @@ def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any], *, trust
     if settings["algorithm"] not in OFFLINE:
         del settings["loss"]
     # A loop of the user's own may have passed a rollout that the config does not name.
-    used = run.info()["functions"]["rollout"][-1]["name"]
-    if used != settings["rollout"]["use"].removeprefix(FROM_PYTHON):
-        settings = merge(settings, {"rollout": used})
+    settings = merge(settings, {"rollout": run.info()["functions"]["rollout"][-1]["name"]})
     stored = Config(**settings).updated({"model": model, "out": None})
     stored = stored.updated(
         dict.fromkeys(("micro_batch_tokens", "kept_tokens", "sampling.cache_tokens"))
