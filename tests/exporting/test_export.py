@@ -20,7 +20,7 @@ import callgrove as cg
 from callgrove.chat.messages import assistant_message
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool
-from callgrove.exporting import gguf_weights
+from callgrove.exporting import formats, gguf_weights
 from callgrove.exporting.serving_template import serving_tokenizer
 
 TOOL = support.tool("weather", "Looks.", city="string", days="integer")
@@ -261,3 +261,11 @@ def test_pushing_makes_a_private_repository_with_one_commit(runs, tmp_path, monk
     }
     assert files.keys() == {"README.md", "m.Modelfile", "m.gguf"}
     assert base64.b64decode(files["m.gguf"]) == (tmp_path / "m.gguf").read_bytes()
+
+
+def test_a_run_in_bf16_is_compared_as_it_computed(settings, tmp_path):
+    """Its fp32 weights have many small updates that its own sampler never saw."""
+    run = cg.train(settings, precision="bf16", steps=1).out
+    with patch.object(formats, "_round_as_in_training"):
+        against_fp32 = support.document("export", run, "--out", tmp_path / "before")["kl"]
+    assert support.document("export", run, "--out", tmp_path / "after")["kl"] < against_fp32 / 2

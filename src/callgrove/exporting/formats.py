@@ -37,7 +37,7 @@ class Exporter:
         self._sequences = [self._template.transcript(*case)[-_LONGEST:] for case in self._cases]
 
     def hf(self, draft: Path, dtype: str) -> float:
-        network, expected = self._merged()
+        network, expected = self._merged(dtype)
         if not self._scalar:
             # The model's own defaults stay. Without its stop ids, a server would run past a reply.
             network.generation_config.eos_token_id = sorted(self._template.stop_ids)
@@ -50,7 +50,7 @@ class Exporter:
         return checked_divergence(expected, predictions(written, self._sequences), dtype)
 
     def adapter(self, draft: Path, dtype: str) -> float:
-        expected = self._merged()[1]
+        expected = self._merged(dtype)[1]
         for name in (ADAPTER_CONFIG, ADAPTER_FILE):
             shutil.copy(Path(self._source.weights, name), draft)
         Notes.of(self._source.weights).save(draft)
@@ -61,7 +61,7 @@ class Exporter:
     def gguf(self, file: Path, modelfile_path: Path, dtype: str) -> float:
         from callgrove.exporting import gguf_vocabulary, gguf_weights
 
-        network, expected = self._merged()
+        network, expected = self._merged(dtype)
         direct, stops = dtype in ("f16", "q8_0"), self._template.stop_ids
         first = file if direct else file.with_suffix(".f16")
         kind = dtype if direct else "f16"
@@ -90,12 +90,14 @@ class Exporter:
         if dtype not in ("f16", "q8_0"):
             llama_cpp.quantiser()
 
-    def _merged(self) -> tuple[Any, torch.Tensor]:
+    def _merged(self, dtype: str) -> tuple[Any, torch.Tensor]:
         """The whole network in fp32, and what it predicted before any merging."""
         weights, own = self._source.weights, self._source.loader
         check_fits(pretrained.load_architecture(weights), 4, torch.device("cpu"), None, _ELSEWHERE)
         if not self._source.is_adapter:
             network = pretrained.load_network(weights, torch.float32, own, scalar=self._scalar)
+            if dtype != "fp32" and self._source.settings.get("precision") == "bf16":
+                _round_as_in_training(network)
             return network, predictions(network, self._sequences)
         adapted = pretrained.load_adapted(weights, own, scalar=self._scalar)
         expected = predictions(adapted, self._sequences)
@@ -120,3 +122,10 @@ class Exporter:
                 "llama.cpp splits a prompt into other tokens than training did, from %s on.",
                 json.dumps(self._template.decode(ours[at : at + 8])),
             )
+
+
+def _round_as_in_training(network: Any) -> None:
+    """A run in bf16 sampled and evaluated with these matrices, and only kept finer ones."""
+    for module in (*network.base_model.modules(), network.get_output_embeddings()):
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data.copy_(module.weight.data.bfloat16())
