@@ -241,3 +241,12 @@ def test_an_export_takes_the_loader_again(run, code, tmp_path):
     words = ["export", run, "--out", tmp_path / "out"]
     assert "no use for `steps`" in support.callgrove(*words, "steps=1").stderr
     assert support.callgrove(*words, f"load_model={code}:load_model").exit_code == 0
+
+
+def test_one_option_changes_and_the_others_stay_to_be_vetted():
+    stored = cg.Config(rollout={"use": "textarena", "options": {"a": "theirs", "b": 1}})
+    given = {"rollout.options.b": 2}
+    with pytest.raises(cg.InputError, match="theirs'"):
+        reopened(RunFolder("run"), stored, given)
+    config = reopened(RunFolder("run"), stored, given, trust=True)
+    assert config.rollout.options == {"a": "theirs", "b": 2}

@@ -1,4 +1,4 @@
-"""A run's stored settings beneath the user's. The run may be someone else's, and names no code."""
+"""A run's stored settings beneath the user's. Someone else's must not get code run."""
 
 import os
 from collections.abc import Mapping
@@ -90,7 +90,11 @@ def _carried(role: str, old: Function, new: Function, unvetted: Unvetted) -> dic
     name = name_of(role, old.use)
     if not (new.use or _is_built_in(role, name) or name.startswith(FROM_PYTHON)):
         unvetted.append((role, name))
-    left = {key: value for key, value in (old.model_extra or {}).items() if key not in own}
+    stored = old.model_extra or {}
+    left = {key: value for key, value in stored.items() if key not in own}
+    if all(isinstance(side.get("options"), Mapping) for side in (stored, own)):
+        left["options"] = {k: v for k, v in stored["options"].items() if k not in own["options"]}
+        own["options"] = {**left["options"], **own["options"]}
     unvetted += [
         (f"{role}.{key}", value)
         for key, value in left.items()
