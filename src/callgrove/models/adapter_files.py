@@ -95,4 +95,4 @@ def stack_adapters(name: str, folder: Path) -> None:
     settings = adapter_settings(name) | own | {"base_model_name_or_path": root}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2))
     root_print = Notes.of(chain[0]).base_fingerprint
-    Notes(base_fingerprint=root_print, base_bits=Notes.of(name).base_bits).save(folder)
+    Notes(base_fingerprint=root_print, base_bits=base_bits(name)).save(folder)

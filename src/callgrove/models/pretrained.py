@@ -95,7 +95,6 @@ def merge_adapter(name: str, folder: Path) -> None:
 
 def load_classifier(name: str, dtype: torch.dtype) -> Any:
     """Any sequence classifier, to be run by its own forward."""
-    load_architecture(name)  # For its checks.
     loader = transformers.AutoModelForSequenceClassification.from_pretrained
     network, report = _load(loader, name, dtype=dtype, output_loading_info=True)
     _check_complete(name, report["missing_keys"])

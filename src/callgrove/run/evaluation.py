@@ -12,7 +12,7 @@ from callgrove.protocols import Rollout
 from callgrove.records import Evaluation, Group, Task
 from callgrove.rollouts.collector import Collector
 from callgrove.run.environments import environment_of
-from callgrove.run.metrics import describe_groups
+from callgrove.run.metrics import describe_groups, gives_verdicts
 from callgrove.run.report import progress_bar
 
 _FEWEST_FOR_AN_INTERVAL = 30
@@ -61,16 +61,12 @@ def evaluation_of(groups: Sequence[Group]) -> Evaluation:
         if (category := environment or group.task.extra.get("category")) is not None:
             by_category[str(category)].append(group)
     # One of a mix that never says what is correct has no accuracy, and then nor has the whole.
-    judged = {name: _gives_verdicts(own) for name, own in by_environment.items()}
+    judged = {name: gives_verdicts(own) for name, own in by_environment.items()}
     categories = {
         name: _summary(own, judged[environment_of(own[0].task)])
         for name, own in sorted(by_category.items())
     }
     return replace(_summary(groups, all(judged.values())), categories=categories)
-
-
-def _gives_verdicts(groups: Sequence[Group]) -> bool:
-    return any(e.reward and e.reward.correct is not None for g in groups for e in g.episodes)
 
 
 def _summary(groups: Sequence[Group], judged: bool) -> Evaluation:

@@ -20,9 +20,7 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     everyone = [(g, episode) for g in groups for episode in (*g.episodes, *g.unscored)]
     rewards = [episode.reward for _, episode in everyone if episode.reward]
     turns = [turn for _, episode in everyone for turn in episode.turns]
-    judged = {
-        environment_of(g.task) for g, e in everyone if e.reward and e.reward.correct is not None
-    }
+    judged = {environment_of(group.task) for group in groups if gives_verdicts([group])}
     series: dict[str, Iterable[float | None]] = {
         f"reward/{name}": [reward.parts.get(name) for reward in rewards]
         for name in {name: None for reward in rewards for name in reward.parts}
@@ -72,6 +70,10 @@ def describe_environments(groups: Sequence[Group]) -> dict[str, float]:
         for name in sorted(filter(None, by_name))
         for key, value in describe_groups(by_name[name]).items()
     }
+
+
+def gives_verdicts(groups: Sequence[Group]) -> bool:
+    return any(e.reward and e.reward.correct is not None for g in groups for e in g.episodes)
 
 
 def combine(updates: Sequence[Mapping[str, float]]) -> dict[str, float]:

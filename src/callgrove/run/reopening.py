@@ -28,7 +28,7 @@ Unvetted = list[tuple[str, object]]
 def reopened(
     run: RunFolder, stored: Config, given: Mapping[str, Any], *, trust: bool = False
 ) -> Config:
-    changes, named = long_form(given), flatten(long_form(given))
+    changes = long_form(given)
     new = Config(**{role: changes[role] for role in FUNCTION_KEYS if role in changes})
     unvetted: Unvetted = []
     functions = {
@@ -40,7 +40,7 @@ def reopened(
     for key in _OUTSIDE:
         section, name = key.split(".")
         value = getattr(getattr(config, section), name)
-        if value and value != ["tensorboard"] and key not in named:
+        if value and value != ["tensorboard"] and key not in flatten(changes):
             unvetted.append((key, value))
     if unvetted and not trust:
         listed = "".join(f"\n  {key}={value!s:.200}" for key, value in unvetted)
