@@ -11,6 +11,7 @@ from callgrove.records import (
     MAIN,
     Example,
     FinishReason,
+    GivenReply,
     Group,
     Image,
     Message,
@@ -31,6 +32,10 @@ class Context(Protocol):
     @property
     def training(self) -> bool:
         """False during evaluation."""
+
+    @property
+    def guiding(self) -> bool:
+        """True in a guide, where a rollout that knows the right replies gives them to `chat`."""
 
     @property
     def seed(self) -> int:
@@ -64,8 +69,12 @@ class Context(Protocol):
         top_p: float = 1.0,
         top_k: int = 0,
         stop: Sequence[str] = (),
+        reply: GivenReply | None = None,
     ) -> Reply:
-        """Sample one reply. Training overrides `top_p`, `top_k` and a temperature of 0."""
+        """Sample one reply. Training overrides `top_p`, `top_k` and a temperature of 0.
+
+        In training, `reply` is played in place of a sample. In evaluation the model answers.
+        """
 
     def reward(self, reply: Reply, value: float, state: str | None = None) -> None:
         """Reward one step. It is kept on the turn, and added to the episode's reward."""
@@ -177,6 +186,8 @@ class LossInputs(_Inputs):
     """Under the weights before this batch's first update."""
     sampler_logprobs: Tensor
     entropy: Tensor
+    given: Tensor | None = None
+    """True on the tokens of given replies, such as a guide's."""
     _reference_logprobs: Tensor | None = None
 
     @property

@@ -57,6 +57,8 @@ class Task:
     """The whole row, as its file has it."""
     environment: str | None = field(default=None, repr=False)
     """In a mix of rollouts, the name of the one that plays this task."""
+    recorded: Sequence[Message] = field(default=(), compare=False, repr=False)
+    """From a recording: what the assistant went on to say. A guide says these in turn."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Reply:
     """Set when the text makes a malformed call, or ends while thinking."""
     reasoning: str = ""
     """Its thinking, without the marks around it."""
+
+
+GivenReply = str | Reply | Message | ToolCall | Sequence[Any]
+"""A reply to play in place of a sampled one: text, a message, or one or more calls."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +105,8 @@ class Turn:
     policy: str = MAIN
     frozen: bool = False
     """Its policy is not trained, as a simulated user's is not."""
+    given: bool = False
+    """Its reply was given and not sampled, so it has no `logprobs` or `versions`."""
     role: str | None = None
     reward: float | None = None
     state: str | None = None
@@ -198,6 +206,11 @@ class Episode:
         return tuple(turn for turn in self.turns if not turn.frozen) or self.turns
 
     @property
+    def is_guide(self) -> bool:
+        """Whether a trained policy was given a reply. Such an episode counts in no result."""
+        return any(turn.given for turn in self.trained_turns)
+
+    @property
     def last_turn(self) -> Turn:
         """The last of `trained_turns`."""
         return self.trained_turns[-1]
@@ -219,10 +232,15 @@ class Group:
 
     task: Task
     episodes: tuple[Episode, ...]
-    """The episodes that have a reward."""
+    """The episodes that have a reward. With `guidance`, the last may be a guide."""
     unscored: tuple[Episode, ...] = ()
     baseline: Episode | None = None
     """With `sampling.baseline`: one more, greedy episode, which is never trained on."""
+
+    @property
+    def samples(self) -> tuple[Episode, ...]:
+        """`episodes` without any guide: what the model did by itself."""
+        return tuple(episode for episode in self.episodes if not episode.is_guide)
 
     @property
     def rewards(self) -> list[float]:

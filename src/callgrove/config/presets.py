@@ -8,6 +8,7 @@ _SEVERAL_STEPS = {"minibatches": 2}
 WITH_CRITIC = ("ppo", "step_ppo")
 """These algorithms' critic starts from the policy's model, unless `critic.model` is set."""
 PRESETS: dict[str, dict[str, Any]] = {
+    "guided_grpo": {"guidance": True, "filter": {"solved": 0.25}},
     "grpo": {},
     "dr_grpo": {"advantage": "dr_grpo", "loss": {"use": "clipped", "aggregation": "constant"}},
     "rloo": {"advantage": "rloo"},

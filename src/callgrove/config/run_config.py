@@ -63,7 +63,7 @@ class Config(Section):
     model: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The model to train: a Hugging Face name, `OWNER/NAME@REVISION`, a folder, or an earlier run
     as `RUN`, `RUN@STEP` or `RUN@best`."""
-    algorithm: Algorithm = "grpo"
+    algorithm: Algorithm = "guided_grpo"
     """The algorithm, which is a preset of other settings. See docs/algorithms.md for RL, and
     docs/rlhf.md for offline training."""
     rollout: Function = Function()
@@ -91,6 +91,9 @@ class Config(Section):
     """The batch size in prompts, or in rows for offline training."""
     group_size: Count = 8
     """The episodes sampled for each prompt: TRL's `num_generations`, or verl's `rollout.n`."""
+    guidance: bool = False
+    """Where no sample of a group is right, play the task's expected reply through the rollout, and
+    add it to the group. `guided_grpo` sets this. See docs/algorithms.md#guided-groups."""
     epochs: Count = 1
     """The passes over each step's batch (PPO epochs), or over the data in offline training."""
     minibatches: Count = 1
@@ -163,8 +166,13 @@ class Config(Section):
 
     @property
     def samples(self) -> bool:
-        """Whether the run needs a sampler. SFT needs one only to evaluate."""
-        return not self.offline or (self.algorithm == "sft" and self.eval.every != 0)
+        """Whether the run needs a sampler. SFT with no rollout needs one only to evaluate."""
+        return self.plays or (self.algorithm == "sft" and self.eval.every != 0)
+
+    @property
+    def plays(self) -> bool:
+        """Whether training runs the rollout. SFT does if it names one, and plays guides alone."""
+        return not self.offline or self.guidance
 
     @property
     def trained(self) -> tuple[str, ...]:

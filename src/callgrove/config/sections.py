@@ -65,6 +65,9 @@ class Data(Section):
     """The sampling weight of each entry of `data.train`. The default is the entry's size."""
     eval: SourceSetting = None
     """The held-out tasks for evaluation, given in the same ways as `data.train`."""
+    built_in: Annotated[Literal[1, 2], BeforeValidator(_number)] = 2
+    """The version of the built-in task. Version 1 is easier: every request needs one call, and each
+    tool's description shows an example of it."""
     held_out: CountOrZero | None = None
     """How many training tasks to hold out when `data.eval` is not set. The default is a tenth of
     them, and at most 300."""
@@ -135,6 +138,9 @@ class Filter(Section):
     """The most batches that one step samples while it replaces dropped groups."""
     keep: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The fraction of groups to train on. Those whose rewards vary most are kept."""
+    solved: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """How often to draw a task whose samples were all right the last time, relative to the others.
+    `guided_grpo` sets 0.25."""
     truncated: bool = False
     """Leave an episode out of the loss if one of its replies was cut off."""
 

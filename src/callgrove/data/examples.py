@@ -15,6 +15,8 @@ from callgrove.data.tasks import TaskWithNamedAnswer, TaskWithReply
 from callgrove.errors import InputError
 from callgrove.records import Example, Message, Task, Turn, images_in
 
+DECLINING = "None of the tools that I have can do that."
+
 
 def scored_whole(ids: Sequence[int], pad_id: int | None) -> Turn:
     """A turn whose one value is at the last id that is not padding, as in transformers."""
@@ -124,6 +126,23 @@ def _margin(task: Task) -> float:
     except (TypeError, ValueError):
         pass
     raise InputError(f"its `margin` is {given!r}, which is not a number")
+
+
+def expected_reply(task: Task) -> Message | None:
+    """The reply that the task's answer stands for, if it stands for one."""
+    if task.answer == [] and task.tools and not isinstance(task, TaskWithReply):
+        return assistant_message(DECLINING)
+    try:
+        return _answer_as_reply(task)
+    except InputError:
+        return None
+
+
+def is_bare_answer(task: Task) -> bool:
+    """Whether its expected reply is one line with a result, and no call or working."""
+    reply = expected_reply(task)
+    is_result = task.answer != [] and reply and reply.keys() == {"role", "content"}
+    return bool(reply and is_result and "\n" not in reply["content"].strip())
 
 
 def _answer_as_reply(task: Task) -> Message:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from callgrove.chat.messages import call_entry
 from callgrove.data.expected import read_answer
 from callgrove.data.layouts.call_text import check_makes_no_call, read_text, with_calls_read
 from callgrove.data.layouts.conversations import is_learned, with_replies_joined
@@ -39,7 +40,10 @@ class Recording(Task):
     def task(self, subtask: Subtask) -> Task:
         extra = {SPLIT_KEY: self.split_key, **self.extra} if self.split_key else self.extra
         prompt = self.messages[: subtask.at]
-        return Task(subtask.id, prompt, self.tools, subtask.answer, extra, self.row)
+        said = [self.messages[at] for at in self.replies if at >= subtask.at]
+        if "tool_calls" in said[0]:  # The answer's arguments have the types of their schemas.
+            said[0] = {**said[0], "tool_calls": list(map(call_entry, subtask.answer))}
+        return Task(subtask.id, prompt, self.tools, subtask.answer, extra, self.row, recorded=said)
 
 
 def tasks_in(row: Task) -> Iterator[Task]:

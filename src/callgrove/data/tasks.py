@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.chat.image_places import loaded
+from callgrove.chat.messages import as_message
 from callgrove.config import Data
 from callgrove.data.catalogue import Catalogue
 from callgrove.data.columns import Columns, DataFile
@@ -45,6 +46,7 @@ class RowReader:
         self._folder = file.parent if file else Path()
 
     def read(self, value: Any, number: int) -> tuple[Content, Task]:
+        recorded = value.recorded if isinstance(value, Task) else ()
         if is_task := isinstance(value, Task):
             row = {"id": value.id, "messages": value.messages, "tools": value.tools}
             answer = [value.reply] if isinstance(value, TaskWithReply) else value.answer
@@ -78,6 +80,7 @@ class RowReader:
             answer=read_answer(content.answer, tools, self._parser),
             extra=columns.others() | content.extra | sides | ours,
             row=value,
+            recorded=tuple(map(as_message, recorded)),
         )
         if content.recorded:
             has_tools = content.tools is not None or bool(tools)

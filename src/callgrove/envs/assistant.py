@@ -1,24 +1,20 @@
-"""The built-in task: turn a request to a phone assistant into one function call.
+"""The built-in task: turn a request to a phone assistant into function calls.
 
 Held-out tasks share no phrasing and no argument value with training tasks, and neither set
-depends on the run's seed.
+depends on the run's seed. Most requests need one call, some need two, and some need none.
 """
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from callgrove.chat.tools import as_tool
 from callgrove.records import Task, Tool, ToolCall
 
 TRAIN_TASKS = 2400
 HELD_OUT_TASKS = 300
-SETTINGS: dict[str, Any] = {
-    "steps": 30,
-    "sampling": {"max_tokens": 24, "temperature": 0.8},
-    "reward": {"use": "calls", "exact_text": True},
-}
+SETTINGS: dict[str, Any] = {"steps": 40, "sampling": {"max_tokens": 48}}
 """What a run on this task starts from, beneath the user's settings."""
 
 
@@ -61,7 +57,7 @@ LANGUAGES = _words(
 
 
 @dataclass(frozen=True)
-class _Skill:
+class Skill:
     name: str
     description: str
     values: dict[str, Sequence[Any]]
@@ -71,12 +67,32 @@ class _Skill:
         types = {key: {"type": type(pool[0]).__name__} for key, pool in self.values.items()}
         return as_tool({"name": self.name, "description": self.description, "parameters": types})
 
+    def share(self, held_out: bool) -> Self:
+        """Its phrasings and values on one side of the split. Every third is held out."""
 
-# With no example in its description, a 135M model may never try a tool, and so never learn it.
-_SKILLS = [
-    _Skill(
+        def own(options: Sequence[Any]) -> list[Any]:
+            # Numbers split by value, so that two tools' ranges cannot put one on both sides.
+            keys = options if isinstance(options, range) else range(len(options))
+            return [
+                one for key, one in zip(keys, options, strict=True) if (key % 3 == 2) == held_out
+            ]
+
+        values: dict[str, Sequence[Any]] = {key: own(pool) for key, pool in self.values.items()}
+        return replace(self, values=values, phrasings=own(self.phrasings))
+
+    def ask(self, generator: random.Random) -> tuple[str, ToolCall]:
+        """A request, and the call that serves it."""
+        while True:
+            arguments = {key: generator.choice(pool) for key, pool in self.values.items()}
+            request = generator.choice(self.phrasings).format(**arguments)
+            if len(set(arguments.values())) == len(arguments):
+                return request, ToolCall(self.name, arguments)
+
+
+SKILLS = [
+    Skill(
         "get_weather",
-        'Weather forecast. Example: get_weather(city="Bern", days=40)',
+        "Get the weather forecast for a city.",
         {"city": CITIES, "days": range(1, 16)},
         [
             "What is the weather in {city} for the next {days} days?",
@@ -90,9 +106,9 @@ _SKILLS = [
             "Look up {days} days of forecast in {city}.",
         ],
     ),
-    _Skill(
+    Skill(
         "send_message",
-        'Text someone. Example: send_message(to="Joe", text="hello")',
+        "Send a text message to a contact.",
         {"to": PEOPLE, "text": NOTES},
         [
             'Send "{text}" to {to}.',
@@ -106,9 +122,9 @@ _SKILLS = [
             'Can you send {to} the note "{text}"?',
         ],
     ),
-    _Skill(
+    Skill(
         "add_to_cart",
-        'Buy something. Example: add_to_cart(item="limes", quantity=40)',
+        "Add an item to the shopping cart.",
         {"item": GROCERIES, "quantity": range(2, 32)},
         [
             "Add {quantity} {item} to my cart.",
@@ -122,9 +138,9 @@ _SKILLS = [
             "Can you order {quantity} {item} for me?",
         ],
     ),
-    _Skill(
+    Skill(
         "set_temperature",
-        'Heat or cool a room. Example: set_temperature(room="shed", degrees=40)',
+        "Set the temperature of a room.",
         {"room": ROOMS, "degrees": range(10, 31)},
         [
             "Set the {room} to {degrees} degrees.",
@@ -138,9 +154,9 @@ _SKILLS = [
             "Can you warm the {room} up to {degrees} degrees?",
         ],
     ),
-    _Skill(
+    Skill(
         "translate",
-        'Translate a word. Example: translate(word="dog", language="Czech")',
+        "Translate a word into another language.",
         {"word": WORDS, "language": LANGUAGES},
         [
             'Translate "{word}" into {language}.',
@@ -154,9 +170,9 @@ _SKILLS = [
             'Can you translate the word "{word}" to {language}?',
         ],
     ),
-    _Skill(
+    Skill(
         "get_ticket",
-        'Book a flight. Example: get_ticket(origin="Bern", destination="Riga")',
+        "Book a flight between two cities.",
         {"origin": CITIES, "destination": CITIES},
         [
             "Book a flight from {origin} to {destination}.",
@@ -171,29 +187,71 @@ _SKILLS = [
         ],
     ),
 ]
+# Requests that no tool serves. They name the same cities, people and things as the others do.
+OUT_OF_SCOPE = Skill(
+    "",
+    "",
+    {"city": CITIES, "person": PEOPLE, "item": GROCERIES, "room": ROOMS, "word": WORDS},
+    [
+        "Who is the mayor of {city}?",
+        "Play a song about a {word} for {person}.",
+        "Are {item} good for {person}?",
+        "Write a poem about a {word} in {city}.",
+        "How old is {person}?",
+        "When was {city} founded?",
+        "Vacuum the {room} before {person} arrives.",
+        "How many people live in {city}?",
+        "Draw {person} a picture of a {word}.",
+        "Where does {person} keep the {item}?",
+        "Tell me a joke about {item} and a {word}.",
+        "Which colour should {person} paint the {room}?",
+        "Can you show me photos of {person} in {city}?",
+        "I want to know what {item} are made of.",
+        "Give me a fun fact about {city} and its {word}.",
+        "What does {person} think of the {room}?",
+        "I need a name for my {word} story.",
+        "Is there a famous {word} in {city}?",
+    ],
+)
+_CALLS = (1, 1, 1, 2, 1, 1, 0)
+"""How many calls each task needs, in turn."""
+_CATEGORIES = ("no call", "one call", "two calls")
+_DESCRIPTIONS_OF_VERSION_1 = {
+    "get_weather": 'Weather forecast. Example: get_weather(city="Bern", days=40)',
+    "send_message": 'Text someone. Example: send_message(to="Joe", text="hello")',
+    "add_to_cart": 'Buy something. Example: add_to_cart(item="limes", quantity=40)',
+    "set_temperature": 'Heat or cool a room. Example: set_temperature(room="shed", degrees=40)',
+    "translate": 'Translate a word. Example: translate(word="dog", language="Czech")',
+    "get_ticket": 'Book a flight. Example: get_ticket(origin="Bern", destination="Riga")',
+}
 
 
-def tasks(*, held_out: bool) -> list[Task]:
-    """The training tasks, or the held-out ones: every third phrasing and value is held out."""
-    split = "held-out" if held_out else "train"
-    generator = random.Random(split)
-    tools = tuple(skill.tool() for skill in _SKILLS)
+def tasks(*, held_out: bool, version: int = 2) -> list[Task]:
+    """The training tasks, or the held-out ones."""
+    name, count = ("held-out", HELD_OUT_TASKS) if held_out else ("train", TRAIN_TASKS)
+    skills = [skill.share(held_out) for skill in SKILLS]
+    if version == 1:
+        skills = [replace(s, description=_DESCRIPTIONS_OF_VERSION_1[s.name]) for s in skills]
+        return make_tasks(name, count, skills, None)
+    return make_tasks(name, count, skills, OUT_OF_SCOPE.share(held_out))
 
-    def share(options: Sequence[Any]) -> list[Any]:
-        # Numbers split by value, so that two tools' ranges cannot put one on both sides.
-        keys = options if isinstance(options, range) else range(len(options))
-        return [item for key, item in zip(keys, options, strict=True) if (key % 3 == 2) == held_out]
 
+def make_tasks(name: str, count: int, skills: list[Skill], others: Skill | None) -> list[Task]:
+    """So many distinct requests. With no `others` that are out of scope, each needs one call."""
+    generator, tools = random.Random(name), tuple(skill.tool() for skill in skills)
     made: dict[str, Task] = {}
-    while len(made) < (HELD_OUT_TASKS if held_out else TRAIN_TASKS):
-        skill = _SKILLS[len(made) % len(_SKILLS)]
-        arguments = {key: generator.choice(share(pool)) for key, pool in skill.values.items()}
-        request = generator.choice(share(skill.phrasings)).format(**arguments)
-        if request not in made and len(set(arguments.values())) == len(arguments):
+    while len(made) < count:
+        needed = _CALLS[len(made) % len(_CALLS)] if others else 1
+        chosen = [others if others and not needed else skills[len(made) % len(skills)]]
+        if needed == 2:
+            chosen.append(generator.choice([skill for skill in skills if skill not in chosen]))
+        requests, calls = zip(*(skill.ask(generator) for skill in chosen), strict=True)
+        if (request := " ".join(requests)) not in made:
             made[request] = Task(
-                id=f"{split}-{len(made)}",
+                id=f"{name}-{len(made)}",
                 messages=({"role": "user", "content": request},),
                 tools=tools,
-                answer=[ToolCall(skill.name, arguments)],
+                answer=list(calls[:needed]),
+                extra={"category": _CATEGORIES[needed]} if others else {},
             )
     return list(made.values())

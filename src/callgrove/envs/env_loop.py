@@ -11,7 +11,7 @@ from callgrove.envs.memory import Memory, Messages, whole
 from callgrove.envs.toolbox import as_content
 from callgrove.errors import ContextFull, InputError
 from callgrove.protocols import Context
-from callgrove.records import Message, Reply, Reward, images_in
+from callgrove.records import GivenReply, Message, Reply, Reward, images_in
 from callgrove.util.threads import OwnThread, awaited
 
 _SUCCESS = ("success", "is_success", "won")
@@ -26,11 +26,13 @@ async def use_env(
     turns: int = 20,
     memory: Memory = whole,
     action: Callable[[Reply], Any] = lambda reply: reply.content,
+    solver: Callable[[Any], GivenReply] | None = None,
     **sampling: Any,
 ) -> Reward:
     """Make the environment, play it and close it. Each step's reward is kept on its turn.
 
     `messages` come before the observations. `make` and the methods may be plain or async.
+    `solver` gives a guide's next reply, from the environment.
     """
     if not callable(make):
         raise InputError("use_env takes a function that makes the environment, such as its class.")
@@ -45,6 +47,8 @@ async def use_env(
                 history += (seen := _as_messages(observation))
                 try:
                     shown = await awaited(memory(messages, tuple(history), ctx))
+                    if solver and ctx.guiding:
+                        sampling["reply"] = await thread.call(solver, env)
                     history.append(reply := await ctx.chat(shown, **sampling))
                 except ContextFull:
                     if not turn:

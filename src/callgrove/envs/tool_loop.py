@@ -11,7 +11,7 @@ from callgrove.envs.memory import Memory, Messages, whole
 from callgrove.envs.toolbox import Toolbox
 from callgrove.errors import ContextFull, InputError
 from callgrove.protocols import Context
-from callgrove.records import Message, Reply, Tool
+from callgrove.records import GivenReply, Message, Reply, Tool
 from callgrove.util.threads import all_of, awaited
 
 Pick = Callable[[Messages, Sequence[Tool]], Sequence[Tool] | Awaitable[Sequence[Tool]]]
@@ -29,11 +29,13 @@ async def use_tools(
     result_characters: int = 4000,
     pick: Pick = lambda messages, tools: tools,
     memory: Memory = whole,
+    solver: Callable[[Messages], GivenReply] | None = None,
     **sampling: Any,
 ) -> list[Message | Reply]:
     """Go on until a reply makes no call, or a limit is met. Returns the replies and the results.
 
     `tokens` is for all replies and `total_seconds` for all calls. Both are checked between turns.
+    `solver` gives a guide's next reply, from the replies and results so far.
     """
     limits = turns, tokens, total_seconds, call_seconds, result_characters
     if not all(limit > 0 for limit in limits):
@@ -44,7 +46,8 @@ async def use_tools(
         try:
             shown = await awaited(memory(messages, tuple(history), ctx))
             tools = await awaited(pick(shown, toolbox.schemas))
-            history.append(reply := await ctx.chat(shown, tools, **sampling))
+            given = {"reply": await awaited(solver(history))} if solver and ctx.guiding else {}
+            history.append(reply := await ctx.chat(shown, tools, **sampling | given))
         except ContextFull:
             if not history:  # The model has had no chance, so there is nothing to score.
                 raise

@@ -40,6 +40,9 @@ class Progress:
     """The coefficient of an adaptive KL penalty."""
     carried: tuple[int, ...] = ()
     """The places before `tasks_taken`, in the order of the tasks, that are not yet trained on."""
+    solved: tuple[str, ...] = ()
+    draws: tuple[tuple[int, int], ...] = ()
+    """This and `solved` are the state of the run's `Curriculum`."""
 
 
 def state_as_json(state: dict[str, Any]) -> str:
@@ -87,7 +90,8 @@ class Checkpoints:
                 f"{damage}. Restore it, or delete {path} to resume from the checkpoint before."
             )
         values = {key: stored[key] for key in vars(Progress()) if key in stored}
-        values["carried"] = tuple(stored.get("carried", ()))
+        values |= {key: tuple(stored.get(key, ())) for key in ("carried", "solved")}
+        values["draws"] = tuple(map(tuple, stored.get("draws", ())))
         return Progress(**values)
 
     def last_step(self) -> int:

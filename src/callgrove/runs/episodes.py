@@ -34,13 +34,15 @@ def stored(episode: Episode) -> dict[str, Any]:
         fields = vars(turn) | {"parent": turn.parent.index if turn.parent else None}
         fields["added_messages"] = list(map(_with_files, turn.added_messages))
         del fields["images"]
-        if not turn.frozen:
-            del fields["frozen"]
+        for flag in ("frozen", "given"):
+            if not fields[flag]:
+                del fields[flag]
         if turn.parent and turn.parent.tools == turn.tools:
             del fields["tools"]
         turns.append({key: value for key, value in fields.items() if value is not None})
     outcome = {"reward": episode.reward, "error": episode.error, "ended": episode.ended}
-    return {"id": episode.id, "turns": turns, **outcome}
+    mark = {"guide": True} if episode.is_guide else {}
+    return {"id": episode.id, **mark, "turns": turns, **outcome}
 
 
 def restored(document: Mapping[str, Any]) -> Episode:

@@ -48,7 +48,7 @@ class Inspection:
 
 def inspect_data(source: Source, config: Config) -> Inspection:
     parser = load_functions(config, ["parser"])["parser"]
-    purpose = OfflineExamples(config, parser).purpose if config.offline else Purpose(parser=parser)
+    purpose = Purpose(parser=parser) if config.plays else OfflineExamples(config, parser).purpose
     reader = TaskReader(source, config.data, purpose=purpose)
     found, unanswered, count = Inspection(reader.row_counts), 0, 0
     seen: set[int] = set()

@@ -34,7 +34,7 @@ def preview(setup: Setup) -> str:
     from callgrove.models.parallel.mesh_fit import check_mesh
 
     check_mesh(pretrained.load_architecture(setup.config.model), setup.config.mesh)
-    return _describe_example(setup) if setup.config.offline else _describe_prompts(setup)
+    return _describe_prompts(setup) if setup.config.plays else _describe_example(setup)
 
 
 def _describe_example(setup: Setup) -> str:

@@ -42,7 +42,7 @@ class Measurement:
                 )
         _check_measurable(config, given)
         parser = load_functions(config, ["parser"])["parser"]
-        examples = OfflineExamples(config, parser) if config.offline else None
+        examples = OfflineExamples(config, parser) if not config.plays else None
         if found:
             return cls(config, _tasks_of_run(config, found[0], given, examples), examples, found[0])
         splits = load_splits(config, examples)

@@ -23,6 +23,7 @@ from callgrove.training.reference_cache import with_reference
 from callgrove.training.setup.functions import name_of
 from callgrove.training.setup.offline_examples import OfflineExamples
 from callgrove.training.setup.prepare import Setup
+from callgrove.training.sources import CheckStop, RolloutSource
 from callgrove.training.step_log import StepState
 from callgrove.training.updater import uses_reference, with_turns
 
@@ -51,7 +52,7 @@ class OfflineSource:
     def examples(self, tasks: Sequence[Task]) -> list[Example]:
         return self._with_reference(list(map(self._of, tasks)))
 
-    def next_examples(self, setup: Setup, step: StepState) -> list[Example]:
+    def next_examples(self, setup: Setup, step: StepState, check: CheckStop) -> list[Example]:
         places = range(step.tasks_taken, step.tasks_taken + self._config.tasks_per_step)
         examples = self.examples(setup.tasks_at(places, step.metrics))
         step.tasks_taken = places.stop
@@ -139,6 +140,25 @@ class OfflineSource:
             with suppress(InputError):
                 examples.append(self._of(row))
         return self._with_reference(examples)
+
+
+class PlayedSource(RolloutSource):
+    """SFT that follows a rollout: it learns each task's guide, in the prompts that it had there."""
+
+    def __init__(self, engine: Engine, setup: Setup) -> None:
+        super().__init__(engine, setup)
+        self.epochs = OfflineSource.epochs
+
+    def cache_reference(self, setup: Setup, done: int, check_stop: Callable[[], None]) -> None:
+        """The examples are not known before they are played."""
+
+    def next_examples(self, setup: Setup, step: StepState, check: CheckStop) -> list[Example]:
+        examples = []
+        for group in self.next_groups(setup.functions["rollout"], step, check):
+            for guide in group.episodes:
+                turns = tuple(t for t in guide.trained_turns if t.given)
+                examples.append(Example.of(replace(guide, turns=turns), 1.0))
+        return examples
 
 
 def _with_moments(loss: Loss, inputs: ValueInputs) -> tuple[Any, Mapping[str, Any]]:

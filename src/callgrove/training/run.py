@@ -17,7 +17,7 @@ from callgrove.runs.checkpoints import state_as_json
 from callgrove.runs.metrics import combine
 from callgrove.training import console, shaping
 from callgrove.training.engine import Engine
-from callgrove.training.offline import REFERENCE_FILE, OfflineSource
+from callgrove.training.offline import REFERENCE_FILE, OfflineSource, PlayedSource
 from callgrove.training.saver import Saver
 from callgrove.training.setup.combinations import check_advantage
 from callgrove.training.setup.opening import open_run
@@ -74,7 +74,8 @@ class Run:
         self.config, self.tasks = self.engine.config, setup.splits.train
         self.state = json.loads(self._progress.state)
         self._setup, self._folder, self._on_step = setup, setup.folder, on_step
-        self._source: RolloutSource | OfflineSource = RolloutSource(self.engine, setup)
+        playing = PlayedSource if self.config.offline else RolloutSource
+        self._source: RolloutSource | OfflineSource = playing(self.engine, setup)
         if setup.examples:
             loss, cache = setup.functions["loss"], self._folder.path / REFERENCE_FILE
             self._source = OfflineSource(setup.examples, self.engine, loss, cache)
@@ -138,13 +139,13 @@ class Run:
     def batches(self) -> Iterator[list[Example]]:
         """Each step's examples, for `sft`, `dpo` and `reward_model`."""
         self._check_open()
-        if not isinstance(source := self._source, OfflineSource):
+        if not isinstance(source := self._source, OfflineSource | PlayedSource):
             raise InputError("run.batches() is for sft, dpo and reward_model. Set `algorithm`.")
         with self.engine.checking(self.check_stop):
             source.cache_reference(self._setup, self.step, self.check_stop)
         self._evaluate_if_due()
         for _ in self.steps():
-            yield source.next_examples(self._setup, self._current)
+            yield source.next_examples(self._setup, self._current, self.check_stop)
 
     def collect(self, rollout: Rollout | None, tasks: Sequence[Task]) -> list[Group]:
         """Sample and score `group_size` episodes of each task. Evaluation uses this rollout too."""
@@ -241,7 +242,7 @@ class Run:
     def _batch_source(self, rollout: Rollout | None, tasks: Sequence[Task] | None = None) -> Sample:
         """A function that samples and scores a batch: of these tasks, or else of the next ones."""
         self._check_open()
-        if not isinstance(source := self._source, RolloutSource):
+        if self.config.offline or not isinstance(source := self._source, RolloutSource):
             raise InputError(f"{self.config.algorithm} has no rollouts. Loop over run.batches().")
         bound = self._functions.use("rollout", rollout, self.step + 1)
         self._evaluate_if_due()  # Only now is it known which rollout evaluates step 0.

@@ -47,7 +47,9 @@ class RolloutSource:
         groups, versions = zip(*map(self._started.pop, taken), strict=True)
         for name, version in versions[0].items():  # The lowest place was started first.
             step.oldest_versions[name] = min(version, step.oldest_versions.get(name, version))
-        return self._wait_for(Batch(groups, training=True), step, check_stop)
+        finished = self._wait_for(Batch(groups, training=True), step, check_stop)
+        step.curriculum.note(taken, finished, self._engine.config.filter.solved)
+        return finished
 
     def collect(
         self, rollout: Rollout, tasks: Sequence[Task], step: StepState, check_stop: CheckStop
@@ -89,10 +91,20 @@ class RolloutSource:
         versions = {name: learner.version for name, learner in self._engine.learners.items()}
         for number, neighbours in groupby(places, key=lambda place: place // self._size):
             part = list(neighbours)
-            tasks, within = self._setup.tasks_at(part, step.metrics), [p % self._size for p in part]
+            tasks, within = (
+                [self._draw(place, step) for place in part],
+                [p % self._size for p in part],
+            )
             batch = self._engine.collector.start(rollout, tasks, f"{number + 1}.1", within)
             for place, group in zip(part, batch.groups, strict=True):
                 self._started[place] = group, versions
+
+    def _draw(self, place: int, step: StepState) -> Task:
+        def task_at(draw: int) -> Task:
+            return self._setup.tasks_at([place], step.metrics, draw)[0]
+
+        config = self._engine.config
+        return step.curriculum.draw(place, task_at, config.filter.solved, config.seed)
 
     def _wait_for(self, batch: Batch, step: StepState, check_stop: CheckStop) -> list[Group]:
         with step.timing("time/rollouts"), self._engine.checking(check_stop):

@@ -15,6 +15,7 @@ from callgrove.runs.folder import RunFolder
 from callgrove.runs.loggers import Loggers
 from callgrove.runs.metrics import combine, describe_environments, describe_groups
 from callgrove.training import console
+from callgrove.training.curriculum import Curriculum
 
 Metrics = dict[str, float]
 _log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class StepState:
     """The places before `tasks_taken` whose groups were unfinished, and go to a later step."""
     kl_coefficient: float | None
     """The coefficient of an adaptive KL penalty, once it has moved."""
+    curriculum: Curriculum
     oldest_versions: dict[str, int] = field(default_factory=dict)
     """For each policy, the oldest weights that sampled this step's groups."""
     started: float = field(default_factory=time.perf_counter)
@@ -45,7 +47,8 @@ class StepState:
 
     @classmethod
     def after(cls, done: Progress, updates: int) -> Self:
-        return cls(done.step + 1, updates, done.tasks_taken, done.carried, done.kl)
+        curriculum = Curriculum(set(done.solved), dict(done.draws))
+        return cls(done.step + 1, updates, done.tasks_taken, done.carried, done.kl, curriculum)
 
     def line(self) -> Metrics:
         """The metrics of its episodes and updates so far."""
@@ -53,7 +56,12 @@ class StepState:
         return sampled | describe_environments(self.groups) | combine(self.metrics)
 
     def progress(self, state: str) -> Progress:
-        return Progress(self.number, self.tasks_taken, state, self.kl_coefficient, self.carried)
+        order = (
+            self.carried,
+            tuple(sorted(self.curriculum.solved)),
+            (*self.curriculum.draws.items(),),
+        )
+        return Progress(self.number, self.tasks_taken, state, self.kl_coefficient, *order)
 
     def receive(self, groups: Sequence[Group]) -> None:
         """Take groups that were played elsewhere. The wait for them is not the step's time."""

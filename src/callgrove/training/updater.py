@@ -109,6 +109,8 @@ class Updater:
     def _update_critic(
         self, examples: Sequence[Example], loss: Loss | None, plan: Plan
     ) -> list[Metrics]:
+        # A critic values what the policy does, and a guide's returns would flatter that.
+        examples = [e for e in examples if not any(turn.given for turn in e.turns)]
         examples = with_model_outputs(self._engine, examples, ["values"])
         examples, loss = critic.examples_and_loss(examples, loss, self._config)
         results = self._steps(CRITIC, examples, loss, plan, self._config.critic.lr)

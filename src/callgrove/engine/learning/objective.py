@@ -172,10 +172,15 @@ class Objective:
                 targets=recorded([example.targets for example in examples], unchanged_BT),
                 **shared,
             )
+        old_BT = recorded([turn.old_logprobs for turn in turns], unchanged_BT)
+        # A given reply had no sampler, so its importance weight is 1.
+        given_BT = recorded([(turn.given,) * len(turn.sampled_ids) for turn in turns]) > 0
+        sampled = [(0.0,) * len(t.sampled_ids) if t.given else t.logprobs for t in turns]
         return LossInputs(
             logprobs=current_BT,
-            old_logprobs=recorded([turn.old_logprobs for turn in turns], unchanged_BT),
-            sampler_logprobs=recorded([turn.logprobs for turn in turns], unchanged_BT),
+            old_logprobs=old_BT,
+            sampler_logprobs=old_BT.where(given_BT, recorded(sampled, unchanged_BT)),
+            given=given_BT,
             entropy=padded(outputs.entropy_E),
             _reference_logprobs=recorded([turn.reference_logprobs for turn in turns]),
             **shared,

@@ -125,6 +125,7 @@ def _stripped(turns: Sequence[Turn]) -> list[Turn]:
             images=turn.images,
             parent=parent,
             index=turn.index,
+            given=turn.given,
             old_logprobs=turn.old_logprobs,
             reference_logprobs=turn.reference_logprobs,
             values=turn.values,

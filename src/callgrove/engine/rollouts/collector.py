@@ -10,7 +10,13 @@ from dataclasses import dataclass, replace
 
 from callgrove.config import Config
 from callgrove.engine.rollouts.background import Background
-from callgrove.engine.rollouts.worker import RolloutWorkers, episode_limit, group_size, samples_of
+from callgrove.engine.rollouts.worker import (
+    RolloutWorkers,
+    episode_limit,
+    group_size,
+    repeats_exactly,
+    samples_of,
+)
 from callgrove.errors import InputError
 from callgrove.protocols import Rollout
 from callgrove.records import Episode, Group, Task
@@ -63,7 +69,7 @@ class Collector:
         recent = [*(self._recent if name else ()), (0, size * group_size(self._config, name))]
         failed_before, total = map(sum, zip(*recent, strict=True))
         run_group, limit = self._workers.with_rollout(rollout), self._config.limits.unscored
-        episodes, all_started = len(samples_of(self._config, name)), asyncio.Event()
+        episodes, all_started = len(samples_of(self._config, name)) or 1, asyncio.Event()
         failures: list[tuple[Task, Episode]] = []
 
         async def run(position: int, task: Task) -> Group:
@@ -118,7 +124,7 @@ class Collector:
             batch.cancel()
         failures = [(group.task, episode) for group in groups for episode in group.unscored]
         if batch.training:
-            self._recent.append((len(failures), len(groups) * self._config.group_size))
+            self._recent.append((len(failures), len(groups) * group_size(self._config, "train")))
         else:
             groups = [replace(g, episodes=tuple(map(as_evaluated, g.episodes))) for g in groups]
         self._report(failures)
@@ -144,10 +150,7 @@ class EpisodeSlots:
         self._limit = self._free = episode_limit(config)
         self._in_use = 0
         self._queue, self._freed = asyncio.Lock(), asyncio.Event()
-        # Such a run repeats bit for bit. It would not if the moment at which a reward returns
-        # decided which requests share a batch.
-        repeats = config.sampler.engine == "builtin" and not config.staleness
-        self._in_waves = repeats and not config.limits.concurrent_episodes
+        self._in_waves = repeats_exactly(config)
 
     @asynccontextmanager
     async def taken(self, episodes: int) -> AsyncIterator[None]:

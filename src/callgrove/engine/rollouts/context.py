@@ -7,16 +7,18 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from callgrove.chat import given
 from callgrove.chat.history import History
-from callgrove.chat.replies import Ids
+from callgrove.chat.replies import Ids, Prompt
 from callgrove.chat.tools import as_tool
+from callgrove.engine.rollouts.guides import GUIDE, Guide, as_reply_message
 from callgrove.engine.rollouts.requests import SamplingParams, check_characters, check_length
 from callgrove.engine.rollouts.runtime import Endpoint, EpisodeRuntime
 from callgrove.engine.rollouts.stop_strings import TextStreamer, cut_at_stop
 from callgrove.engine.rollouts.transcripts import Transcripts
 from callgrove.errors import ContextFull, InputError, check_policy
 from callgrove.protocols import Completion, Request
-from callgrove.records import MAIN, Episode, Message, Reply, Reward, Tool, Turn
+from callgrove.records import MAIN, Episode, GivenReply, Message, Reply, Reward, Tool, Turn
 from callgrove.util.deadlines import Clock
 from callgrove.util.secrets import new_key
 
@@ -38,6 +40,7 @@ class EpisodeContext:
         sample: int | None,
         clock: Clock,
         judge: Callable[[Episode], Awaitable[Episode]] | None = None,
+        guide: Guide | None = None,
     ) -> None:
         """`sample` is the episode's number in its group, or None for the greedy baseline."""
         self.training = training
@@ -47,7 +50,7 @@ class EpisodeContext:
         self.policies = tuple(runtime.chats)
         self.asked_for_score = False
         self._runtime, self._config, self._sample = runtime, runtime.config, sample
-        self._clock, self._judge = clock, judge
+        self._clock, self._judge, self._guide = clock, judge, guide
         self._turns: dict[int, Turn] = {}
         self._transcripts = Transcripts()
         self._histories: dict[tuple[str, str | None], History] = defaultdict(History)
@@ -60,6 +63,12 @@ class EpisodeContext:
     @property
     def turns(self) -> tuple[Turn, ...]:
         return tuple(self._turns[index] for index in sorted(self._turns))
+
+    @property
+    def guiding(self) -> bool:
+        if self._guide:
+            self._guide.has_solver = True
+        return self._sample == GUIDE
 
     @property
     def base_url(self) -> str:
@@ -95,8 +104,9 @@ class EpisodeContext:
         top_p: float = 1.0,
         top_k: int = 0,
         stop: Sequence[str] = (),
+        reply: GivenReply | None = None,
     ) -> Reply:
-        params = SamplingParams(max_tokens, temperature, top_p, top_k, stop)
+        params = SamplingParams(max_tokens, temperature, top_p, top_k, stop, reply=reply)
         return (await self.sample(messages, tools, policy, role, params))[0].reply
 
     async def sample(
@@ -116,6 +126,7 @@ class EpisodeContext:
         shown = history.read(template, messages)
         offered = tuple(map(as_tool, tools or ()))
         params = self._resolved(params, policy)
+        played, lead = self._given_reply(params, policy, offered), Ids()
         try:
             check_characters(history.characters, context_length)
             prompt = history.render(template, offered)
@@ -130,7 +141,10 @@ class EpisodeContext:
             if params.stop or on_text:
                 listener = TextStreamer(template.decode, params.stop, on_text)
             request = replace(request, listener=listener, images=history.images)
-            completion = await self._generate(request)
+            if played:
+                lead, completion = await self._play(played, shown, prompt, request)
+            else:
+                completion = await self._generate(request)
         except ContextFull:  # A server raises it too, if its cache is smaller than the context.
             self.end("context")
             raise
@@ -140,14 +154,15 @@ class EpisodeContext:
             completion, stopped_by = cut_at_stop(completion, params.stop, template.decode)
         if stopped_by:  # Only the reply is cut. What is trained on is what was sampled.
             text = template.decode(completion.ids).partition(stopped_by)[0]
-            reply = template.read_text(prompt, text)
+            reply = template.read_text(prompt, template.decode(lead) + text)
         else:
             stopped = completion.finish_reason == "stop"
-            reply = template.read(prompt, completion.ids, stopped=stopped)
+            reply = template.read(prompt, lead + completion.ids, stopped=stopped)
         if self._ended == "context":  # The rollout caught that, and went on with less.
             self._ended = None
-        parent, added = splice.parent, splice.added_ids
-        self._transcripts.add(template, index, splice, shown, prompt, completion.ids)
+        parent, added = splice.parent, splice.added_ids + lead
+        splice = replace(splice, ids=splice.ids + lead)
+        self._transcripts.add(template, index, splice, shown, prompt, lead + completion.ids)
         self._turns[index] = Turn(
             added_ids=added,
             sampled_ids=completion.ids,
@@ -163,6 +178,7 @@ class EpisodeContext:
             index=index,
             policy=policy,
             frozen=policy not in self._config.trained,
+            given=played is not None,
             role=role,
         )
         return self._turns[index], stopped_by
@@ -230,6 +246,36 @@ class EpisodeContext:
         own = (self.seed, self._sample, index) if params.seed is None else (params.seed,)
         sampling = temperature, derive_seed(*own), template.stop_ids, params.top_p, params.top_k
         return index, Request(ids, max_tokens, *sampling, group=self.seed, policy=policy)
+
+    def _given_reply(
+        self, params: SamplingParams, policy: str, tools: Sequence[Tool]
+    ) -> Message | None:
+        if params.reply is not None:
+            message = as_reply_message(params.reply)
+            # An evaluation must measure the model, whatever the rollout offers it.
+            return message if self.training or policy not in self._config.trained else None
+        if self._guide and self._sample == GUIDE and policy == MAIN:
+            return self._guide.next_reply(tools)
+        return None
+
+    async def _play(
+        self, reply: Message, shown: Sequence[Message], prompt: Prompt, request: Request
+    ) -> tuple[Ids, Completion]:
+        """The model's own thinking, which joins the prompt, and the given reply after it."""
+        (template, context_length), own = self._runtime.chats[request.policy], Ids()
+        thinks = (self._guide and self._guide.thinks) or given.may_think(template, prompt)
+        if thinks and not given.has_thinking(reply):
+            listener = TextStreamer(template.decode, given.END_OF_THINKING, None)
+            own = (await self._generate(replace(request, listener=listener))).ids
+        lead, ids = given.spell_given(template, shown, prompt, reply, own)
+        if len(ids) > request.max_tokens:
+            raise InputError(
+                f"A given reply has {len(ids)} tokens, so the model could not write it within "
+                f"max_tokens={request.max_tokens}. Raise sampling.max_tokens."
+            )
+        if context_length and len(request.prompt_ids + lead + ids) > context_length:
+            raise ContextFull("A given reply does not fit the context after the model's thinking.")
+        return lead, Completion(ids, (), (), "stop")
 
     async def _generate(self, request: Request) -> Completion:
         with self._clock.stopped():  # Waiting in the sampler's queue is not the episode's fault.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from callgrove.config import Config
 from callgrove.errors import ContextFull, InputError
+from callgrove.records import GivenReply
 
 _SHORTER = "Show fewer tools (rollout=shortlist rollout.k=8), shorten the messages"
 _LONGEST_TOKEN = 64
@@ -24,6 +25,7 @@ class SamplingParams:
     seed: int | None = None
     fit_context: bool = False
     """Lower `max_tokens` to what the context leaves, in place of refusing."""
+    reply: GivenReply | None = None
 
     def resolved(
         self, config: Config, *, training: bool, trained: bool, warn: Callable[[str], None]
@@ -52,7 +54,7 @@ class SamplingParams:
         if top_p < 1e-6:  # It would round to no token at all.
             top_p, top_k = 1.0, 1
         sampling = max_tokens, temperature, top_p, top_k
-        return SamplingParams(*sampling, stop, self.seed, self.fit_context)
+        return SamplingParams(*sampling, stop, self.seed, self.fit_context, self.reply)
 
 
 def check_characters(count: int, context_length: int | None) -> None:

@@ -43,6 +43,8 @@ class Scorer:
         self._one_at_a_time = asyncio.Lock()
         # Reward models load here, so that loading does not count against a deadline.
         functions: list[object] = [*functions_in(reward)]
+        self.compares = any(map(_is_for_groups, functions_in(reward)))
+        """Whether the reward is given a group's episodes together."""
         self._models = [f.load_model() for f in functions if isinstance(f, LoadsModel)]
 
     async def score(

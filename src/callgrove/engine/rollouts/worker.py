@@ -1,13 +1,15 @@
 """The rollout worker: it runs the episodes of one task at once, and then scores them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
 from callgrove.config import Config
 from callgrove.engine.rollouts import pitfalls
 from callgrove.engine.rollouts.context import EpisodeContext, derive_seed
+from callgrove.engine.rollouts.guides import GUIDE, Guide, with_guide
 from callgrove.engine.rollouts.rewarding import Scorer, Sum, own_copy
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
 from callgrove.protocols import RewardFunction, Rollout
@@ -37,6 +39,7 @@ class RolloutWorker:
     ) -> None:
         self._runtime, self._config, self._context = runtime, runtime.config, context
         self._reward, self._scorer = reward, Scorer(reward, runtime.config.limits.reward_seconds)
+        self._sampling, self._all_sampled = 0, asyncio.Event()
 
     def with_rollout(self, rollout: Rollout) -> Play:
         return partial(self._group, rollout)
@@ -46,25 +49,56 @@ class RolloutWorker:
         return await self._score(task, *await self._episode(rollout, task, batch, 0, sample))
 
     async def _group(self, rollout: Rollout, task: Task, batch: str | None, position: int) -> Group:
-        samples = samples_of(self._config, batch)
+        samples, guide = samples_of(self._config, batch), Guide(task)
         slots = asyncio.Semaphore(episode_limit(self._config))  # A group may be larger than that.
 
         async def run(sample: int | None) -> tuple[Episode, object]:
             async with slots:
-                return await self._episode(rollout, task, batch, position, sample)
+                return await self._episode(rollout, task, batch, position, sample, guide)
 
-        finished, returned = zip(*await all_of(map(run, samples)), strict=True)
-        episodes = await self._scorer.score(task, finished, returned)
+        with self._counted():
+            played = await all_of(map(run, samples))
+            episodes = await self._score_all(task, played)
         unscored = tuple(episode for episode in episodes if episode.reward is None)
         baseline = episodes.pop() if None in samples else None
         scored = tuple(episode for episode in episodes if episode.reward is not None)
-        return Group(task, scored, unscored, baseline if baseline and baseline.reward else None)
+        group = Group(task, scored, unscored, baseline if baseline and baseline.reward else None)
+        is_guided = batch and self._config.guidance and (scored or not samples)
+        if not (is_guided and guide.is_needed(scored)):
+            return group
+        if repeats_exactly(self._config):  # A guide may sample too, so all start together.
+            await self._all_sampled.wait()
+        # A reward that compares a group's episodes must see the guide among them.
+        beside = played if self._scorer.compares else []
+        *_, episode = await self._score_all(task, [*beside, await run(GUIDE)])
+        pitfalls.warn_if_guide_failed(episode, group, self._runtime.warn)
+        return with_guide(group, episode)
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        self._sampling += 1
+        self._all_sampled.clear()
+        try:
+            yield
+        finally:
+            self._sampling -= 1
+            if not self._sampling:
+                self._all_sampled.set()
+
+    async def _score_all(self, task: Task, played: list[tuple[Episode, object]]) -> list[Episode]:
+        return await self._scorer.score(task, *zip(*played, strict=True)) if played else []
 
     async def _score(self, task: Task, episode: Episode, returned: object = None) -> Episode:
         return (await self._scorer.score(task, [episode], [returned]))[0]
 
     async def _episode(
-        self, rollout: Rollout, task: Task, batch: str | None, position: int, sample: int | None
+        self,
+        rollout: Rollout,
+        task: Task,
+        batch: str | None,
+        position: int,
+        sample: int | None,
+        guide: Guide | None = None,
     ) -> tuple[Episode, object]:
         """Run the rollout under its deadline. Gives the unscored episode, and what it returned."""
         config, runtime, training = self._config, self._runtime, bool(batch)
@@ -72,7 +106,13 @@ class RolloutWorker:
         seed = derive_seed(config.seed, batch, position, task.id) if batch else derive_seed(task.id)
         clock, score = Clock(seconds := config.limits.rollout_seconds), partial(self._score, task)
         ctx = self._context(
-            runtime, training=training, seed=seed, sample=sample, clock=clock, judge=score
+            runtime,
+            training=training,
+            seed=seed,
+            sample=sample,
+            clock=clock,
+            judge=score,
+            guide=guide,
         )
         with clock.timing():
             job = asyncio.create_task(_attempt(rollout, task, ctx))
@@ -92,8 +132,8 @@ class RolloutWorker:
         if error is None and not ctx.turns:
             error = "The rollout never called the model. It must `await ctx.chat(...)`, "
             error += "or give a client ctx.base_url and ctx.api_key."
-        name = f"{batch or 'eval'}/{position}/{'baseline' if sample is None else sample}"
-        episode = ctx.episode(name, error)
+        label = {None: "baseline", GUIDE: "guide"}.get(sample, sample)
+        episode = ctx.episode(f"{batch or 'eval'}/{position}/{label}", error)
         if images_in(task.messages):
             pitfalls.warn_if_image_unshown(episode, runtime.warn)
         if returned is not None and not ctx.asked_for_score:
@@ -109,15 +149,25 @@ async def _attempt(rollout: Rollout, task: Task, ctx: EpisodeContext) -> tuple[o
 
 
 def group_size(config: Config, batch: str | None) -> int:
-    return config.group_size if batch else config.eval.samples
+    if not batch:
+        return config.eval.samples
+    return 1 if config.offline else config.group_size
 
 
 def samples_of(config: Config, batch: str | None) -> list[int | None]:
     """Number the episodes of a group. None stands for the greedy baseline."""
+    if batch and config.offline:  # SFT plays the guide alone.
+        return []
     samples: list[int | None] = [*range(group_size(config, batch))]
     if batch and config.sampling.baseline:
         samples.append(None)
     return samples
+
+
+def repeats_exactly(config: Config) -> bool:
+    """Such a run repeats bit for bit, so the moment at which a reward returns must not matter."""
+    in_step = config.sampler.engine == "builtin" and not config.staleness
+    return in_step and not config.limits.concurrent_episodes
 
 
 def episode_limit(config: Config) -> int:

@@ -9,7 +9,7 @@ from callgrove.envs.functions import BadCall
 from callgrove.envs.tasks import asking, seeded, with_tasks
 from callgrove.envs.tool_loop import use_tools
 from callgrove.protocols import Context
-from callgrove.records import Task
+from callgrove.records import GivenReply, Task, ToolCall
 
 THINGS = (
     "lamp chair book clock radio mirror ladder pillow basket kettle guitar camera blanket hammer "
@@ -59,10 +59,19 @@ def chores(count: Count = 4000) -> Iterator[Task]:
             yield asking(name, request, rooms=rooms, goal=goal)
 
 
+def solution(rooms: Mapping[str, str], goal: Mapping[str, str]) -> list[GivenReply]:
+    """Look up where each thing is to go, then move it there, and say so."""
+    moved = {thing: room for thing, room in goal.items() if rooms.get(thing) != room}
+    finds = [ToolCall("find", {"name": name}) for name in rooms if rooms[name] in moved.values()]
+    moves = [ToolCall("move", {"thing": thing, "room": room}) for thing, room in moved.items()]
+    return [*finds, *moves, "Done."]
+
+
 @with_tasks(chores)
 async def household(task: Task, ctx: Context, *, turns: Count = 6) -> bool:
     """A task has the `rooms` that everything starts in, and their `goal`."""
     rooms, goal = (column(task, name, dict[str, str]) for name in ("rooms", "goal"))
     house = House(rooms, goal.values())
-    await use_tools(task.messages, ctx, house.tools, turns=turns)
+    replies = iter(solution(rooms, goal))
+    await use_tools(task.messages, ctx, house.tools, turns=turns, solver=lambda _: next(replies))
     return bool(house.rooms == rooms | goal)

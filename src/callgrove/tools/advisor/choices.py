@@ -61,7 +61,8 @@ def algorithm(kind: str, *, has_experts: bool) -> Choices:
         why = "Routing among experts makes token ratios noisy, so GSPO clips whole replies."
         return {"algorithm": ("gspo", why)}
     why = "A checker's scores compare well within a group, so GRPO needs no critic or reference."
-    return {"algorithm": ("grpo", why)}
+    why += " Where every sample fails, it learns from the expected reply, if the task has one."
+    return {"algorithm": ("guided_grpo", why)}
 
 
 def batch(config: Config, work: Workload, hardware: Hardware) -> Choices:

@@ -22,6 +22,7 @@ from callgrove.runs.folder import RunFolder
 from callgrove.runs.withholding import agrees, settings_to_keep
 from callgrove.training.console import say
 from callgrove.training.loops import train
+from callgrove.training.setup.environments import has_the_built_in_task
 from callgrove.training.setup.fingerprints import with_commits
 from callgrove.training.setup.prepare import prepare
 from callgrove.training.setup.provenance import code_of, difference
@@ -31,6 +32,14 @@ from callgrove.util.tracebacks import describe
 
 MOST_RUNS = 1000
 _FORMAT = 1
+_FIRST_DEFAULTS = {
+    "algorithm": "grpo",
+    "data.built_in": 1,
+    "steps": 30,
+    "sampling": {"max_tokens": 24, "temperature": 0.8},
+    "reward": {"use": "calls", "exact_text": True},
+}
+"""The first release's default algorithm, and the settings of its built-in task."""
 _METRICS = ("eval/accuracy", "eval/reward", "eval/loss", "reward/mean", "loss")
 _ITEM = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
 
@@ -65,16 +74,18 @@ def sweep(base: Config, grid: Mapping[str, list[str]], seeds: int) -> dict[str, 
     shared = base.model_dump(mode="json", exclude_unset=True, exclude={"out", "seed"})
     stored = _check_same(folder, flatten(shared))
     commits, day = stored.get("commits", {}), stored.get("date", str(date.today()))
+    defaults = stored.get("defaults", _FIRST_DEFAULTS) if stored else {}
     code: dict[str | None, dict[str, str]] = {}
     for cell in cells:  # Every mistake shows now, and not after hours of other runs.
         try:
-            cell.runs[:] = [_pinned(config, commits, day) for config in cell.runs]
+            cell.runs[:] = [_pinned(_under(defaults, run), commits, day) for run in cell.runs]
             code |= dict.fromkeys((config.out for config in cell.runs), _check(cell))
         except InputError as error:
             raise InputError(f"With {_label(cell.values)}: {error}") from None
     folder.mkdir(parents=True, exist_ok=True)
     kept = flatten(settings_to_keep(shared))
     record = {"format": _FORMAT, "settings": kept, "commits": commits, "date": day}
+    record["defaults"] = defaults
     write_text(folder / "sweep.json", to_json(record, indent=2))
     # Seed by seed, so that a sweep that is cut short has a result in every cell.
     runs = [config for each in zip(*(cell.runs for cell in cells), strict=True) for config in each]
@@ -104,6 +115,14 @@ def _cells(base: Config, grid: Mapping[str, list[str]], seeds: int) -> list[_Cel
             runs.append(Config(**merge(base.given(), own | {"out": Path(str(base.out), name)})))
         cells.append(_Cell(values, runs))
     return cells
+
+
+def _under(defaults: Mapping[str, Any], config: Config) -> Config:
+    """Runs that are added to a sweep must be like those that it has."""
+    own = {key: value for key, value in defaults.items() if key == "algorithm"}
+    if defaults and has_the_built_in_task(config):
+        own = dict(defaults)
+    return Config(**merge(own, config.given()))
 
 
 def _label(values: Mapping[str, str]) -> str:

@@ -55,7 +55,9 @@ class BestEpisodes:
         for step in self.run.steps_with_episodes():
             groups: dict[tuple[str, str], list[Episode]] = defaultdict(list)
             for line in self.run.episodes("step", step):
-                if (episode := restored(line)).reward and _leaves(episode):
+                episode = restored(line)
+                # A guide only repeats the data that the run had.
+                if episode.reward and not episode.is_guide and _leaves(episode):
                     groups[line["task"], episode.id.rpartition("/")[0]].append(episode)
             yield from ((task, episodes) for (task, _), episodes in groups.items())
 

@@ -152,6 +152,7 @@ def _group(stored: list[Row], tokenizer: Callable[[str], Any]) -> dict[str, Any]
     rows = episodes_to_keep(stored)
     episodes = [
         {key: row[key] for key in ("id", "reward", "error", "ended")}
+        | {"guide": row.get("guide", False)}
         | {"turns": [_turn(turn, tokenizer(turn.get("policy", MAIN))) for turn in row["turns"]]}
         for row in rows
     ]
@@ -182,5 +183,8 @@ def _turn(turn: Row, tokenizer: Any) -> dict[str, Any]:
         "speaker": turn.get("role") or turn.get("policy", MAIN),
         "pieces": pieces,
         "probabilities": [round(math.exp(value or 0), 4) for value in turn["logprobs"]],
-        **{key: turn.get(key) for key in ("reply", "advantages", "reward", "finish_reason")},
+        **{
+            key: turn.get(key)
+            for key in ("reply", "advantages", "reward", "finish_reason", "given")
+        },
     }

@@ -40,7 +40,7 @@ _FOR_FILES = ("data.columns", "data.encoding", "data.abstentions", "data.weights
 _NOT_FOR_A_SERVICE = (
     *("sampling.baseline", "filter.rounds", "limits.unscored", "limits.unwinnable"),
     *("cluster.rollout_workers", "cluster.rollout_gpus"),
-    *("partial_rollouts", "limits.concurrent_episodes"),
+    *("partial_rollouts", "limits.concurrent_episodes", "guidance", "filter.solved"),
 )
 _FOR_TRAINING = (
     *("epochs", "minibatches", "staleness", "filter", "shaping", "log", "limits.logprob_gap"),
@@ -127,7 +127,8 @@ def warn_of_idle_settings(config: Config, *, own_loop: bool) -> None:
         )
     # As when one run's stored config is used again with another `algorithm`.
     present = _changed(config)
-    for key, value in flatten(long_form(PRESETS[config.algorithm])).items():
+    preset = {} if config.algorithm == _DEFAULTS["algorithm"] else PRESETS[config.algorithm]
+    for key, value in flatten(long_form(preset)).items():
         if key not in present and value != _DEFAULTS.get(key):
             _log.warning(
                 "algorithm=%s stands for %s=%s, which your settings undo.",
@@ -236,6 +237,8 @@ def _asked_for(config: Config) -> dict[str, Any]:
     if config.lora.model_fields_set & {"alpha", "rank"} == {"alpha"}:
         asked["lora.alpha"] = config.lora.alpha  # Even its default says that LoRA was meant.
     inherited: list[Mapping[str, Any]] = []
+    if config.algorithm == _DEFAULTS["algorithm"]:
+        inherited.append(flatten(PRESETS[config.algorithm]))
     if has_the_built_in_task(config):
         inherited.append(flatten(long_form(assistant.SETTINGS)))
     if config.out and (folder := RunFolder(config.out)).exists:
@@ -268,10 +271,11 @@ def _of_the_algorithm(config: Config, own_loop: bool) -> Iterator[Rule]:
     if config.algorithm == "reward_model":
         yield ("parser",), f"{to_it}, which writes no reply. Remove it."
     if config.on_pairs:
-        yield (*_FOR_SAMPLING, "data.abstentions"), f"{to_it}. Remove it."
+        yield (*_FOR_SAMPLING, "data.abstentions", "guidance"), f"{to_it}. Remove it."
+    elif config.offline and config.plays:
+        yield _FOR_OFFLINE, f"{to_it} with a rollout, where sampling.max_tokens is the limit."
     elif config.offline:
-        advice = "Remove it, and measure the result with `callgrove eval RUN rollout=...`."
-        yield ("rollout",), f"{to_it}, which needs replies to learn from and plays none. {advice}"
+        yield ("rollout",), f"{to_it} with guidance=false, which plays no rollout. Remove one."
         if not own_loop:
             yield ("limits.rollout_seconds",), f"{to_it}, which has no rollout. Remove it."
         if not config.samples:
@@ -288,6 +292,8 @@ def _of_the_algorithm(config: Config, own_loop: bool) -> Iterator[Rule]:
 
 def _of_the_data(config: Config) -> Iterator[Rule]:
     data = config.data
+    if data.train:
+        yield ("data.built_in",), "is for the built-in task, which data.train replaces. Remove one."
     if data.eval:
         yield ("data.held_out",), "does nothing, since data.eval names those tasks. Remove one."
     elif has_the_built_in_task(config):

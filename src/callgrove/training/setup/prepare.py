@@ -59,9 +59,15 @@ class Setup:
     resume: bool
     loop: str
 
-    def tasks_at(self, places: Iterable[int], metrics: list[dict[str, float]]) -> list[Task]:
-        """The tasks at these places of the run's order. `metrics` counts any that are skipped."""
-        tasks, left_out = self.answers.draw(self.splits.train, places, self.splits.shares)
+    def tasks_at(
+        self, places: Iterable[int], metrics: list[dict[str, float]], draw: int = 0
+    ) -> list[Task]:
+        """The tasks at these places of the run's order. `metrics` counts any that are skipped.
+
+        A later `draw` gives others in their place, from the same parts of a mix.
+        """
+        seed = f"{self.config.seed}~{draw}" if draw else self.config.seed
+        tasks, left_out = self.answers.draw(self.splits.train, places, self.splits.shares, seed)
         if left_out:
             metrics.append({"dropped/unwinnable": left_out})
         return tasks
@@ -87,7 +93,7 @@ def prepare(
     check_combination(config, own_loop=loop == OWN_LOOP)
     check_settings(config, own_loop=own_loop)
     examples = None
-    if config.offline:
+    if not config.plays:
         examples = OfflineExamples(with_commits(config, commits), _load_role(config, "parser"))
     splits = load_splits(config, examples, before) if has_tasks else Splits([], [])
     # After the data is read, so that a mistake in it shows before the Hub is asked.
@@ -110,7 +116,7 @@ def prepare(
         check_critic(config)
     # In a mix, `data.held_out` is the number for each rollout, so their sum cannot be stored.
     splits_one_source = config.data.train and not config.data.eval and not brings_tasks(config)
-    if splits_one_source and not config.offline and config.data.held_out is None:
+    if splits_one_source and config.plays and config.data.held_out is None:
         config = config.updated({"data": {"held_out": len(splits.held_out)}})
     template = partial(_load_template, config, functions["parser"])
     answers = AnswerCheck(config, functions, template, own_loop=own_loop)
@@ -201,7 +207,7 @@ def load_splits(
 
 def _splits_of(config: Config, read: Callable[[Data], Splits]) -> Splits:
     data = config.data
-    if not config.offline and brings_tasks(config):
+    if config.plays and brings_tasks(config):
         return splits_of_environments(config, read)
     if data.train:
         return read(data)
@@ -211,7 +217,9 @@ def _splits_of(config: Config, read: Callable[[Data], Splits]) -> Splits:
         raise InputError(f"{config.algorithm} needs replies to learn from. Set data.train=FILE.")
     if data.tools and not data.eval:
         raise InputError("data.tools is set, but no file of tasks. Set data.train too.")
-    train, held_out = (assistant.tasks(held_out=side) for side in (False, True))
+    train, held_out = (
+        assistant.tasks(held_out=side, version=data.built_in) for side in (False, True)
+    )
     if data.eval:
         return replace(read(data), train=train)
     return Splits(train, held_out[: data.held_out])

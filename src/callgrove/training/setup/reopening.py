@@ -78,8 +78,14 @@ def continued(folder: RunFolder, given: Config, commits: dict[str, str], *, trus
 
 
 def stored_settings(run: RunFolder) -> dict[str, Any]:
-    """A run that stored no `date` has the day on which it last started."""
-    return {"date": date.fromtimestamp(run.info()["process"]["began"])} | run.settings()
+    """The run's settings, with what a run of the first release did where it stored nothing."""
+    settings = run.settings()
+    if "guidance" not in settings and not settings.get("data", {}).get("train"):
+        settings = merge(settings, {"data.built_in": 1})
+    return {
+        "date": date.fromtimestamp(run.info()["process"]["began"]),
+        "guidance": False,
+    } | settings
 
 
 def reopened(

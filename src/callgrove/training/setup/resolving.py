@@ -48,6 +48,9 @@ def with_presets(config: Config, of_the_task: Mapping[str, Any]) -> Config:
         if (use := given.get(role, {}).get("use")) and name_of(role, use) in BUILT_IN[role]:
             given[role]["use"] = name_of(role, use)
     config = Config(**merge(merge(of_the_task, preset), given))
+    follows_rollout = name_of("rollout", config.rollout.use) != "single_turn"
+    if config.algorithm == "sft" and follows_rollout and "guidance" not in given:
+        config = config.updated({"guidance": True})
     if config.algorithm in WITH_CRITIC and not config.critic.model:
         config = config.updated({"critic.model": config.model})
     loss = config.loss.model_extra or {}

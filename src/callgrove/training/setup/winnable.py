@@ -17,6 +17,7 @@ from callgrove.chat.spelling import spell
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import parameters_of, tool_name
 from callgrove.config import Config
+from callgrove.data.examples import DECLINING
 from callgrove.data.layouts.call_text import check_makes_no_call
 from callgrove.data.matching import AcceptedCall
 from callgrove.data.order import Share, take
@@ -40,13 +41,12 @@ from callgrove.util.values import brief
 
 SAMPLE = 256
 """How many tasks of each split are checked at the start. The rest are checked when drawn."""
-_DECLINING = "None of the tools that I have can do that."
 _DRAWS = 100
 _log = logging.getLogger(__name__)
 
 
 def _right_for_calls(task: Task) -> str:
-    return "" if expected_calls(task) else _DECLINING
+    return "" if expected_calls(task) else DECLINING
 
 
 _RIGHT_TEXT: dict[Any, Callable[[Task], str]] = {
@@ -76,7 +76,7 @@ class AnswerCheck:
         # Any other rollout may show more than the task's messages, and give the reward itself.
         rollout = _unbound(functions["rollout"])
         self._asks_once = not own_loop and rollout in (single_turn, shortlisted)
-        scores = self._asks_once and not config.offline
+        scores = self._asks_once and config.plays
         components = functions_in(functions["reward"]) if scores else []
         self._built_in = [t for t in components if _unbound(t) in [*_RIGHT_TEXT, rewards.schema]]
         # Beside a component that checks the answer, the user's own are for the likes of style.
@@ -113,13 +113,13 @@ class AnswerCheck:
             _log.warning("%s", self.note_on_length())
 
     def draw(
-        self, train: Sequence[Task], places: Iterable[int], shares: Sequence[Share]
+        self, train: Sequence[Task], places: Iterable[int], shares: Sequence[Share], seed: int | str
     ) -> tuple[list[Task], int]:
         """The tasks at these places of the run's order, and how many others were left out.
 
         What takes a task's place depends only on the seed and that place, so a resume agrees.
         """
-        tasks, left_out, seed = [], 0, self._config.seed
+        tasks, left_out = [], 0
         for place in places:
             for attempt in range(_DRAWS):
                 own_seed = f"{seed}+{attempt}" if attempt else seed
@@ -171,13 +171,13 @@ class AnswerCheck:
 
     def _find_cause(self, row: Task) -> str | None:
         try:
-            if self._asks_once or self._config.offline:
+            if self._asks_once or not self._config.plays:
                 check_all_shown(row, options=self._config.chat.options)
             if self._config.offline:
                 check_all_learned(row)
             for task in () if self._config.on_pairs else tasks_in(row):
                 _check_schemas(task)
-                if not self._config.offline:  # Offline replies are rendered when they are read.
+                if self._config.plays:  # Offline replies are rendered when they are read.
                     self._check_reply(task)
         except InputError as error:
             return str(error)
@@ -229,7 +229,7 @@ class AnswerCheck:
             return f"its expected answer, {shown}, cannot be scored. {scored.error}"
         value, is_paid = scored.reward.value, scored.reward.correct
         if is_paid is None and value <= 0:  # With no verdict, it must differ from a wrong reply.
-            turn = replace(episode.turns[0], reply=Reply(_DECLINING, content=_DECLINING))
+            turn = replace(episode.turns[0], reply=Reply(DECLINING, content=DECLINING))
             wrong = self._scored(reward, task, replace(episode, turns=(turn,))).reward
             is_paid = wrong is None or wrong.value != value
         if is_paid is False:

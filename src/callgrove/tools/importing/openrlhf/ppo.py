@@ -59,6 +59,7 @@ def translate(t: Translation, launch: Launch) -> None:
 def _advantage(t: Translation) -> None:
     name, gamma, lam = (f"algo.advantage.{key}" for key in ("estimator", "gamma", "lambd"))
     if not (algorithm := _ALGORITHMS.get(t.text(name, "gae"))):
+        t.put({"algorithm": "grpo"}, name)
         return t.refuse("This estimator is not known, and grpo stands in.", name)
     advantage = {"advantage.use": "dr_grpo"} if t.text(name) == "dr_grpo" else {}
     t.put({"algorithm": algorithm, **advantage}, name)

@@ -72,6 +72,7 @@ def _advantage(t: Translation) -> None:
     name, by_std = "algorithm.adv_estimator", "algorithm.norm_adv_by_std_in_grpo"
     if not (algorithm := _ALGORITHMS.get(t.text(name, "gae"))):
         note = "callgrove has no such estimator, and grpo stands in. Write it as an `advantage`."
+        t.put({"algorithm": "grpo"}, name)
         return t.refuse(note, name)
     t.put({"algorithm": algorithm}, name)
     if algorithm == "grpo" and not t.flag(by_std, True):

@@ -68,13 +68,13 @@ function imageView(name, file) {
   return image;
 }
 
-function episodeView({ reward, error, ended, turns }, name, shading) {
+function episodeView({ reward, error, ended, guide, turns }, name, shading) {
   const verdict = !reward ? "unscored" : { true: "right", false: "wrong" }[reward.correct] ?? "scored";
   const advantages = turns.flatMap((turn) => turn.advantages ?? []);
   const mean = advantages.reduce((a, b) => a + b, 0) / advantages.length;
   const parts = Object.entries({ ...reward?.parts, ...reward?.by_role });
   return el("article.card",
-    el("div.scores", badge(verdict),
+    el("div.scores", badge(guide ? "guide" : verdict),
       reward && el("span", "reward ", el("b", number(reward.value))),
       advantages.length > 0 && el("span", "advantage ", el("b", signed(mean)))),
     turns.map((turn) => turnView(turn, name, shading)),
@@ -87,6 +87,7 @@ function turnView(turn, name, shading) {
   const { reply, pieces } = turn;
   const notes = [
     turn.speaker !== "policy" && `By ${turn.speaker}.`,
+    turn.given && "Given, and not sampled.",
     turn.finish_reason === "length" && "Cut off.",
     reply.parse_error && `Malformed: ${reply.parse_error}`,
     turn.reward != null && `Step reward ${number(turn.reward)}.`,

@@ -1,0 +1,96 @@
+"""Guided groups: where no sample is right, the right reply is played through the same rollout.
+
+The guide joins its group as one more episode, as in LUFFY (arXiv:2504.14945), but only for the
+tasks that the model fails, as in ReLIFT (arXiv:2506.07527).
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from callgrove.chat.messages import as_call, as_message, assistant_message
+from callgrove.chat.tools import tool_name
+from callgrove.data.examples import expected_reply, is_bare_answer
+from callgrove.data.matching import AcceptedCall
+from callgrove.errors import InputError
+from callgrove.records import Episode, GivenReply, Group, Message, Reply, Task, Tool
+from callgrove.util.values import brief
+
+GUIDE = -1
+"""A guide's number among the episodes of its group."""
+
+
+class Guide:
+    """What one group's guide says. The group's samples are played first, and tell it how."""
+
+    def __init__(self, task: Task) -> None:
+        self.has_solver = False
+        """The rollout has read `ctx.guiding`, and so gives the replies itself."""
+        self.thinks = False
+        self._task = task
+        self._replies: list[Message] = []
+
+    def is_needed(self, samples: Sequence[Episode]) -> bool:
+        """Whether to play it after these samples. If so, its replies are made ready."""
+        if any(episode.reward and episode.reward.correct for episode in samples):
+            return False
+        replies = [turn.reply for episode in samples for turn in episode.trained_turns]
+        self.thinks = any(reply.reasoning for reply in replies)
+        # A bare "42" would teach a model that works its answers out to guess them.
+        works_it_out = any("\n" in reply.content for reply in replies)
+        if not (works_it_out and is_bare_answer(self._task)):
+            self._replies = [*self._task.recorded] or [*filter(None, [expected_reply(self._task)])]
+        return self.has_solver or bool(self._replies) or not samples
+
+    def next_reply(self, tools: Sequence[Tool]) -> Message | None:
+        """The task's next reply. One with calls waits for a turn that shows their tools."""
+        if self.has_solver or not self._replies:
+            return None
+        needed = {as_call(call).name for call in self._replies[0].get("tool_calls", ())}
+        if (tools or self._task.tools) and not needed <= set(map(tool_name, tools)):
+            return None
+        return self._replies.pop(0)
+
+
+def as_reply_message(given: GivenReply) -> Message:
+    if isinstance(given, str):
+        return assistant_message(given)
+    if isinstance(given, Reply):
+        return assistant_message(given.content, given.tool_calls, given.reasoning)
+    if isinstance(given, Mapping) and "name" not in given:
+        message = as_message({"role": "assistant", **given})
+        if message["role"] != "assistant":
+            raise InputError(f"ctx.chat's `reply` is the model's, not a {message['role']}'s.")
+        return message
+    listed = given if isinstance(given, list | tuple) else [given]
+    try:
+        calls = [one.first() if isinstance(one, AcceptedCall) else as_call(one) for one in listed]
+    except InputError:
+        calls = []
+    if not calls:
+        raise InputError(
+            "ctx.chat's `reply` takes text, one or more calls, a Reply or an assistant's message, "
+            f"but got {brief(given)}. To make no call, give the words to say."
+        )
+    return assistant_message("", calls)
+
+
+def why_unused(guide: Episode, samples: Sequence[Episode]) -> str | None:
+    """A reward with no verdict shows that a guide is right by paying it more than any sample."""
+    if guide.reward is None:
+        return guide.error
+    if not guide.is_guide:
+        return "The task has no expected reply, or the rollout never showed the tools for it."
+    if guide.reward.correct is False:
+        return f"The reward finds the expected reply wrong: {guide.reply.text!r:.200}"
+    if any(sample.reward and sample.reward.value >= guide.reward.value for sample in samples):
+        return "A sample earned as much."
+    return None
+
+
+def with_guide(group: Group, guide: Episode) -> Group:
+    """With no samples, as in SFT, a guide that is not used counts as an unscored episode."""
+    if not (reason := why_unused(guide, group.episodes)):
+        return replace(group, episodes=(*group.episodes, guide))
+    if group.episodes:
+        return group
+    return replace(group, unscored=(replace(guide, reward=None, error=reason),))
