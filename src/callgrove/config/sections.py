@@ -82,6 +82,17 @@ class Data(Section):
     """A system message for every task. It is put before the task's own."""
     abstentions: bool = False
     """Also make a task of each recorded reply that calls none of its tools."""
+    clarifications: bool = False
+    """Where a recorded reply asks the user for a tool's arguments, make a task that expects a
+    question about those."""
+    without_tool: Fraction = 0.0
+    """The share of tasks that also give one with the needed tools removed, which expects no
+    call."""
+    renamed_tools: Fraction = 0.0
+    """The share of tasks that also give one whose tools have meaningless names."""
+    without_argument: Fraction = 0.0
+    """The share of tasks that also give one with a required value cut from the request, which
+    expects a question about it."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """The files' text encoding, such as `cp1252`. By default, UTF-8 and UTF-16 are read."""
     skip_broken: bool = False

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from callgrove.chat.messages import as_text, assistant_message
+from callgrove.chat.parsing import split_thinking
 from callgrove.chat.spelling import spell
 from callgrove.chat.template import ChatTemplate
 from callgrove.data.layouts.call_text import check_makes_no_call, with_calls_read
 from callgrove.data.layouts.conversations import is_learned
 from callgrove.data.matching import AcceptedCall, Expected
+from callgrove.data.missing_arguments import Needed, needed_arguments, question_for
+from callgrove.data.prompt_keys import DERIVED_FROM
+from callgrove.data.questions import read_question
 from callgrove.data.recordings import Recording
 from callgrove.data.tasks import TaskWithNamedAnswer, TaskWithReply
 from callgrove.errors import InputError
@@ -130,9 +134,11 @@ def _margin(task: Task) -> float:
 
 def expected_reply(task: Task) -> Message | None:
     """The reply that the task's answer stands for, if it stands for one."""
-    if task.answer == [] and task.tools and not isinstance(task, TaskWithReply):
-        return assistant_message(DECLINING)
     try:
+        if needed := needed_arguments(task):
+            return _question(task, needed)
+        if task.answer == [] and task.tools and not isinstance(task, TaskWithReply):
+            return assistant_message(DECLINING)
         return _answer_as_reply(task)
     except InputError:
         return None
@@ -145,9 +151,22 @@ def is_bare_answer(task: Task) -> bool:
     return bool(reply and is_result and "\n" not in reply["content"].strip())
 
 
+def _question(task: Task, needed: Sequence[Needed]) -> Message:
+    """The row's own question, unless the built-in rewards would not recognise it."""
+    if isinstance(task, TaskWithReply):
+        text = split_thinking(task.reply["content"])[1] or ""
+        if read_question(text, needed, task.messages).share == 1:
+            return task.reply
+    return assistant_message(question_for(needed))
+
+
 def _answer_as_reply(task: Task) -> Message:
     if isinstance(task, TaskWithReply):
         return task.reply
+    if task.answer == [] and (needed := needed_arguments(task)):
+        return _question(task, needed)
+    if task.answer == [] and DERIVED_FROM in task.extra:
+        return assistant_message(DECLINING)
     answer = task.answer
     if isinstance(answer, list) and answer and all(isinstance(call, Expected) for call in answer):
         calls = [call.first() if isinstance(call, AcceptedCall) else call for call in answer]

@@ -8,6 +8,8 @@ from callgrove.records import Message, Task
 
 SPLIT_KEY = "split_key"
 """Tasks with the same value in this column stay on one side of a held-out split."""
+DERIVED_FROM = "derived_from_prompt"
+"""A derived task has its source's key in this column, and counts as that prompt in any split."""
 
 
 def prefix_keys(messages: Sequence[Message]) -> Iterator[str]:

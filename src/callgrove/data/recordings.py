@@ -5,11 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from callgrove.chat.messages import call_entry
+from callgrove.chat.messages import as_call, call_entry
+from callgrove.chat.tools import tool_name
 from callgrove.data.expected import read_answer
 from callgrove.data.layouts.call_text import check_makes_no_call, read_text, with_calls_read
 from callgrove.data.layouts.conversations import is_learned, with_replies_joined
-from callgrove.data.prompt_keys import SPLIT_KEY, content_key, prefix_keys
+from callgrove.data.missing_arguments import MISSING
+from callgrove.data.prompt_keys import DERIVED_FROM, SPLIT_KEY, content_key, prefix_keys
+from callgrove.data.questions import arguments_asked_for
 from callgrove.errors import InputError
 from callgrove.protocols import Parser
 from callgrove.records import Message, Task, Tool, ToolCall
@@ -22,6 +25,8 @@ class Subtask:
     id: str
     at: int
     answer: Any
+    missing: dict[str, list[str]] | None = None
+    """The arguments that the recorded reply asks for, by tool."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Recording(Task):
 
     def task(self, subtask: Subtask) -> Task:
         extra = {SPLIT_KEY: self.split_key, **self.extra} if self.split_key else self.extra
+        if subtask.missing:
+            extra = {**extra, MISSING: subtask.missing}
         prompt = self.messages[: subtask.at]
         said = [self.messages[at] for at in self.replies if at >= subtask.at]
         if "tool_calls" in said[0]:  # The answer's arguments have the types of their schemas.
@@ -53,6 +60,8 @@ def tasks_in(row: Task) -> Iterator[Task]:
 
 def prompt_keys(row: Task) -> list[str]:
     """The content key of each of `tasks_in`, in one pass."""
+    if not isinstance(row, Recording) and (source := row.extra.get(DERIVED_FROM)):
+        return [str(source)]
     keys = list(prefix_keys(row.messages))
     return [keys[one.at] for one in row.subtasks] if isinstance(row, Recording) else keys[-1:]
 
@@ -69,7 +78,9 @@ def with_history_read(
     return with_replies_joined(read)
 
 
-def as_recording(whole: Task, parser: Parser, *, has_tools: bool, abstentions: bool) -> Recording:
+def as_recording(
+    whole: Task, parser: Parser, *, has_tools: bool, abstentions: bool, clarifications: bool
+) -> Recording:
     if whole.answer is not None:
         raise InputError(
             "with an `answer`, the messages must end with what the model is to answer, not with "
@@ -86,19 +97,30 @@ def as_recording(whole: Task, parser: Parser, *, has_tools: bool, abstentions: b
     for at in replies:
         if not calls[at]:
             check_makes_no_call(messages[at]["content"], unsure_of)
+    in_words = {
+        at for at in replies if not calls[at] and tools and messages[at - 1]["role"] == "user"
+    }
+    asked = {at: _asked_at(whole, at, calls) for at in in_words} if clarifications else {}
     answers: dict[int, Any] = {
         at: read_answer(made, tools)
         for at, made in calls.items()
-        if made or (abstentions and tools and messages[at - 1]["role"] == "user")
+        if made or asked.get(at) or (abstentions and at in in_words)
     }
     split_key = content_key(messages[: min(answers)]) if answers else None
     if not has_tools and not answers:
         answers = {replies[-1]: messages[replies[-1]]["content"]}
     subtasks = tuple(
-        Subtask(f"{whole.id}/{count}" if count > 1 else whole.id, at, answer)
+        Subtask(f"{whole.id}/{count}" if count > 1 else whole.id, at, answer, asked.get(at))
         for count, (at, answer) in enumerate(answers.items(), 1)
     )
     return Recording(**vars(whole), replies=tuple(replies), subtasks=subtasks, split_key=split_key)
+
+
+def _asked_at(whole: Task, at: int, calls: dict[int, list[Any]]) -> dict[str, list[str]] | None:
+    """If the user's answer leads to a call, that shows which tool a question was about."""
+    called = {as_call(call).name for call in calls.get(at + 2, ())}
+    tools = [tool for tool in whole.tools if not called or tool_name(tool) in called]
+    return arguments_asked_for(whole.messages[at]["content"], tools, whole.messages[:at])
 
 
 def _calls_at(

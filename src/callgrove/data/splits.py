@@ -13,16 +13,17 @@ from itertools import compress
 
 from callgrove.chat.parsing import auto
 from callgrove.config import Data, Source
+from callgrove.data.derived import WithDerived, check_some_derived, with_derived
 from callgrove.data.expected import plain_answer
 from callgrove.data.order import Share
-from callgrove.data.prompt_keys import content_key, prefix_keys, split_key_hash
+from callgrove.data.prompt_keys import DERIVED_FROM, content_key, prefix_keys, split_key_hash
 from callgrove.data.reading import Purpose, RowCounts, TaskReader
 from callgrove.data.recordings import Recording, prompt_keys, tasks_in
 from callgrove.data.sources import check_one_split, entries
 from callgrove.data.store import TaskStore, rows_of
 from callgrove.errors import InputError
 from callgrove.protocols import Parser
-from callgrove.records import Task
+from callgrove.records import Task, Tool
 
 _log = logging.getLogger(__name__)
 
@@ -39,15 +40,24 @@ class Splits:
     trained_before: Collection[str] = ()
     """The `trained_keys` of earlier stages, none of which is held out."""
 
+    @property
+    def held_out_sources(self) -> int:
+        """What `data.held_out` counts: the held-out tasks before any were derived from them."""
+        held_out = self.held_out
+        return len(held_out.sources if isinstance(held_out, WithDerived) else held_out)
+
     @cached_property
     def digest(self) -> str:
         """A hash of the tasks and their weights. It does not depend on a file's encoding."""
         digest = hashlib.sha256(repr(self.shares).encode())
-        tools, tools_hash = None, b""
+        largest: Sequence[Tool] = ()
+        largest_hash = _hash(largest)
         for split in (self.train, self.held_out):
             for task in split:
-                if task.tools is not tools:  # A whole catalogue is shared by every row.
-                    tools, tools_hash = task.tools, _hash(task.tools)
+                # A whole catalogue is shared by many rows, and is hashed once.
+                tools_hash = largest_hash if task.tools is largest else _hash(task.tools)
+                if len(task.tools) >= len(largest):
+                    largest, largest_hash = task.tools, tools_hash
                 fields = [task.id, task.messages, plain_answer(task.answer), task.extra]
                 digest.update(tools_hash + _hash(fields))
         return f"{len(self.train)}+{len(self.held_out)}:{digest.hexdigest()}"
@@ -59,7 +69,8 @@ class Splits:
             roles = [*(message["role"] for message in row.messages), "assistant"]
             pairs = zip(prefix_keys(row.messages), roles, strict=True)
             keys.update(key for key, role in pairs if role == "assistant")
-            keys.update(filter(None, [split_key_hash(next(tasks_in(row), row))]))
+            others = [split_key_hash(next(tasks_in(row), row)), row.extra.get(DERIVED_FROM)]
+            keys.update(map(str, filter(None, others)))
         return keys
 
 
@@ -90,9 +101,12 @@ class _Dataset:
 
 def read_tasks(
     source: Source, data: Data | None = None, parser: Parser = auto
-) -> tuple[TaskStore, RowCounts]:
-    reader = TaskReader(source, data or Data(), purpose=Purpose(parser=parser))
-    return TaskStore(reader.checked(), reader.catalogue), reader.row_counts
+) -> tuple[Sequence[Task], RowCounts]:
+    data = data or Data()
+    reader = TaskReader(source, data, purpose=Purpose(parser=parser))
+    tasks = with_derived(TaskStore(reader.checked(), reader.catalogue), data)
+    check_some_derived(data, tasks)
+    return tasks, reader.row_counts
 
 
 def read_splits(
@@ -116,7 +130,9 @@ def read_splits(
     reward = counts[0].reward
     skipped = sum(row_counts.broken for row_counts in counts)
     if train is None:
-        return Splits([], eval_set.tasks if eval_set else [], skipped, reward=reward)
+        return Splits(
+            [], with_derived(eval_set.tasks, data) if eval_set else [], skipped, reward=reward
+        )
 
     wanted = 0 if eval_set or (data.held_out is None and not evaluates) else data.held_out
     chosen = _held_out_buckets(train, wanted, trained_before)
@@ -127,8 +143,14 @@ def read_splits(
     seen = set(prompts).intersection(train.prompts[index] for index in kept)
     if overlap := sum(prompt in seen for prompt in prompts):
         _log.warning("%d held-out tasks are in data.train too, which flatters the result.", overlap)
-    shares = _shares(data, [bisect_left(kept, end) for end in train.row_counts.ends])
-    return Splits(train.tasks.select(kept), held_out, skipped, shares, reward)
+    # Tasks are derived after the split, so each is on the side of its source.
+    training = with_derived(train.tasks.select(kept), data, purpose.check)
+    evaluated = with_derived(held_out, data, purpose.check)
+    check_some_derived(data, training, evaluated)
+    ends = [bisect_left(kept, end) for end in train.row_counts.ends]
+    if isinstance(training, WithDerived):
+        ends = list(map(training.end_of, ends))
+    return Splits(training, evaluated, skipped, _shares(data, ends), reward)
 
 
 def _without_trained(eval_set: _Dataset, trained_before: Collection[str]) -> _Dataset:

@@ -91,4 +91,4 @@ class TaskStore(Sequence[Task]):
 
 
 def rows_of(tasks: Sequence[Task]) -> Iterable[Task]:
-    return tasks.rows() if isinstance(tasks, TaskStore) else tasks
+    return tasks.rows() if hasattr(tasks, "rows") else tasks

@@ -1,12 +1,13 @@
 """Turn one row into a task, or into a recorded conversation."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from callgrove.chat.image_places import loaded
 from callgrove.chat.messages import as_message
+from callgrove.chat.parsing import split_thinking
 from callgrove.config import Data
 from callgrove.data.catalogue import Catalogue
 from callgrove.data.columns import Columns, DataFile
@@ -16,14 +17,16 @@ from callgrove.data.layouts.choices import with_choices
 from callgrove.data.layouts.content import Content
 from callgrove.data.layouts.detection import read_content, with_system
 from callgrove.data.layouts.image_columns import with_images
+from callgrove.data.missing_arguments import MISSING, needed_arguments
 from callgrove.data.prompt_keys import SPLIT_KEY
+from callgrove.data.questions import arguments_asked_for
 from callgrove.data.recordings import as_recording, with_history_read
 from callgrove.errors import InputError
 from callgrove.protocols import Parser
 from callgrove.records import Message, Task
 
-ABSTENTIONS = "abstentions"
-"""A column that does for one recording what `data.abstentions` does for all."""
+ABSTENTIONS, CLARIFICATIONS = "abstentions", "clarifications"
+"""Columns that do for one recording what the `data.*` settings of these names do for all."""
 
 
 class TaskWithNamedAnswer(Task):
@@ -73,6 +76,9 @@ class RowReader:
         messages = with_history_read(with_system(messages, self._data.system), tools, self._parser)
         ours = {k: v for k in ("category", SPLIT_KEY) if (v := columns.take(k)) is not None}
         abstains = content.recorded and str(columns.take(ABSTENTIONS)).lower() == "true"
+        clarifies = content.recorded and str(columns.peek(CLARIFICATIONS)).lower() == "true"
+        if clarifies:
+            columns.take(CLARIFICATIONS)
         task = Task(
             id=as_id(number if identifier in (None, "") else identifier),
             messages=tuple(messages),
@@ -84,13 +90,30 @@ class RowReader:
         )
         if content.recorded:
             has_tools = content.tools is not None or bool(tools)
-            abstains = abstains or self._data.abstentions
-            task = as_recording(task, self._parser, has_tools=has_tools, abstentions=abstains)
+            task = as_recording(
+                task,
+                self._parser,
+                has_tools=has_tools,
+                abstentions=abstains or self._data.abstentions,
+                clarifications=clarifies or self._data.clarifications,
+            )
         elif not sides and (reply := whole_reply(content.answer, task, self._parser)):
             task = TaskWithReply(**vars(task), reply=reply)
+            if self._data.clarifications and task.answer == []:
+                task = _with_missing_arguments(task)
         elif columns.is_mapped("answer") and columns.has("solution"):
             task = TaskWithNamedAnswer(**vars(task))
         return content, task
+
+
+def _with_missing_arguments(task: TaskWithReply) -> Task:
+    """Read them from the row's reply, unless a column names them already."""
+    text = split_thinking(task.reply["content"])[1] or ""
+    if needed_arguments(task) or not (
+        asked := arguments_asked_for(text, task.tools, task.messages)
+    ):
+        return task
+    return replace(task, extra={**task.extra, MISSING: asked})
 
 
 def as_id(value: object) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 from callgrove.chat.schemas import misfit, misfit_of_call
 from callgrove.chat.tools import parameters_of, tool_name
 from callgrove.data.matching import Expected, check_arguments
+from callgrove.data.missing_arguments import Needed, needed_arguments
+from callgrove.data.questions import read_question
 from callgrove.data.task_columns import column
 from callgrove.errors import InputError
 from callgrove.records import Episode, Reward, Task, Tool, ToolCall
@@ -24,9 +26,11 @@ def calls(task: Task, episode: Episode, *, exact_text: bool = False) -> Reward:
     spaces or punctuation unless `exact_text` is set. The value also pays for each stage on the
     way: 0.1 for parsing, 0.1 for using tools that exist, 0.3 for the right names and 0.3 for the
     right arguments, with the last 0.2 for being correct. A call whose tool the rollout hid is not
-    expected.
+    expected. A task with `missing_arguments` is scored by `_asked` instead.
     """
     expected = expected_calls(task)
+    if needed := needed_arguments(task):
+        return _asked(task, episode, needed)
     possible = possible_calls(task, episode, expected)
     reward = _compare(task, episode, possible, exact_text) if possible else abstained(task, episode)
     return reward if len(possible) == len(expected) else _excused(reward)
@@ -46,6 +50,22 @@ def abstained(task: Task, episode: Episode) -> Reward:
     has_words = any(character.isalnum() for character in reply.content)
     right = has_words and not tries_a_call and episode.last_turn.finish_reason == "stop"
     return Reward(float(right), right)
+
+
+def _asked(task: Task, episode: Episode, needed: Sequence[Needed]) -> Reward:
+    """0.2 for asking at all, 0.6 for the share of the right arguments, and 0.2 for being correct.
+
+    Whatever else the reply asks for lowers that share, so listing every argument does not pay.
+    """
+    in_words = abstained(task, episode)
+    shown = set(map(tool_name, shown_tools(task, episode)))
+    if any(one.tools and shown.isdisjoint(map(tool_name, one.tools)) for one in needed):
+        return _excused(in_words)  # Without the tool, the policy cannot know what it takes.
+    text = episode.reply.content if in_words.correct else ""
+    question = read_question(text, needed, task.messages)
+    parts = {"asks": float(question.asks), "asked_for": question.share}
+    correct = question.share == 1
+    return Reward((2 * question.asks + 6 * question.share + 2 * correct) / 10, correct, parts)
 
 
 def calls_made(episode: Episode) -> list[ToolCall]:
@@ -141,6 +161,8 @@ def schema(task: Task, episode: Episode) -> Reward:
         except (ValueError, RecursionError):
             return Reward(0.0, False)
         return Reward(float(right := misfit(value, wanted) is None), right)
+    if needed := needed_arguments(task):
+        return _asked(task, episode, needed)
     if (expected := calls_in(task.answer)) is None:
         return _share_that_fits(task, episode, most=len(episode.reply.tool_calls))
     most = len(possible_calls(task, episode, expected))

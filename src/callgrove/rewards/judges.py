@@ -16,6 +16,7 @@ from callgrove.chat.messages import assistant_message
 from callgrove.chat.parsing import split_thinking
 from callgrove.config import Count
 from callgrove.data.expected import plain_answer
+from callgrove.data.missing_arguments import needed_arguments
 from callgrove.errors import CallgroveError, InputError
 from callgrove.records import Episode, Task
 from callgrove.rewards.answers import answer_text
@@ -91,6 +92,8 @@ async def _scores(
         about["tools"] = tools
     if task.answer not in (None, ""):  # 0, False and [] are answers.
         about["reference_answer"] = plain_answer(task.answer)
+    if needed := needed_arguments(task):
+        about["should_ask_the_user_for"] = [one.name for one in needed]
     evidence = {"task": about, "attempts": [*map(json.loads, shown)]}
     form, compare = ", ".join(["NUMBER"] * len(shown)), _COMPARE if len(shown) > 1 else ""
     messages = [

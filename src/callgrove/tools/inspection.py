@@ -2,12 +2,14 @@
 
 import heapq
 import random
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 from callgrove.chat.template import ChatTemplate
 from callgrove.config import Config, Source
+from callgrove.data.derived import derived_from, shares_of
 from callgrove.data.expected import plain_answer
 from callgrove.data.layouts.call_text import looks_like_call
 from callgrove.data.prompt_keys import content_key
@@ -55,7 +57,10 @@ def inspect_data(source: Source, config: Config) -> Inspection:
     sample: list[_Numbered] = []
     longest: list[tuple[int, int, _Numbered]] = []
     rng = random.Random(0)
+    derived = Counter(dict.fromkeys(shares_of(config.data), 0))
     for row in reader.tolerant():
+        if derived:
+            derived.update(task.extra["category"] for _, task in derived_from(row, config.data))
         keys = [content_key(row.messages)] if purpose.recordings else prompt_keys(row)
         seen.update(int(key, 16) for key in keys)
         for task in [row] if purpose.recordings else tasks_in(row):
@@ -76,6 +81,7 @@ def inspect_data(source: Source, config: Config) -> Inspection:
         found.notes.append(f"{duplicates} tasks repeat the prompt of an earlier one.")
     if unanswered:
         found.notes.append(f"{unanswered} tasks have no answer, which most built-in rewards need.")
+    found.notes += [f"data.{kind} adds {added} tasks." for kind, added in derived.items()]
     found.notes += reader.notes()
     if config.data.eval:
         others = TaskReader(config.data.eval, config.data, "test", Purpose(parser=parser)).checked()

@@ -74,6 +74,10 @@ CHANGES = {
     "data.columns": {"prompt": "topic"},
     "data.system": "Be brief.",
     "data.abstentions": True,
+    "data.clarifications": True,
+    "data.without_tool": 1,
+    "data.renamed_tools": 1,
+    "data.without_argument": 1,
     "data.encoding": "cp1252",
     "data.skip_broken": True,
     "data.max_tokens": 4,
@@ -165,6 +169,10 @@ SITUATIONS = {
     "data.eval": {"data.held_out": None},
     "data.passes": {"steps": None},
     "data.abstentions": {"data.train": "recordings.jsonl"},
+    "data.clarifications": {"data.train": "weather.jsonl"},
+    "data.without_tool": {"data.train": "weather.jsonl"},
+    "data.renamed_tools": {"data.train": "weather.jsonl"},
+    "data.without_argument": {"data.train": "weather.jsonl"},
     "data.encoding": {"data.train": "accented.jsonl"},
     "data.skip_broken": {"data.train": "broken.jsonl"},
     "data.truncate": {"data.max_tokens": 17},
@@ -240,6 +248,14 @@ def write_inputs(tiny):
         reply = call if n % 2 else {"role": "assistant", "content": "No."}
         return {"messages": [*support.ask(f"hello {n}"), reply], "tools": [support.tool("f")]}
 
+    def weather(n):
+        tools = [support.tool("f", "Weather.", city="string"), support.tool("g", "Rooms.")]
+        call = {"name": "f", "arguments": {"city": f"c{n}"}}
+        reply = {"content": "Which city?"} if n % 2 else {"tool_calls": [call]}
+        messages = [*support.ask(f"hello {n} in c{n}"), {"role": "assistant", **reply}]
+        return {"messages": messages, "tools": tools}
+
+    support.write_lines(Path("weather.jsonl"), map(weather, range(12)))
     support.write_lines(Path("rows.jsonl"), pairs("hello"))
     support.write_lines(Path("more.jsonl"), pairs("there"))
     support.write_lines(Path("recordings.jsonl"), map(recording, range(12)))

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.chat.images import data_url
+from callgrove.data.columns import canonical
 from callgrove.data.expected import plain_answer
-from callgrove.data.prompt_keys import SPLIT_KEY
+from callgrove.data.missing_arguments import INVALID, MISSING
+from callgrove.data.prompt_keys import DERIVED_FROM, SPLIT_KEY
 from callgrove.data.recordings import Recording, tasks_in
 from callgrove.data.store import rows_of
-from callgrove.data.tasks import ABSTENTIONS, TaskWithReply
+from callgrove.data.tasks import ABSTENTIONS, CLARIFICATIONS, TaskWithReply
 from callgrove.errors import InputError
 from callgrove.records import Image, Message, Task
 
 _BATCH = 1000
+_OWN_COLUMNS = ("category", SPLIT_KEY, DERIVED_FROM, "ability")
 _MAX_SPLIT_TASKS = 32
 """A recording with more tasks is written as one row, since each task repeats its whole history."""
 
@@ -28,9 +31,13 @@ def write_jsonl(file: Path, tasks: Sequence[Task]) -> None:
 
 def _own_rows(whole: Task) -> Iterator[dict[str, Any]]:
     if isinstance(whole, Recording) and len(whole.subtasks) > _MAX_SPLIT_TASKS:
-        abstains = any(subtask.answer == [] for subtask in whole.subtasks)
+        kinds = (
+            CLARIFICATIONS if one.missing else ABSTENTIONS
+            for one in whole.subtasks
+            if one.answer == []
+        )
         shown = replace(whole, messages=whole.messages[: whole.replies[-1] + 1])
-        yield _own_row(shown, {ABSTENTIONS: True} if abstains else {})
+        yield _own_row(shown, dict.fromkeys(kinds, True))
     else:
         yield from (_own_row(task, {"answer": _answer_of(task)}) for task in tasks_in(whole))
 
@@ -69,7 +76,10 @@ def write_verl(file: Path, tasks: Sequence[Task], data_source: str) -> None:
 
 def _verl_row(task: Task, index: int, data_source: str) -> dict[str, Any]:
     extra, answer = dict(task.extra), _answer_of(task)
-    own = {key: str(extra.pop(key)) for key in ("category", SPLIT_KEY, "ability") if key in extra}
+    own = {key: str(extra.pop(key)) for key in _OWN_COLUMNS if key in extra}
+    for key in [key for key in extra if canonical(key) in (MISSING, INVALID)]:
+        if (value := extra.pop(key)) is not None:
+            own[canonical(key)] = value if isinstance(value, str) else _json(value)
     model, info = (_as_object(extra.pop(key, None)) for key in ("reward_model", "extra_info"))
     truth = answer if answer is None or isinstance(answer, str) else _json(answer)
     if isinstance(task, TaskWithReply):  # The row's own may use a format that its prompt has lost.

@@ -11,6 +11,7 @@ from callgrove.config import COMBINED, Config, long_form
 from callgrove.config.files import RECIPES, read_settings
 from callgrove.config.overrides import flatten
 from callgrove.config.presets import PRESETS
+from callgrove.data.derivations import DERIVATIONS
 from callgrove.envs import assistant
 from callgrove.errors import InputError
 from callgrove.runs.folder import RunFolder
@@ -36,7 +37,9 @@ _FOR_SAMPLING = (
     "limits.concurrent_episodes",
 )
 _FOR_OFFLINE = ("data.max_tokens", "data.truncate")
-_FOR_FILES = ("data.columns", "data.encoding", "data.abstentions", "data.weights")
+_DERIVING = tuple(f"data.{kind}" for kind in DERIVATIONS)
+_FOR_CALLS = ("data.abstentions", "data.clarifications", *_DERIVING)
+_FOR_FILES = ("data.columns", "data.encoding", "data.weights", *_FOR_CALLS)
 _NOT_FOR_A_SERVICE = (
     *("sampling.baseline", "filter.rounds", "limits.unscored", "limits.unwinnable"),
     *("cluster.rollout_workers", "cluster.rollout_gpus"),
@@ -271,7 +274,7 @@ def _of_the_algorithm(config: Config, own_loop: bool) -> Iterator[Rule]:
     if config.algorithm == "reward_model":
         yield ("parser",), f"{to_it}, which writes no reply. Remove it."
     if config.on_pairs:
-        yield (*_FOR_SAMPLING, "data.abstentions", "guidance"), f"{to_it}. Remove it."
+        yield (*_FOR_SAMPLING, *_FOR_CALLS, "guidance"), f"{to_it}. Remove it."
     elif config.offline and config.plays:
         yield _FOR_OFFLINE, f"{to_it} with a rollout, where sampling.max_tokens is the limit."
     elif config.offline:
@@ -292,6 +295,8 @@ def _of_the_algorithm(config: Config, own_loop: bool) -> Iterator[Rule]:
 
 def _of_the_data(config: Config) -> Iterator[Rule]:
     data = config.data
+    if config.rollout.use == COMBINED["rollout"]:
+        yield _DERIVING, "is not for a mix of rollouts. Derive the tasks with `data convert` first."
     if data.train:
         yield ("data.built_in",), "is for the built-in task, which data.train replaces. Remove one."
     if data.eval:

@@ -117,7 +117,7 @@ def prepare(
     # In a mix, `data.held_out` is the number for each rollout, so their sum cannot be stored.
     splits_one_source = config.data.train and not config.data.eval and not brings_tasks(config)
     if splits_one_source and config.plays and config.data.held_out is None:
-        config = config.updated({"data": {"held_out": len(splits.held_out)}})
+        config = config.updated({"data": {"held_out": splits.held_out_sources}})
     template = partial(_load_template, config, functions["parser"])
     answers = AnswerCheck(config, functions, template, own_loop=own_loop)
     answers.check_start(splits)

@@ -20,6 +20,7 @@ from callgrove.config import Config
 from callgrove.data.examples import DECLINING
 from callgrove.data.layouts.call_text import check_makes_no_call
 from callgrove.data.matching import AcceptedCall
+from callgrove.data.missing_arguments import needed_arguments, question_for
 from callgrove.data.order import Share, take
 from callgrove.data.recordings import tasks_in
 from callgrove.data.replies import episode_of
@@ -42,6 +43,7 @@ from callgrove.util.values import brief
 SAMPLE = 256
 """How many tasks of each split are checked at the start. The rest are checked when drawn."""
 _DRAWS = 100
+_FOR_CALLS = (rewards.calls, rewards.schema)
 _log = logging.getLogger(__name__)
 
 
@@ -190,7 +192,9 @@ class AnswerCheck:
         written = self._written(task, "", calls) if calls and task.tools else None
         for reward in self._built_in:
             episode = written
-            if right_text := _RIGHT_TEXT.get(_unbound(reward)):
+            if _unbound(reward) in _FOR_CALLS and (needed := needed_arguments(task)):
+                episode = self._written(task, question_for(needed), [])
+            elif right_text := _RIGHT_TEXT.get(_unbound(reward)):
                 check_makes_no_call(text := right_text(task), task.tools)
                 episode = written or self._written(task, text, calls)
             if episode and (cause := self._why_unpaid(reward, task, episode)):

@@ -1,0 +1,71 @@
+"""Which tools are near to others, by the words of their names and descriptions."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import chain, islice, zip_longest
+
+from callgrove.chat.tools import tool_name
+from callgrove.data.words import keywords
+from callgrove.records import Tool
+
+MOST_TOOLS = 64
+"""A derived task that changes the tools of a larger catalogue keeps this many of the nearest."""
+_READING = keywords("get fetch retrieve find search lookup look query check show list view read")
+_FILLER = keywords("info information detail data api tool function given specific specified based")
+
+
+def description_of(tool: Tool) -> str:
+    return str(tool["function"].get("description") or "").strip()
+
+
+def does_the_same(tool: Tool, other: Tool) -> bool:
+    """`fetch_current_weather` may stand in for `getWeather`, but `set_weather` may not."""
+    name, other_name = _meaning(tool_name(tool)), _meaning(tool_name(other))
+    if name <= other_name or other_name <= name:
+        return True
+    words, other_words = _meaning(description_of(tool)), _meaning(description_of(other))
+    return 2 * len(words & other_words) > len(words | other_words)
+
+
+def nearest(tools: Sequence[Tool], names: Sequence[str]) -> Sequence[Tool]:
+    """The named tools and those that share most words with each, in their own order."""
+    if len(tools) <= MOST_TOOLS:
+        return tools
+    if _Index.last is None or _Index.last.tools is not tools:
+        _Index.last = _Index(tools)
+    return _Index.last.nearest(names)
+
+
+class _Index:
+    last: "_Index | None" = None
+    """Tasks share a catalogue, so it is indexed once."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self.tools = tools
+        self._places = {tool_name(tool): at for at, tool in enumerate(tools)}
+        self._having: dict[str, list[int]] = defaultdict(list)
+        for at, tool in enumerate(tools):
+            for word in _words(tool):
+                self._having[word].append(at)
+
+    def nearest(self, names: Sequence[str]) -> tuple[Tool, ...]:
+        needed = [self._places[name] for name in names if name in self._places]
+        in_turn = chain.from_iterable(zip_longest(*map(self._ranked, needed)))
+        places = chain(needed, (at for at in in_turn if at is not None), range(MOST_TOOLS))
+        kept = islice(dict.fromkeys(places), max(MOST_TOOLS, len(needed)))
+        return tuple(self.tools[at] for at in sorted(kept))
+
+    def _ranked(self, place: int) -> list[int]:
+        shared = Counter(
+            chain.from_iterable(map(self._having.__getitem__, _words(self.tools[place])))
+        )
+        return [at for at, _ in shared.most_common(MOST_TOOLS)]
+
+
+def _words(tool: Tool) -> list[str]:
+    """They are sorted, since their order breaks ties and a set's differs between processes."""
+    return sorted(keywords(f"{tool_name(tool)} {description_of(tool)}") - _READING - _FILLER)
+
+
+def _meaning(text: str) -> frozenset[str]:
+    return frozenset("get" if word in _READING else word for word in keywords(text) - _FILLER)
