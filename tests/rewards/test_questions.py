@@ -122,6 +122,12 @@ def test_an_argument_need_not_be_called_by_its_name(names, text, value):
     assert reward(asking(*names), text).value == value
 
 
+def test_a_word_that_two_arguments_share_need_be_said_only_once():
+    tool = support.tool("announce", event_name="string", event_date="string")
+    task = replace(asking("event_name", "event_date"), tools=(tool,))
+    assert reward(task, "Please give me the event name, and the date.").correct
+
+
 def test_a_question_that_is_cut_off_is_wrong():
     assert reward(PARCEL, "What is the tracking number?", finish_reason="length").value == 0
 

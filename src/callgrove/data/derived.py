@@ -6,14 +6,13 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import overload
 
 from callgrove.config import Data
 from callgrove.data.derivations import DERIVATIONS
 from callgrove.data.missing_arguments import MISSING
 from callgrove.data.prompt_keys import DERIVED_FROM
 from callgrove.data.recordings import Recording, prompt_keys, tasks_in
-from callgrove.data.store import TaskStore
+from callgrove.data.store import LazyTasks, TaskStore
 from callgrove.errors import InputError
 from callgrove.records import Task
 
@@ -57,7 +56,7 @@ def _derive(task: Task, kind: str, key: str) -> Task | None:
     return replace(made, id=f"{task.id}/{kind}", extra=extra, row=row)
 
 
-class WithDerived(Sequence[Task]):
+class WithDerived(LazyTasks):
     """Each source, followed by the tasks that are derived from it."""
 
     def __init__(self, sources: TaskStore, data: Data, check: Callable[[Task], object]) -> None:
@@ -84,13 +83,7 @@ class WithDerived(Sequence[Task]):
     def __len__(self) -> int:
         return len(self._source)
 
-    @overload
-    def __getitem__(self, index: int) -> Task: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Task]: ...
-    def __getitem__(self, index: int | slice) -> Task | list[Task]:
-        if isinstance(index, slice):
-            return [self[at] for at in range(len(self))[index]]
+    def _load(self, index: int) -> Task:
         row, place = self.sources[self._source[index]], self._subtask[index]
         if self._kind[index] == _AS_IT_IS:
             return _with_category(row)

@@ -209,7 +209,10 @@ class _Argument:
 
         self._whole = whole = keywords(needed.name) or stems(needed.name)
         # For `create_event`, "the date" is enough to ask for `event_date`.
-        self._essential = whole - _VAGUE - subject or whole - _VAGUE or whole
+        # So it is in "the event name and date", if `event_name` is needed too.
+        shared = keywords(" ".join(one.name for one in all_needed if one.name != needed.name))
+        plain = whole - _VAGUE
+        self._essential = plain - subject - shared or plain - subject or plain or whole
         self._is_only_the_subject = self._essential <= subject and bool(whole & _VAGUE)
         self._of_siblings = keywords(" ".join(siblings))
         self._description = description - self.of_tools - self._of_siblings - _VAGUE - _POLITE

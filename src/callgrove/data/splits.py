@@ -130,9 +130,9 @@ def read_splits(
     reward = counts[0].reward
     skipped = sum(row_counts.broken for row_counts in counts)
     if train is None:
-        return Splits(
-            [], with_derived(eval_set.tasks, data) if eval_set else [], skipped, reward=reward
-        )
+        only: Sequence[Task] = with_derived(eval_set.tasks, data) if eval_set else []
+        check_some_derived(data, only)
+        return Splits([], only, skipped, reward=reward)
 
     wanted = 0 if eval_set or (data.held_out is None and not evaluates) else data.held_out
     chosen = _held_out_buckets(train, wanted, trained_before)

@@ -4,6 +4,7 @@ import copy
 import mmap
 import pickle
 import tempfile
+from abc import abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +18,27 @@ from callgrove.records import Task
 _WHOLE = -1
 
 
-class TaskStore(Sequence[Task]):
+class LazyTasks(Sequence[Task]):
+    """Tasks that are made whenever they are asked for."""
+
+    @abstractmethod
+    def rows(self) -> Iterator[Task]:
+        """The rows, in which a whole recording takes the place of its tasks."""
+
+    @abstractmethod
+    def _load(self, index: int) -> Task: ...
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Task]: ...
+    def __getitem__(self, index: int | slice) -> Task | list[Task]:
+        if isinstance(index, slice):
+            return list(map(self._load, range(len(self))[index]))
+        return self._load(index)
+
+
+class TaskStore(LazyTasks):
     """A recording is stored once, and indexed as its several tasks unless `whole` is set."""
 
     def __init__(self, rows: Iterable[Task], catalogue: Catalogue, *, whole: bool = False) -> None:
@@ -48,20 +69,10 @@ class TaskStore(Sequence[Task]):
         return view
 
     def rows(self) -> Iterator[Task]:
-        """The stored rows, in which a whole recording takes the place of its tasks."""
         return map(self._row, dict.fromkeys(self._rows[at] for at in self._indices))
 
     def __len__(self) -> int:
         return len(self._indices)
-
-    @overload
-    def __getitem__(self, index: int) -> Task: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Task]: ...
-    def __getitem__(self, index: int | slice) -> Task | list[Task]:
-        if isinstance(index, slice):
-            return list(map(self._load, self._indices[index]))
-        return self._load(self._indices[index])
 
     def _shortened(self, task: Task) -> list[Any] | None:
         """The task's tools, with a catalogue's tools as names, or None for the whole catalogue."""
@@ -70,7 +81,8 @@ class TaskStore(Sequence[Task]):
             return None
         return [tool_name(t) if known.get(tool_name(t)) is t else t for t in task.tools]
 
-    def _load(self, at: int) -> Task:
+    def _load(self, index: int) -> Task:
+        at = self._indices[index]
         number, subtask = self._rows[at], self._subtasks[at]
         if subtask == _WHOLE:
             return self._row(number)
@@ -91,4 +103,4 @@ class TaskStore(Sequence[Task]):
 
 
 def rows_of(tasks: Sequence[Task]) -> Iterable[Task]:
-    return tasks.rows() if hasattr(tasks, "rows") else tasks
+    return tasks.rows() if isinstance(tasks, LazyTasks) else tasks
