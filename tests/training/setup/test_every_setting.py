@@ -159,6 +159,7 @@ CHANGES = {
     "cluster.restarts": 1,
     "cluster.wait_seconds": 5,
 }
+WEATHER = {"data.train": "weather.jsonl", "limits.unwinnable": 1}
 # Some effects show only in a certain situation, such as a file with a broken row.
 SITUATIONS = {
     "epochs": {"steps": None, "tasks_per_step": 10},
@@ -169,10 +170,10 @@ SITUATIONS = {
     "data.eval": {"data.held_out": None},
     "data.passes": {"steps": None},
     "data.abstentions": {"data.train": "recordings.jsonl"},
-    "data.clarifications": {"data.train": "weather.jsonl"},
-    "data.without_tool": {"data.train": "weather.jsonl"},
-    "data.renamed_tools": {"data.train": "weather.jsonl"},
-    "data.without_argument": {"data.train": "weather.jsonl"},
+    "data.clarifications": WEATHER,
+    "data.without_tool": WEATHER,
+    "data.renamed_tools": WEATHER,
+    "data.without_argument": WEATHER,
     "data.encoding": {"data.train": "accented.jsonl"},
     "data.skip_broken": {"data.train": "broken.jsonl"},
     "data.truncate": {"data.max_tokens": 17},
@@ -252,7 +253,7 @@ def write_inputs(tiny):
         tools = [support.tool("f", "Weather.", city="string"), support.tool("g", "Rooms.")]
         call = {"name": "f", "arguments": {"city": f"c{n}"}}
         reply = {"content": "Which city?"} if n % 2 else {"tool_calls": [call]}
-        messages = [*support.ask(f"hello {n} in c{n}"), {"role": "assistant", **reply}]
+        messages = [*support.ask(f"hello in c{n}"), {"role": "assistant", **reply}]
         return {"messages": messages, "tools": tools}
 
     support.write_lines(Path("weather.jsonl"), map(weather, range(12)))
