@@ -62,7 +62,7 @@ def test_a_replica_samples_with_the_adapter_that_it_is_sent(tiny, tmp_path):
         torch.nn.init.normal_(weight, std=0.3)
     learner.save_weights(tmp_path / "adapter")
     replica.load(tmp_path / "adapter", 1)
-    assert compute_outputs(replica._model, turns, 99)[0] == pytest.approx(
+    assert compute_outputs(replica._model, turns, 99)[0][:, 0] == pytest.approx(
         learner.compute_logprobs(turns)[0]
     )
     assert learner.compute_logprobs(turns)[0] != pytest.approx(before)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from callgrove.records import (
     MAIN,
@@ -188,7 +188,32 @@ class LossInputs(_Inputs):
     entropy: Tensor
     given: Tensor | None = None
     """True on the tokens of given replies, such as a guide's."""
+    token_ids: Tensor | None = None
     _reference_logprobs: Tensor | None = None
+    _optional: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def teacher_logprobs(self) -> Tensor:
+        return self._needing("teacher_logprobs", "a teacher. Set teacher.model or teacher.hint")
+
+    @property
+    def top_ids(self) -> Tensor:
+        """Of shape [B, T, K]: the likeliest ids at each position, as `Needs` asks for them."""
+        return self._needing("top_ids", "Needs(top_k=K)")
+
+    @property
+    def top_logprobs(self) -> Tensor:
+        """The policy's log-probabilities of `top_ids`, with a gradient."""
+        return self._needing("top_logprobs", "Needs(top_k=K)")
+
+    @property
+    def teacher_top_logprobs(self) -> Tensor:
+        return self._needing("teacher_top_logprobs", "Needs(top_k=K), and a teacher")
+
+    def _needing(self, name: str, what: str) -> Tensor:
+        if name not in self._optional:
+            raise AttributeError(f"inputs.{name} needs {what}.")
+        return self._optional[name]
 
     @property
     def reference_logprobs(self) -> Tensor:
@@ -220,6 +245,10 @@ class Needs:
     entropy_gradient: bool = True
     zero_advantages: bool = True
     """False promises that an example whose advantages are all zero has no loss."""
+    top_k: int = 0
+    """How many of the likeliest ids it reads at each position."""
+    top_of: Literal["teacher", "policy"] = "teacher"
+    """Whose likeliest they are. A run with no teacher gives the policy's."""
 
 
 CRITIC = "<critic>"
@@ -234,6 +263,9 @@ class Learner(Protocol):
         self, turns: Sequence[Turn], *, reference: bool = False
     ) -> list[tuple[float, ...]]:
         """The log-probability of each sampled id, under the current or the reference weights."""
+
+    def compute_top(self, turns: Sequence[Turn], *, reference: bool = False) -> list[Any]:
+        """An array for each turn: those log-probabilities, and then what its `top` asks for."""
 
     def compute_values(self, turns: Sequence[Turn]) -> list[tuple[float, ...]]:
         """A critic's or a reward model's output for each sampled id."""

@@ -80,6 +80,25 @@ GivenReply = str | Reply | Message | ToolCall | Sequence[Any]
 """A reply to play in place of a sampled one: text, a message, or one or more calls."""
 
 
+@dataclass(frozen=True)
+class Hint:
+    """A teacher reads these ids in the place of so many of the prompt's first ones."""
+
+    ids: tuple[int, ...]
+    replaces: int
+
+
+@dataclass(frozen=True, eq=False)
+class TopK:
+    """The `k` likeliest ids at each sampled position, of the first `vocabulary`."""
+
+    k: int
+    vocabulary: int
+    ids: Any = None
+    """An array with a row for each sampled id. Without it, a model finds its own."""
+    teacher_logprobs: Any = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Turn:
     """One model call, stored as what it adds to the earlier turn that it continues."""
@@ -115,6 +134,9 @@ class Turn:
     reference_logprobs: tuple[float, ...] | None = None
     values: tuple[float, ...] | None = None
     """The critic's, at the position that predicts each sampled id."""
+    teacher_logprobs: tuple[float, ...] | None = None
+    hint: Hint | None = field(default=None, repr=False)
+    top: TopK | None = field(default=None, repr=False)
 
     @property
     def speaker(self) -> str:

@@ -12,6 +12,11 @@ def grpo(groups: Sequence[Group]) -> list[Example]:
     return per_episode(groups, lambda group: standardised(group.rewards))
 
 
+def none(groups: Sequence[Group]) -> list[Example]:
+    """No advantage, for a loss that learns from a teacher alone."""
+    return per_episode(groups, lambda group: [0.0] * len(group.episodes))
+
+
 def dr_grpo(groups: Sequence[Group]) -> list[Example]:
     """Each reward minus its group's mean (arXiv:2503.20783)."""
     return per_episode(groups, lambda group: centred(group.rewards))

@@ -18,6 +18,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "step_gae": advantages.step_gae,
     "gigpo": advantages.gigpo,
     "siblings": advantages.siblings,
+    "none": advantages.none,
 }
 _WITHIN_GROUPS = ("grpo", "dr_grpo", "rloo", "opo", "reinforce++_baseline", "gigpo")
 

@@ -36,13 +36,15 @@ from callgrove.engine.sampling.sampler import Samplers
 from callgrove.errors import InputError
 from callgrove.models import adapter_files, loading, pretrained
 from callgrove.models.loading import ModelSpec
-from callgrove.models.memory.budgets import with_budgets
+from callgrove.models.memory.budgets import holds_reference, with_budgets
 from callgrove.models.parallel.mesh_fit import check_parallelism
 from callgrove.protocols import CRITIC, Learner, Loss, Sampler
 from callgrove.records import MAIN
 
 _log = logging.getLogger(__name__)
 _ENGINES = {"builtin": BuiltinReplica, "vllm": VllmServer, "sglang": SglangServer}
+_TEACHER_INDEX = -1
+"""Among the models that a rank holds, where the trained ones count from 0."""
 
 
 class Deployment:
@@ -70,6 +72,7 @@ class Deployment:
         self._route = weight_route(config, self._colocated) if training and config.samples else None
         check_parallelism(config, training=training)
         self._scratch = self._make_scratch()
+        self._holds_reference = holds_reference(config, functions.get("loss"))
         self._preload: str | None = None
         """The NCCL library that the learner and the samplers load in place of their own."""
         ours_to_start = config.sampler.engine != "builtin" and not config.sampler.url
@@ -94,6 +97,7 @@ class Deployment:
         self.facts: dict[str, Any] = {"device": config.device, "precision": config.precision}
         self.learners: dict[str, Learner] = {}
         self.critic: Learner | None = None
+        self.teacher: Learner | None = None
         if ranks:
             self._load_learners(ranks, reference, critic, weights)
         self.samplers = Samplers()
@@ -185,7 +189,7 @@ class Deployment:
     ) -> None:
         main = self._specs[MAIN]
         self.facts = ranks.all("load", main, weights.get(MAIN), True)[0]
-        self.learners[MAIN] = RemoteLearner(ranks, reference)
+        self.learners[MAIN] = RemoteLearner(ranks, reference if self._holds_reference else None)
         for index, policy in enumerate(self.config.trained[1:], 1):
             ranks.all("load", self._specs[policy], weights.get(policy), True, index)
             self.learners[policy] = RemoteLearner(ranks, index=index)
@@ -196,8 +200,14 @@ class Deployment:
             facts = group.all("load", spec, weights.get(CRITIC), True, index)[0]
             self.facts["critic_flat_reason"] = facts["flat_reason"]
             self.critic = RemoteLearner(group, index=index)
+        if self.config.teacher.model:
+            spec, group = self._merged(main.for_teacher()), reference or ranks
+            spec = spec.sharded(self.config.reference.gpus) if reference else spec
+            facts = group.all("load", spec, None, False, _TEACHER_INDEX)[0]
+            self.facts["teacher_flat_reason"] = facts["flat_reason"]
+            self.teacher = RemoteLearner(group, index=_TEACHER_INDEX)
         ranks.all("release")
-        if reference:
+        if reference and self._holds_reference:
             reference.all("load", main.sharded(self.config.reference.gpus), None, False)
 
     def _make_pool(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.cluster.workers import Worker, message, results
+from callgrove.engine.learning.logprobs import first_column
 from callgrove.engine.learning.objective import Totals, active
 from callgrove.engine.learning.shares import share_examples, share_turns
 from callgrove.errors import CallgroveError
@@ -82,14 +83,17 @@ class RemoteLearner:
     def compute_logprobs(
         self, turns: Sequence[Turn], *, reference: bool = False
     ) -> list[tuple[float, ...]]:
+        return first_column(self.compute_top(turns, reference=reference))
+
+    def compute_top(self, turns: Sequence[Turn], *, reference: bool = False) -> list[Any]:
         if reference and self._reference:
-            return self._reference.compute_logprobs(turns)
+            return self._reference.compute_top(turns)
         share_of_rank, on_tree = self._layout
         places, shares = share_turns(turns, max(share_of_rank) + 1, on_tree=on_tree)
         answers = self._call_each(
-            "compute_logprobs", [(share,) for share in shares], reference=reference
+            "compute_top", [(share,) for share in shares], reference=reference
         )
-        found: dict[int, tuple[float, ...]] = {}
+        found: dict[int, Any] = {}
         for share, logprobs in zip(share_of_rank, answers, strict=True):
             if logprobs:  # A pipeline's earlier stages have none.
                 found.update(zip(places[share], logprobs, strict=True))

@@ -94,10 +94,10 @@ class Sampler(Section):
 
 
 class Reference(Section):
-    """This setting places the reference model, from which a KL divergence is measured."""
+    """This setting places the reference model, from which a KL is measured, and any teacher."""
 
     gpus: CountOrZero = 0
-    """The reference model's own GPUs. With 0, it shares the learner's."""
+    """Their own GPUs, over which they are sharded. With 0, they share the learner's."""
 
 
 class Cluster(Section):

@@ -4,7 +4,11 @@ from typing import Any
 
 # With one optimiser step for a batch, every ratio is 1 and no clip ever acts.
 _SEVERAL_STEPS = {"minibatches": 2}
+# Every token has a signal of its own, so more prompts teach more than more samples do.
+_DISTILLING = {"advantage": "none", "group_size": 2}
 
+WITH_TEACHER = ("distill", "self_distill")
+"""These algorithms learn from a teacher alone, and need no reward."""
 WITH_CRITIC = ("ppo", "step_ppo")
 """These algorithms' critic starts from the policy's model, unless `critic.model` is set."""
 PRESETS: dict[str, dict[str, Any]] = {
@@ -32,6 +36,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "filter": {"keep": 0.25},
         **_SEVERAL_STEPS,
     },
+    "distill": _DISTILLING,
+    "self_distill": {**_DISTILLING, "teacher": {"hint": True}},
     "sft": {"loss": "nll"},
     "dpo": {"loss": "dpo"},
     "reward_model": {"loss": "bradley_terry"},

@@ -23,6 +23,7 @@ from callgrove.config.sections import (
     Optim,
     Sampling,
     Shaping,
+    Teacher,
     Teammate,
     Vision,
 )
@@ -136,6 +137,7 @@ class Config(Section):
     filter: Filter = Filter()
     shaping: Shaping = Shaping()
     critic: Critic = Critic()
+    teacher: Teacher = Teacher()
     policies: dict[_PolicyName, Teammate] = Field(default_factory=dict)
     """Further models that a rollout can call by name (multi-agent RL). See docs/agents.md."""
     optim: Optim = Optim()

@@ -193,6 +193,20 @@ class Critic(Section):
     """The critic's own GPUs, over which it is sharded. With 0, it shares the learner's mesh."""
 
 
+class Teacher(Section):
+    """These settings give a run a teacher to distil. See docs/distillation.md."""
+
+    model: Text | None = None
+    """The teacher, given in the same ways as `model`. It must have the policy's vocabulary."""
+    hint: bool = False
+    """Show the teacher the task's answer, or else the tools' errors. With no `teacher.model`, the
+    teacher is the policy as it began. `self_distill` sets this."""
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.model or self.hint)
+
+
 class Teammate(Section):
     """These settings describe one of the `policies`. Unset ones follow the run's own model."""
 

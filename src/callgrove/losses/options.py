@@ -1,4 +1,4 @@
-"""What all policy losses share: importance weights, KL, an entropy bonus and the aggregation.
+"""What all policy losses share: importance weights, KL, entropy, distillation and aggregation.
 
 `with_options` is the arithmetic, and `policy_loss` wraps a per-token term in it. `declare` and
 `needs_of` say what a loss reads, so that the learner can skip the rest.
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, overload
 
 from pydantic import Field
 
-from callgrove.config import Count, NotNegative
+from callgrove.config import Count, CountOrZero, NotNegative
 from callgrove.errors import InputError
+from callgrove.losses.distillation import Divergence, divergence, sampled_reverse_kl
 from callgrove.protocols import Loss, LossInputs, Needs
 
 if TYPE_CHECKING:
@@ -31,12 +32,15 @@ def with_options(
     kl: NotNegative = 0.0,
     kl_estimator: Literal["k2", "k3"] = "k3",
     entropy: NotNegative = 0.0,
+    distill: NotNegative = 0.0,
+    distill_top_k: CountOrZero = 16,
+    distill_divergence: Divergence = "forward",
     importance: Importance = "token",
     importance_cap: Annotated[float, Field(ge=1)] = 2.0,
     aggregation: Aggregation = "token_mean",
     divisor: Count | None = None,
 ) -> Output:
-    """weight * policy + kl * KL - entropy * H, aggregated."""
+    """weight * policy + kl * KL - entropy * H + distill * the teacher's divergence, aggregated."""
     weight_BT, metrics = importance_weights(inputs, importance, importance_cap)
     loss_BT = weight_BT * policy_BT
     if kl:
@@ -45,6 +49,13 @@ def with_options(
         loss_BT = loss_BT + kl * metrics["kl"]
     if entropy:
         loss_BT = loss_BT - entropy * inputs.entropy
+    if distill:
+        gap_BT = (
+            divergence(inputs, distill_divergence)
+            if distill_top_k
+            else weight_BT * sampled_reverse_kl(inputs)
+        )
+        loss_BT, metrics["teacher/divergence"] = loss_BT + distill * gap_BT, gap_BT
     metrics["kl/old"] = k3(inputs.old_logprobs - inputs.logprobs)
     return aggregate(loss_BT, inputs.mask, aggregation, divisor), metrics
 
@@ -114,10 +125,13 @@ def policy_loss(term: Callable[..., Any] | None = None, /, **defaults: Any) -> A
         own = {name: value for name, value in given.items() if name not in names}
         own_needs = needs_of(functools.partial(term, **own))
         kl, entropy = given["kl"], given["entropy"]
+        distills = given["distill"] > 0
         return Needs(
             reference=own_needs.reference or kl > 0,
             entropy_gradient=own_needs.entropy_gradient or entropy > 0,
-            zero_advantages=own_needs.zero_advantages or kl > 0 or entropy > 0,
+            zero_advantages=own_needs.zero_advantages or kl > 0 or entropy > 0 or distills,
+            top_k=max(own_needs.top_k, distills * given["distill_top_k"]),
+            top_of=own_needs.top_of,
         )
 
     @declare(needs)

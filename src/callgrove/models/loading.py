@@ -40,7 +40,14 @@ from callgrove.records import MAIN
 
 _log = logging.getLogger(__name__)
 _NOT_SENT = ("data", *FUNCTION_KEYS)
-_LR_FACTORS = {"sft": 10, "reward_model": 10, "critic": 10, "dpo": 1 / 3}
+_LR_FACTORS = {
+    "sft": 10,
+    "reward_model": 10,
+    "critic": 10,
+    "dpo": 1 / 3,
+    "distill": 3,
+    "self_distill": 3,
+}
 
 
 def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int | None]:
@@ -108,6 +115,10 @@ class ModelSpec:
     def for_critic(self, merged: Path | None = None) -> "ModelSpec":
         config = self.config.updated({"model": self.config.critic.model})
         return ModelSpec(config, {**self.functions, "load_model": None}, merged, scalar=True)
+
+    def for_teacher(self) -> "ModelSpec":
+        config = self.config.updated({"model": self.config.teacher.model, "lora.bits": 0})
+        return ModelSpec(config, {**self.functions, "load_model": None})
 
     def for_policy(self, name: str, merged: Path | None = None) -> "ModelSpec":
         return replace(self, config=self.config.of_policy(name), merged=merged)

@@ -1,7 +1,7 @@
 """Built-in rewards. A reward is any function of a task and an episode."""
 
 from callgrove.rewards.checker import command
-from callgrove.rewards.function_calls import calls, schema
+from callgrove.rewards.function_calls import calls, calls_if_expected, schema
 from callgrove.rewards.judges import judge, judge_group
 from callgrove.rewards.killable import killable
 from callgrove.rewards.latex import math
@@ -11,6 +11,7 @@ from callgrove.rewards.text import exact, format, regex
 
 __all__ = [
     "calls",
+    "calls_if_expected",
     "command",
     "exact",
     "format",

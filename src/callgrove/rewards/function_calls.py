@@ -36,6 +36,11 @@ def calls(task: Task, episode: Episode, *, exact_text: bool = False) -> Reward:
     return reward if len(possible) == len(expected) else _excused(reward)
 
 
+def calls_if_expected(task: Task, episode: Episode) -> Reward:
+    """`calls`, or 0 with no verdict for a task with no expected calls. Distillation's default."""
+    return Reward(0.0) if calls_in(task.answer) is None else calls(task, episode)
+
+
 def _excused(reward: Reward) -> Reward:
     return replace(reward, parts={**reward.parts, TOOL_HIDDEN: 1.0})
 

@@ -60,8 +60,9 @@ def describe_model(model: str, facts: Mapping[str, str | None]) -> str:
         text += (
             f", on the flat path, which is slower ({reason})" if reason else ", on the token tree"
         )
-    if reason := facts.get("critic_flat_reason"):
-        text += f"; the critic is on the flat path ({reason})"
+    for role in ("critic", "teacher"):
+        if reason := facts.get(f"{role}_flat_reason"):
+            text += f"; the {role} is on the flat path ({reason})"
     return f"{text}\nWorkers: {facts['workers']}" if facts.get("workers") else text
 
 
@@ -107,6 +108,7 @@ class StepPrinter:
         shown |= {
             "kl": "KL {:.3f}",
             "kl/reward": "KL {:.3f}",
+            "teacher/divergence": "from the teacher {:.3f}",
             "critic/explained_variance": "critic explains {:4.0%}",
         }
         if self._config.offline:
@@ -115,6 +117,8 @@ class StepPrinter:
                 "accuracy": "accuracy {:4.0%}",
                 "margin": "margin {:.3f}",
             }
+        if line.get("groups/guided") and not self._config.offline:
+            shown["groups/guided"] = "guided {:4.0%}"
         parts += [form.format(line[key]) for key, form in shown.items() if key in line]
         parts += [
             f"{found[1]} {value:.3f}"

@@ -45,6 +45,7 @@ class Engine:
             self.learners: dict[str, Learner] = loaded.learners
             """The learners of the trained policies. `models` has the critic too."""
             self.models = self.learners | ({CRITIC: loaded.critic} if loaded.critic else {})
+            self.teacher = loaded.teacher
             workers: RolloutWorkers | None = loaded.rollout_workers
             if not workers:
                 runtime = EpisodeRuntime(self.samplers, self.chats, config)

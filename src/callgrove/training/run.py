@@ -26,6 +26,7 @@ from callgrove.training.setup.provenance import Functions
 from callgrove.training.setup.resolving import ConfigSource, as_config
 from callgrove.training.sources import RolloutSource
 from callgrove.training.step_log import StepLog, StepState
+from callgrove.training.teacher import with_hints
 from callgrove.training.updater import Plan, Updater, with_model_outputs
 from callgrove.util.signals import StopRequest
 from callgrove.util.tracebacks import describe
@@ -258,6 +259,8 @@ class Run:
 
     def _shape(self, groups: Sequence[Group]) -> list[Group]:
         groups, current = shaping.trained_roles(groups, self.config), self._current
+        groups, metrics = with_hints(groups, self.engine)
+        current.metrics.append(metrics)
         if (needs := shaping.needs(self.config)) and any(group.episodes for group in groups):
             with current.timing("time/scores"):
                 groups = self.score(groups, needs)

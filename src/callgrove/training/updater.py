@@ -20,6 +20,7 @@ from callgrove.runs.findings.of_machines import GAP_ERROR, GAP_LIMITS
 from callgrove.runs.metrics import explained_variance, prefix_of
 from callgrove.training import critic
 from callgrove.training.engine import Engine
+from callgrove.training.teacher import with_teacher
 
 _FIELDS = {"old": "old_logprobs", "reference": "reference_logprobs", "values": "values"}
 _NOT_FINITE_IN_A_ROW = 5
@@ -103,6 +104,8 @@ class Updater:
         if plan.epochs * plan.minibatches > 1 or any(turn.old_logprobs for turn in turns):
             needs.append("old")
         examples = with_model_outputs(self._engine, with_turns(examples, turns), needs)
+        turns = [turn for example in examples for turn in example.turns]
+        examples = with_turns(examples, with_teacher(self._engine, name, turns, needs_of(loss)))
         results = self._steps(name, examples, loss, plan, self._config.of_policy(name).optim.lr)
         return [shared | result for result in results]
 

@@ -214,6 +214,7 @@ def test_activations_follow_the_tokens_and_not_their_square():
         ["algorithm=ppo", "critic.gpus=2", "reference.gpus=1", "shaping.kl=0.1", "sampler.gpus=1"],
         ["algorithm=dpo", "mesh.shard=2", "lora.rank=4"],
         ["algorithm=reward_model"],
+        ["algorithm=self_distill", "mesh.tensor=2"],
         ["policies.user.trainable=false", "tree=false"],
     ],
 )

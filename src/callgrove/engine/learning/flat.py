@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from callgrove.engine.learning.logprobs import Outputs, apply_head, temperatures_and_targets
+from callgrove.engine.learning.top_k import whole_with_top
 from callgrove.models.model import Model
 from callgrove.models.probe import rope_limits
 from callgrove.models.tree.trie import Ids, TokenTree, tree_of
@@ -100,6 +101,8 @@ def _forward(
     logprobs_EV = logits_EV.log_softmax(-1)
     source_EV = logprobs_EV if entropy_gradient else logprobs_EV.detach()
     logprobs_E = logprobs_EV.gather(1, model.tensor(targets_E)[:, None])[:, 0]
+    if turns[0].top:
+        logprobs_E = whole_with_top(logprobs_EV, logprobs_E, turns)
     return Outputs(logprobs_E, -(source_EV.exp() * source_EV).sum(-1), tokens_BT.size)
 
 

@@ -12,12 +12,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 
 from callgrove.config import Optim
 from callgrove.engine.learning import flat, mesh, optimizers, packing
 from callgrove.engine.learning.logits import gradients_in_place
-from callgrove.engine.learning.logprobs import Outputs, Pass, input_ids
+from callgrove.engine.learning.logprobs import Outputs, Pass, first_column, input_ids
 from callgrove.engine.learning.objective import Objective, StepMetrics, Totals, active
 from callgrove.engine.learning.passes import micro_batches, pass_budget, run_passes
 from callgrove.engine.learning.shared_prefix import SharedPrefix
@@ -116,6 +117,9 @@ class TorchLearner:
     def compute_logprobs(
         self, turns: Sequence[Turn], *, reference: bool = False
     ) -> list[tuple[float, ...]]:
+        return first_column(self.compute_top(turns, reference=reference))
+
+    def compute_top(self, turns: Sequence[Turn], *, reference: bool = False) -> list[np.ndarray]:
         with self._reference() if reference else nullcontext(self.model) as model:
             return self._retrying(lambda: compute_outputs(model, turns, self._budget))
 
@@ -153,7 +157,8 @@ class TorchLearner:
         # The guard on the sampler runs even with nothing to learn. Every rank must join in it.
         if not (needs.zero_advantages or model.scalar):
             turns = examples[0].turns if examples and not learned else ()
-            for places, logprobs, computed in _forward_only(model, turns, self._budget):
+            for places, rows, computed in _forward_only(model, turns, self._budget):
+                logprobs = first_column(rows)
                 objective.metrics.add_gaps([turns[p] for p in places], logprobs, self.version)
                 objective.metrics.computed += computed
 
@@ -234,9 +239,9 @@ class TorchLearner:
         _log.warning("Out of memory, so going on with micro_batch_tokens=%d.", self._budget)
 
 
-def compute_outputs(model: Model, turns: Sequence[Turn], budget: int) -> list[tuple[float, ...]]:
-    """The log-probability or the value of each sampled id. Only a pipeline's last stage has any."""
-    found: dict[int, tuple[float, ...]] = {}
+def compute_outputs(model: Model, turns: Sequence[Turn], budget: int) -> list[np.ndarray]:
+    """For each turn, a row of outputs for each sampled id. Only a pipeline's last stage has any."""
+    found: dict[int, np.ndarray] = {}
     for places, outputs, _ in _forward_only(model, turns, budget):
         found.update(zip(places, outputs, strict=True))
     return [found[place] for place in sorted(found)]
@@ -244,12 +249,12 @@ def compute_outputs(model: Model, turns: Sequence[Turn], budget: int) -> list[tu
 
 def _forward_only(
     model: Model, turns: Sequence[Turn], budget: int
-) -> list[tuple[list[int], list[tuple[float, ...]], int]]:
+) -> list[tuple[list[int], list[np.ndarray], int]]:
     """For each pass: its places among `turns`, their outputs, and how many tokens it computed."""
     results = []
 
     def keep(places: list[int], outputs: Outputs) -> None:
-        results.append((places, outputs.by_turn([turns[p] for p in places]), outputs.computed))
+        results.append((places, outputs.rows_by_turn([turns[p] for p in places]), outputs.computed))
 
     model.show([image for turn in turns for image in turn.images])
     budget = pass_budget(model, budget)

@@ -15,6 +15,7 @@ from torch import Tensor
 from callgrove.engine.learning import mesh
 from callgrove.engine.learning.logits import Entries, SlicedLogprobs
 from callgrove.engine.learning.shared_prefix import SharedPrefix
+from callgrove.engine.learning.top_k import sliced_with_top
 from callgrove.models.memory.heap import heap
 from callgrove.models.model import Model
 from callgrove.models.tree.attention import tree_layout
@@ -27,7 +28,7 @@ class Outputs:
     """What the model gives for every sampled id of some turns, one turn after another."""
 
     outputs_E: Tensor
-    """Log-probabilities, or a scalar head's values."""
+    """Log-probabilities, a scalar head's values, or the rows that `top_k.py` describes."""
     entropy_E: Tensor
     computed: int
     """How many tokens went through the model."""
@@ -40,9 +41,9 @@ class Outputs:
             sum(part.computed for part in parts),
         )
 
-    def by_turn(self, turns: Sequence[Turn]) -> list[tuple[float, ...]]:
-        parts = self.outputs_E.detach().cpu().split([len(turn.sampled_ids) for turn in turns])
-        return [tuple(part.tolist()) for part in parts]
+    def rows_by_turn(self, turns: Sequence[Turn]) -> list[np.ndarray]:
+        rows = self.outputs_E.detach().cpu().view(len(self.outputs_E), -1)
+        return [part.numpy() for part in rows.split([len(turn.sampled_ids) for turn in turns])]
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,10 @@ def apply_head(
     entries = Entries(*arrays, model.adjusted, model.dtype, peers)
     hidden_RD = hidden_ND[model.tensor(nodes_E[first_R])]
     heap.trim_if_grown()
-    logprobs_E, entropy_R = SlicedLogprobs.apply(hidden_RD, *weights, entries)  # type: ignore[no-untyped-call]
+    if turns[0].top:
+        logprobs_E, entropy_R = sliced_with_top(hidden_RD, weights, entries, turns, first_id)
+    else:
+        logprobs_E, entropy_R = SlicedLogprobs.apply(hidden_RD, *weights, entries)  # type: ignore[no-untyped-call]
     return logprobs_E, (entropy_R if entropy_gradient else entropy_R.detach())[entries.rows_E]
 
 
@@ -127,6 +131,11 @@ def temperatures_and_targets(turns: Sequence[Turn]) -> tuple[np.ndarray, Ids]:
     counts = [len(turn.sampled_ids) for turn in turns]
     targets_E = np.array([token for turn in turns for token in turn.sampled_ids], np.int64)
     return np.repeat([turn.temperature for turn in turns], counts), targets_E
+
+
+def first_column(rows_by_turn: Sequence[np.ndarray]) -> list[tuple[float, ...]]:
+    """Each sampled id's log-probability or value."""
+    return [tuple(rows[:, 0].tolist()) for rows in rows_by_turn]
 
 
 def input_ids(turn: Turn) -> Ids:

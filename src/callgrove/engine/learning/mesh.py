@@ -42,7 +42,7 @@ def gather_keys_and_values(
 
 def gather_entries(peers: Any, values_E: Tensor, is_own_E: Tensor) -> Tensor:
     """Every context-parallel rank's entries, with a gradient through this one's alone."""
-    own_E = values_E.where(is_own_E, 0)
+    own_E = values_E.where(is_own_E.view(-1, *[1] * (values_E.ndim - 1)), 0)
     total_E = own_E.detach().clone()
     dist.all_reduce(total_E, group=peers.get_group())
     return own_E + (total_E - own_E.detach())

@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from callgrove.engine.learning.logprobs import Outputs
+from callgrove.engine.learning.logprobs import Outputs, first_column
 from callgrove.errors import InputError
 from callgrove.models.tree.trie import input_lengths
 from callgrove.protocols import Counts, Loss, LossInputs, Needs, ValueInputs
@@ -120,7 +121,7 @@ class Objective:
         inputs = self._inputs(examples, outputs)
         if not self.scalar:
             turns = [turn for example in examples for turn in example.turns]
-            self.metrics.add_gaps(turns, outputs.by_turn(turns), self.version)
+            self.metrics.add_gaps(turns, first_column(outputs.rows_by_turn(turns)), self.version)
         try:
             output = self.loss(inputs)
         except torch.OutOfMemoryError:
@@ -153,7 +154,8 @@ class Objective:
                 return if_missing
             return padded(current_BT.new_tensor([value for part in parts for value in part or ()]))
 
-        current_BT = padded(outputs.outputs_E)
+        rows_BTC = padded(outputs.outputs_E.view(len(outputs.outputs_E), -1))
+        current_BT = rows_BTC[..., 0]
         # Turns record no old outputs when the weights have not changed since the batch began.
         unchanged_BT = current_BT.detach()
         numbers = [n for e in examples for n, turn in enumerate(e.turns) for _ in turn.sampled_ids]
@@ -176,11 +178,20 @@ class Objective:
         # A given reply had no sampler, so its importance weight is 1.
         given_BT = recorded([(turn.given,) * len(turn.sampled_ids) for turn in turns]) > 0
         sampled = [(0.0,) * len(t.sampled_ids) if t.given else t.logprobs for t in turns]
+        optional = {"teacher_logprobs": recorded([turn.teacher_logprobs for turn in turns])}
+        if tops := [turn.top for turn in turns if turn.top]:
+            logprobs_BTK, ids_BTK = rows_BTC[..., 1:].chunk(2, -1)
+            optional |= {"top_logprobs": logprobs_BTK, "top_ids": ids_BTK.long()}
+            if tops[0].teacher_logprobs is not None:
+                theirs_EK = np.concatenate([top.teacher_logprobs for top in tops])
+                optional["teacher_top_logprobs"] = padded(current_BT.new_tensor(theirs_EK))
         return LossInputs(
             logprobs=current_BT,
             old_logprobs=old_BT,
             sampler_logprobs=old_BT.where(given_BT, recorded(sampled, unchanged_BT)),
             given=given_BT,
+            token_ids=padded(turn_E.new_tensor([i for turn in turns for i in turn.sampled_ids])),
+            _optional={name: value for name, value in optional.items() if value is not None},
             entropy=padded(outputs.entropy_E),
             _reference_logprobs=recorded([turn.reference_logprobs for turn in turns]),
             **shared,

@@ -135,7 +135,7 @@ _in_use: WeakValueDictionary[Classifier, _LoadedClassifier] = WeakValueDictionar
 def _with_scalar_head(model: Any, pad_id: int | None, texts: Sequence[_Encoded]) -> list[float]:
     """Run the texts as a learner does, so that on the tree a group's prompt is computed once."""
     turns = [scored_whole(tuple(text["input_ids"]), pad_id) for text in texts]
-    return [value for (value,) in compute_outputs(model, turns, _TOKENS_PER_PASS)]
+    return [rows.item() for rows in compute_outputs(model, turns, _TOKENS_PER_PASS)]
 
 
 @torch.no_grad()

@@ -129,6 +129,8 @@ def _stripped(turns: Sequence[Turn]) -> list[Turn]:
             old_logprobs=turn.old_logprobs,
             reference_logprobs=turn.reference_logprobs,
             values=turn.values,
+            teacher_logprobs=turn.teacher_logprobs,
+            top=turn.top,
         )
 
     return [turn for turn in along_chains(turns, None, copy) if turn is not None]

@@ -42,11 +42,11 @@ class Guide:
         return self.has_solver or bool(self._replies) or not samples
 
     def next_reply(self, tools: Sequence[Tool]) -> Message | None:
-        """The task's next reply. One with calls waits for a turn that shows their tools."""
+        """The task's next reply, which waits for a turn that shows the tools that it needs."""
         if self.has_solver or not self._replies:
             return None
         needed = {as_call(call).name for call in self._replies[0].get("tool_calls", ())}
-        if (tools or self._task.tools) and not needed <= set(map(tool_name, tools)):
+        if not needed <= set(map(tool_name, tools)) or (self._task.tools and not tools):
             return None
         return self._replies.pop(0)
 

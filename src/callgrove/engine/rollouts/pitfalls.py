@@ -6,7 +6,7 @@ from collections.abc import Callable
 from callgrove import rewards
 from callgrove.records import Episode, Group, images_in
 
-_DEFAULT_REWARDS = (rewards.calls, rewards.gsm8k, rewards.math)
+_DEFAULT_REWARDS = (rewards.calls, rewards.calls_if_expected, rewards.gsm8k, rewards.math)
 """A run picks one when none is named, and stores it in its config, so these show no one's wish."""
 
 

@@ -112,7 +112,7 @@ class Held:
     """The bytes on each of the learner's devices that do not depend on the batch."""
 
     resting: float
-    """What stays between updates: the weights, the optimiser's state and any reference model."""
+    """What stays between updates: the weights, the optimiser's state, any reference and teacher."""
     gradients: float
 
     @classmethod
@@ -128,9 +128,13 @@ class Held:
             sizes = Dimensions.of(load_architecture(config.model))
             ends = len(counts) * sizes.vocabulary * sizes.width
             own += ends * (mesh.pipeline - 2) * mesh.replicate / mesh.size
+        teacher = 0.0
+        if training and config.teacher.model and not config.reference.gpus:
+            teacher = weight_bytes(config.teacher.model, config) * mesh.replicate / mesh.size
         if not training or config.lora.rank:
-            return cls(own * bytes_each(config, dtype, full=False, bits=config.lora.bits), 0)
-        resting = own * (bytes_each(config, dtype, full=True, bits=0) - 4)
+            frozen = own * bytes_each(config, dtype, full=False, bits=config.lora.bits)
+            return cls(frozen + teacher, 0)
+        resting = own * (bytes_each(config, dtype, full=True, bits=0) - 4) + teacher
         if loads_reference(config, loss) and not config.reference.gpus:
             resting += own * counts[0] / max(1, sum(counts)) * dtype.itemsize
         return cls(resting, 4 * own)
@@ -138,8 +142,17 @@ class Held:
 
 def loads_reference(config: Config, loss: Loss | None) -> bool:
     """Whether a reference copy is needed. LoRA turns its adapter off, and DPO caches logprobs."""
-    is_used = config.shaping.kl or (loss is not None and needs_of(loss).reference)
-    return bool(is_used) and not (config.lora.rank or config.offline)
+    return _refers(config, loss) and not (config.lora.rank or config.offline)
+
+
+def holds_reference(config: Config, loss: Loss | None) -> bool:
+    """Whether `reference.gpus` hold the reference. They may be there for a teacher alone."""
+    return _refers(config, loss) or not config.teacher.model
+
+
+def _refers(config: Config, loss: Loss | None) -> bool:
+    teaches_itself = config.teacher.hint and not config.teacher.model
+    return bool(config.shaping.kl or teaches_itself or (loss and needs_of(loss).reference))
 
 
 def dtype_of(config: Config) -> torch.dtype:

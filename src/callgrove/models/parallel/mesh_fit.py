@@ -14,6 +14,8 @@ def check_parallelism(config: Config, *, training: bool) -> None:
         sharded = [config.of_policy(name).model for name in config.trained]
         if config.critic.model and not config.critic.gpus:
             sharded.append(config.critic.model)
+        if config.teacher.model and not config.reference.gpus:
+            sharded.append(config.teacher.model)
         for model in sharded:
             check_mesh(load_architecture(model), config.mesh)
     if config.samples and config.sampler.tensor > 1:

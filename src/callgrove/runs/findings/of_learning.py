@@ -53,7 +53,7 @@ def no_signal(history: History) -> Advice:
         return (
             f"{evidence} The reward is always {min(rewards):g}.",
             "Check that `reward` reads the reply, with `callgrove play`. If it does, give partial "
-            "credit, or start from a stronger model or from algorithm=sft.",
+            "credit, or give the tasks expected replies and set guidance=true.",
         )
     fix = "Give partial credit in `reward`, or raise group_size or sampling.temperature."
     if not history.config.filter.no_signal:

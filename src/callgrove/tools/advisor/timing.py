@@ -31,6 +31,8 @@ def seconds_for(config: Config, work: Workload, hardware: Hardware, loss: Loss) 
     passes = training + shape.old_logprob_passes
     if config.shaping.kl or uses_reference(config, loss):
         passes += 1
+    if config.teacher.in_use:
+        passes += sizes_of(config.teacher.model or config.model)[0] / parameters
     if config.critic.model:  # It computes its values once, and is trained like the policy.
         passes += 1 + training
     ranks = config.mesh.size if hardware.device == "cuda" else 1

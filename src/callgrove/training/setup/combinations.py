@@ -10,14 +10,14 @@ from callgrove.cluster.placement import needs_workers
 from callgrove.config import COMBINED, Config, long_form
 from callgrove.config.files import RECIPES, read_settings
 from callgrove.config.overrides import flatten
-from callgrove.config.presets import PRESETS
+from callgrove.config.presets import PRESETS, WITH_TEACHER
 from callgrove.data.derivations import DERIVATIONS
 from callgrove.envs import assistant
 from callgrove.errors import InputError
 from callgrove.runs.folder import RunFolder
 from callgrove.runs.withholding import check_none_withheld
 from callgrove.training.setup.environments import has_the_built_in_task
-from callgrove.training.setup.functions import BUILT_IN, name_of
+from callgrove.training.setup.functions import BUILT_IN, POLICY_LOSSES, name_of
 from callgrove.training.setup.resolving import storable
 
 Rule = tuple[tuple[str, ...], str]
@@ -26,7 +26,7 @@ Rule = tuple[tuple[str, ...], str]
 _DEFAULTS = flatten(storable(Config()))
 _FOR_RL = (
     *("group_size", "minibatches", "staleness", "sampling.baseline", "data.passes"),
-    *("advantage", "filter", "shaping", "critic", "policies", "limits.logprob_gap"),
+    *("advantage", "filter", "shaping", "critic", "teacher", "policies", "limits.logprob_gap"),
     "partial_rollouts",
 )
 _FOR_THE_ENDPOINT = ("limits.requests", "limits.request_bytes")
@@ -46,7 +46,16 @@ _NOT_FOR_A_SERVICE = (
     *("partial_rollouts", "limits.concurrent_episodes", "guidance", "filter.solved"),
 )
 _FOR_TRAINING = (
-    *("epochs", "minibatches", "staleness", "filter", "shaping", "log", "limits.logprob_gap"),
+    *(
+        "epochs",
+        "minibatches",
+        "staleness",
+        "filter",
+        "shaping",
+        "teacher",
+        "log",
+        "limits.logprob_gap",
+    ),
     *("optimizer", "parallelize", "mesh", "reference", "sampler.transfer", "cluster.restarts"),
     *("recompute", "kept_tokens", "offload_activations", "micro_batch_tokens"),
 )
@@ -67,7 +76,7 @@ _DEPENDS_ON = {
 _FILLED_IN = ("kept_tokens", "sampling.cache_tokens", "data.held_out", "reward.use")
 """A run works these out, so its config.toml has them though nobody asked for them."""
 _LOSSES = {"sft": ("nll",), "dpo": ("dpo", "ipo"), "reward_model": ("bradley_terry",)}
-_RL_LOSSES = ("clipped", "gspo", "cispo", "nll")
+_RL_LOSSES = (*POLICY_LOSSES, "nll")
 _SCALE_FREE = ("grpo", "reinforce++", "reinforce++_baseline")
 _CLIPS = {"clip_low", "clip_high", "dual_clip", "cap"}
 _log = logging.getLogger(__name__)
@@ -83,7 +92,7 @@ def check_combination(config: Config, *, own_loop: bool) -> None:
     if config.eval.patience and not config.eval.every:
         problems.append("eval.patience counts evaluations during the run. Set eval.every too.")
     if not config.offline:
-        problems += _of_the_batch(config)
+        problems += [*_of_the_batch(config), *_of_the_teacher(config, own_loop)]
         if not own_loop:  # The user's own loop need not use the configured advantage.
             problems += _of_the_advantage(config)
     _refuse(problems)
@@ -106,16 +115,18 @@ def check_advantage(config: Config) -> None:
     _refuse(_of_the_advantage(config))
 
 
-def check_critic(config: Config) -> None:
-    from callgrove.models.pretrained import load_tokenizer  # Imports torch.
+def check_vocabularies(config: Config) -> None:
+    for role, model in (("critic", config.critic.model), ("teacher", config.teacher.model)):
+        if not model:
+            continue
+        from callgrove.models.pretrained import load_tokenizer  # Imports torch.
 
-    critic = str(config.critic.model)
-    ours, theirs = (load_tokenizer(name).get_vocab() for name in (config.model, critic))
-    if not ours.items() <= theirs.items():
-        raise InputError(
-            f"The critic reads the policy's ids, and {critic} has another vocabulary. Set "
-            "critic.model to a model with the policy's tokenizer."
-        )
+        ours, theirs = (load_tokenizer(name).get_vocab() for name in (config.model, model))
+        if not ours.items() <= theirs.items():
+            raise InputError(
+                f"The {role} reads the policy's ids, and {model} has another vocabulary than "
+                f"{config.model}. Set {role}.model to a model with the policy's tokenizer."
+            )
 
 
 def warn_of_idle_settings(config: Config, *, own_loop: bool) -> None:
@@ -130,7 +141,8 @@ def warn_of_idle_settings(config: Config, *, own_loop: bool) -> None:
         )
     # As when one run's stored config is used again with another `algorithm`.
     present = _changed(config)
-    preset = {} if config.algorithm == _DEFAULTS["algorithm"] else PRESETS[config.algorithm]
+    is_adjustable = config.algorithm in (_DEFAULTS["algorithm"], *WITH_TEACHER)
+    preset = {} if is_adjustable else PRESETS[config.algorithm]
     for key, value in flatten(long_form(preset)).items():
         if key not in present and value != _DEFAULTS.get(key):
             _log.warning(
@@ -196,11 +208,29 @@ def _of_the_batch(config: Config) -> Iterator[str]:
         yield "One step could take the KL coefficient below 0. Raise shaping.kl_horizon."
 
 
+def _of_the_teacher(config: Config, own_loop: bool) -> Iterator[str]:
+    loss, given = name_of("loss", config.loss.use), config.loss.model_extra or {}
+    options = [key for key in given if key.startswith("distill") and loss in POLICY_LOSSES]
+    if not config.teacher.in_use:
+        if config.algorithm in WITH_TEACHER or options:
+            what = f"loss.{options[0]}" if options else f"algorithm={config.algorithm}"
+            yield f"{what} needs a teacher. Set teacher.model, or use algorithm=self_distill."
+        return
+    if loss in BUILT_IN["loss"] and not given.get("distill") and not own_loop:
+        yield f"loss={loss} with no loss.distill makes no use of the teacher. Remove one."
+    if given.get("distill_top_k") == 0 and given.get("distill_divergence", "reverse") != "reverse":
+        yield "With loss.distill_top_k=0 the divergence is the reverse KL. Remove one of the two."
+    if len(config.trained) > 1:
+        yield f"A teacher teaches one policy. Set policies.{config.trained[1]}.trainable=false."
+
+
 def _of_the_advantage(config: Config) -> Iterator[str]:
     advantage, shaping = name_of("advantage", config.advantage.use), config.shaping
     if advantage not in BUILT_IN["advantage"]:
         return
-    if advantage == "grpo" != PRESETS[config.algorithm].get("advantage", "grpo"):
+    if advantage == "none" and not config.teacher.in_use and config.algorithm not in WITH_TEACHER:
+        yield "advantage=none leaves nothing to learn from without a teacher. Remove it."
+    if advantage == "grpo" and PRESETS[config.algorithm].get("advantage") not in (None, "none"):
         yield f"advantage=grpo undoes algorithm={config.algorithm}. Remove one of the two."
     if advantage == "siblings" and (config.filter.no_signal or config.filter.keep < 1):
         yield "The filter compares episodes, and advantage=siblings does not. Remove the filter."
@@ -334,8 +364,9 @@ def _of_the_hardware(config: Config, own_loop: bool) -> Iterator[Rule]:
         yield ("kept_tokens",), f"does nothing with {others}. Remove it."
     loss = name_of("loss", config.loss.use)
     may_refer = own_loop or loss not in BUILT_IN["loss"] or config.algorithm == "dpo"
+    may_refer = may_refer or config.teacher.in_use
     if not (may_refer or config.shaping.kl or (config.loss.model_extra or {}).get("kl")):
-        yield ("reference.gpus",), _without("loss.kl or shaping.kl")
+        yield ("reference.gpus",), _without("loss.kl, shaping.kl or a teacher")
 
 
 def _is_stored(config: Config) -> bool:

@@ -62,6 +62,7 @@ class InProcess:
     """Each policy's sampler and learner on one copy of its weights, with `Deployment`'s fields."""
 
     critic: Learner | None = None
+    teacher: Learner | None = None
     rollout_workers = None
 
     def __init__(
@@ -118,6 +119,9 @@ class InProcess:
                 spec.for_critic(), trainable=True, checkpoint=weights.get(CRITIC)
             )
             self.facts = {**self.facts, "critic_flat_reason": critic.model.flat_reason}
+        if training and config.teacher.model:
+            self.teacher = teacher = TorchLearner.load(spec.for_teacher(), trainable=False)
+            self.facts = {**self.facts, "teacher_flat_reason": teacher.model.flat_reason}
 
     def check(self) -> None:
         """There is no worker that could have died."""

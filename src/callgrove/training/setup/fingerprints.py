@@ -18,7 +18,7 @@ def with_models(config: Config, locate: Callable[[str], str]) -> Config:
     """With each model that the given settings name under the name that `locate` finds for it."""
     given = config.model_fields_set
     names = {"model": config.model if "model" in given else None}
-    names["critic.model"] = config.critic.model
+    names |= {"critic.model": config.critic.model, "teacher.model": config.teacher.model}
     names |= {f"policies.{name}.model": policy.model for name, policy in config.policies.items()}
     changes: dict[str, Any] = {key: locate(model) for key, model in names.items() if model}
     if "reward" in given:
@@ -44,9 +44,10 @@ def teammates(config: Config) -> list[str]:
 
 
 def models_loaded_again(config: Config) -> list[str]:
-    """What every resume loads: teammates, reward models, and the bases that LoRA does not save."""
+    """What every resume loads: teammates, reward models, LoRA's bases and the teacher."""
     bases = [name for name in (config.model, config.critic.model) if name and config.lora.rank]
-    return teammates(config) + models_in(config.reward) + bases
+    teacher = [config.teacher.model] if config.teacher.model else []
+    return teammates(config) + models_in(config.reward) + bases + teacher
 
 
 def check_unchanged(folder: RunFolder, models: Iterable[str]) -> None:

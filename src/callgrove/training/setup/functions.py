@@ -32,6 +32,8 @@ BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its
     "parser": {"auto": parsing.auto},
     **{role: {} for role in MODEL_FUNCTION_KEYS},
 }
+POLICY_LOSSES = ("clipped", "gspo", "cispo")
+"""The built-in losses that take all of `policy_loss`'s options."""
 FROM_PYTHON = "<python> "
 """Starts the stored name of a function that was passed as an object, and cannot be found again."""
 FROM_OBJECT = PYTHON_ROWS

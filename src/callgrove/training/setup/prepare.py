@@ -23,7 +23,7 @@ from callgrove.runs import earlier_stages
 from callgrove.runs.folder import RunFolder
 from callgrove.training.setup.combinations import (
     check_combination,
-    check_critic,
+    check_vocabularies,
     warn_of_idle_settings,
 )
 from callgrove.training.setup.environments import brings_tasks, load_rollout, splits_of_environments
@@ -100,7 +100,12 @@ def prepare(
     config = with_commits(with_reward_for(config, splits.reward), commits)
     functions = load_functions(config)
     if resume:
-        needs_initial = own_loop or config.shaping.kl or uses_reference(config, functions["loss"])
+        needs_initial = (
+            own_loop
+            or config.shaping.kl
+            or config.teacher.hint
+            or uses_reference(config, functions["loss"])
+        )
         others = models_loaded_again(config)
         check_unchanged(folder, [config.model, *others] if needs_initial else others)
         if splits.digest != folder.info()["data_hash"]:
@@ -112,8 +117,7 @@ def prepare(
     else:
         warn_of_idle_settings(config, own_loop=own_loop)
         config = _with_steps(config, given, len(splits.train))
-    if config.critic.model:
-        check_critic(config)
+    check_vocabularies(config)
     # In a mix, `data.held_out` is the number for each rollout, so their sum cannot be stored.
     splits_one_source = config.data.train and not config.data.eval and not brings_tasks(config)
     if splits_one_source and config.plays and config.data.held_out is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from callgrove.config import COMBINED, FUNCTION_KEYS, NULL, Config, Function, long_form, merge
 from callgrove.config.files import is_recipe, read_settings
-from callgrove.config.presets import PRESETS, WITH_CRITIC
+from callgrove.config.presets import PRESETS, WITH_CRITIC, WITH_TEACHER
 from callgrove.data.sources import absolute
 from callgrove.envs import assistant
 from callgrove.errors import InputError
@@ -19,7 +19,7 @@ from callgrove.training.setup.environments import (
     with_data_located,
 )
 from callgrove.training.setup.fingerprints import with_models
-from callgrove.training.setup.functions import BUILT_IN, FROM_OBJECT, name_of
+from callgrove.training.setup.functions import BUILT_IN, FROM_OBJECT, POLICY_LOSSES, name_of
 from callgrove.util.files import read_text
 
 ConfigSource = Config | Mapping[str, Any] | str | Path | None
@@ -54,6 +54,9 @@ def with_presets(config: Config, of_the_task: Mapping[str, Any]) -> Config:
     if config.algorithm in WITH_CRITIC and not config.critic.model:
         config = config.updated({"critic.model": config.model})
     loss = config.loss.model_extra or {}
+    takes_options = name_of("loss", config.loss.use) in POLICY_LOSSES
+    if config.teacher.in_use and takes_options and "distill" not in loss:
+        config = config.updated({"loss.distill": 1.0})
     if loss.get("aggregation") == "constant" and "divisor" not in loss:
         config = config.updated({"loss.divisor": config.sampling.max_tokens})
     return config
@@ -61,8 +64,9 @@ def with_presets(config: Config, of_the_task: Mapping[str, Any]) -> Config:
 
 def with_reward_for(config: Config, layouts_own: str | None) -> Config:
     """With no reward named, data such as GSM8K is scored with its own."""
-    if config.reward.use is None and layouts_own:
-        return config.updated({"reward": dict(config.reward) | {"use": layouts_own}})
+    use = layouts_own or ("calls_if_expected" if config.algorithm in WITH_TEACHER else None)
+    if config.reward.use is None and use:
+        return config.updated({"reward": dict(config.reward) | {"use": use}})
     return config
 
 

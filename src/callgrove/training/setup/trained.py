@@ -16,7 +16,7 @@ from callgrove.training.setup.rewards import models_in
 
 OF_THE_MODEL = ("chat", "vision", "lora", "parser", "load_model")
 """The settings that say how a model is loaded and talked to."""
-_FOR_TRAINING = (*SCALE_KEYS, "critic", "advantage", "parallelize", "optimizer")
+_FOR_TRAINING = (*SCALE_KEYS, "critic", "teacher", "advantage", "parallelize", "optimizer")
 """Left out, so that evaluation needs neither the training hardware nor these functions."""
 _WORKED_OUT_AGAIN = ("out", "micro_batch_tokens", "kept_tokens", "sampling.cache_tokens")
 

@@ -15,7 +15,13 @@ from callgrove.engine.learning.logits import LOGITS_PER_SLICE
 from callgrove.errors import InputError
 from callgrove.losses.options import declare, needs_of
 from callgrove.models.loading import ModelSpec
-from callgrove.models.memory.budgets import Held, loads_reference, weight_bytes, with_budgets
+from callgrove.models.memory.budgets import (
+    Held,
+    holds_reference,
+    loads_reference,
+    weight_bytes,
+    with_budgets,
+)
 from callgrove.models.memory.free_memory import Memory
 from callgrove.models.parallel.mesh_fit import check_parallelism
 from callgrove.protocols import Loss, LossInputs
@@ -142,7 +148,13 @@ class Rehearsal:
             frozen = [name for name in config.policies if name not in config.trained]
             learner += [HostedModel(spec.for_policy(name), None) for name in frozen]
         if config.reference.gpus:
-            groups["reference"] = [HostedModel(spec.sharded(config.reference.gpus), None)]
+            specs = [spec] if holds_reference(config, loss) else []
+            specs += [spec.for_teacher()] if config.teacher.model else []
+            groups["reference"] = [
+                HostedModel(s.sharded(config.reference.gpus), None) for s in specs
+            ]
+        elif config.teacher.model:
+            learner.append(HostedModel(spec.for_teacher(), None))
         if config.critic.model and config.critic.gpus:
             critic = spec.for_critic().sharded(config.critic.gpus)
             groups["critic"] = [HostedModel(critic, losses.value)]

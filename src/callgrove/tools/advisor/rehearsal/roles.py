@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from callgrove.models.memory.budgets import Dimensions, dtype_of
 from callgrove.models.model import Model
 from callgrove.models.pretrained import load_architecture
 from callgrove.protocols import Loss, Request
-from callgrove.records import Example, Turn
+from callgrove.records import Example, TopK, Turn
 from callgrove.tools.advisor.rehearsal.allocations import Allocations
 from callgrove.tools.advisor.rehearsal.meta_device import as_rank, weightless
 from callgrove.tools.advisor.workload import Workload
@@ -75,6 +76,8 @@ def _rank_peak(
 
         # A first step makes the optimiser's state, and the reference is loaded only after it.
         examples = _largest_batch(config, work, learners[0].model.vocabulary)
+        if models[0].loss and (k := needs_of(models[0].loss).top_k):
+            examples = [replace(e, turns=tuple(_with_top(t, k) for t in e.turns)) for e in examples]
         turns = [turn for example in examples for turn in example.turns]
         for hosted, learner in zip(models, learners, strict=True):
             if hosted.loss:
@@ -200,6 +203,10 @@ def _turn(config: Config, prompt: tuple[int, ...], reply: tuple[int, ...]) -> Tu
     if config.algorithm == "reward_model":  # It gives one value, at the end of a side.
         prompt, reply = prompt + reply[:-1], reply[-1:]
     zeros = (0.0,) * len(reply)
-    return Turn(
-        added_ids=prompt, sampled_ids=reply, logprobs=zeros, reference_logprobs=zeros, values=zeros
-    )
+    outputs: Any = dict.fromkeys(("reference_logprobs", "teacher_logprobs", "values"), zeros)
+    return Turn(added_ids=prompt, sampled_ids=reply, logprobs=zeros, **outputs)
+
+
+def _with_top(turn: Turn, k: int) -> Turn:
+    zeros = np.zeros((len(turn.sampled_ids), k), np.float32)
+    return replace(turn, top=TopK(k, k, zeros, zeros))

@@ -1,0 +1,112 @@
+"""Whole runs with guides, and with solved tasks drawn less often."""
+
+from collections import Counter
+
+import pytest
+import support
+
+import callgrove as cg
+
+TOOLS = [support.tool("weather", city="string"), support.tool("room")]
+
+
+@pytest.fixture
+def calling(settings):
+    call = {"name": "weather", "arguments": {"city": "there"}}
+    rows = [{"prompt": f"hello {n}", "tools": TOOLS, "answer": [call]} for n in range(20)]
+    return settings | {"data": rows, "reward": "calls", "sampling": {"max_tokens": 16}}
+
+
+async def one_tool(task, ctx):
+    await ctx.chat(task.messages, task.tools[:1])
+
+
+def episodes_of(out, kind="step"):
+    files = sorted(out.glob(f"episodes/{kind}-*.jsonl"))
+    return [row for file in files for row in support.read_lines(file)]
+
+
+def test_random_weights_learn_a_call_by_default_and_not_with_grpo(calling, tmp_path):
+    guided = cg.train(calling, steps=40)
+    assert (guided.eval_before, guided.eval_after) == (0, 1)
+    first = support.training_lines(guided.out)[0]
+    assert (first["groups/guided"], first["reward/mean"], first["episodes/scored"]) == (1, 0, 8)
+    marked = [row for row in episodes_of(guided.out) if row.get("guide")]
+    assert marked
+    assert all(row["id"].endswith("/guide") and row["turns"][0]["given"] for row in marked)
+    assert not any(row.get("guide") for row in episodes_of(guided.out, "eval"))
+
+    plain = cg.train(calling, algorithm="grpo", out=tmp_path / "plain")
+    assert {line["grad_norm"] for line in support.training_lines(plain.out)} == {0}
+
+
+def test_with_no_expected_replies_it_is_grpo(settings, tmp_path):
+    runs = [cg.train(settings, algorithm=a, out=tmp_path / a) for a in ("grpo", "guided_grpo")]
+    assert support.weights(runs[0].out) == support.weights(runs[1].out)
+
+
+@pytest.mark.parametrize("algorithm", ["rloo", "remax", "dapo", "gspo", "ppo", "gigpo"])
+def test_any_algorithm_can_be_guided(calling, algorithm):
+    out = cg.train(calling, algorithm=algorithm, guidance=True, steps=1).out
+    (line,) = support.training_lines(out)
+    assert line["groups/guided"] == 1
+    assert line["grad_norm"] > 0
+
+
+def test_sft_follows_a_rollout(calling):
+    calling.pop("group_size")
+    result = cg.train(calling, algorithm="sft", rollout=one_tool, steps=30)
+    assert result.eval_after == 1
+    rows = episodes_of(result.out)
+    assert len(rows) == 60
+    assert all(row["guide"] and row["turns"][0]["tools"] == TOOLS[:1] for row in rows)
+
+
+def test_sft_follows_an_environments_solver(settings):
+    chores = {"rollout": {"use": "household", "count": 12}, "sampling": {"max_tokens": 40}}
+    own = {key: settings[key] for key in ("model", "out", "tasks_per_step")}
+    out = cg.train(own | chores, algorithm="sft", eval={"every": 0}).out
+    assert len(support.training_lines(out)) == 6
+    assert all(row["turns"][-1]["reply"]["text"] == "Done." for row in episodes_of(out))
+
+
+def test_sft_says_why_it_cannot_follow_a_rollout(calling):
+    calling.pop("group_size")
+    with pytest.raises(cg.InputError, match="finds the expected reply wrong"):
+        cg.train(calling, algorithm="sft", rollout=one_tool, reward=lambda task, episode: False)
+
+
+def solves_even_tasks(task, episode):
+    return cg.Reward(support.even_ids(task, episode).value, int(task.id) % 2 == 0)
+
+
+def drawn(out):
+    return [row["task"] for row in episodes_of(out) if row["id"].endswith("/0")]
+
+
+@pytest.fixture
+def repeating(settings):
+    small = {"group_size": 2, "tasks_per_step": 10, "sampling": {"max_tokens": 2}}
+    return settings | small | {"reward": solves_even_tasks, "eval": {"every": 0}}
+
+
+def test_solved_tasks_are_drawn_less_often_and_never_dropped(repeating, tmp_path):
+    for algorithm, (low, high) in {"guided_grpo": (0.1, 0.3), "grpo": (0.5, 0.5)}.items():
+        out = cg.train(repeating, algorithm=algorithm, steps=22, out=tmp_path / algorithm).out
+        later = Counter(int(task) % 2 for task in drawn(out)[20:])
+        assert low <= later[0] / later.total() <= high
+
+
+@pytest.mark.parametrize("ahead", [{}, {"staleness": 1}])
+def test_a_resumed_run_draws_the_same_tasks(repeating, tmp_path, ahead):
+    def stop(line):
+        if line["step"] == 5:
+            raise KeyboardInterrupt
+
+    settings = repeating | ahead | {"steps": 7, "checkpoint.every": 4, "tasks_per_step": 16}
+    whole = cg.train(settings, out=tmp_path / "whole").out
+    with pytest.raises(KeyboardInterrupt):
+        cg.train(settings, on_step=stop)
+    resumed = cg.train(settings, resume=True).out
+    assert drawn(resumed) == drawn(whole)
+    assert ahead or support.weights(resumed) == support.weights(whole)
