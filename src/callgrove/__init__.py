@@ -5,6 +5,8 @@ from callgrove.config import Config
 from callgrove.engine.rollouts import runtime as _rollouts
 from callgrove.envs.env_loop import use_env
 from callgrove.envs.functions import BadCall
+from callgrove.envs.shortlist import Index as _Index
+from callgrove.envs.shortlist import ToolRetriever as _ToolRetriever
 from callgrove.envs.shortlist import shortlist
 from callgrove.envs.tasks import with_tasks
 from callgrove.envs.tool_loop import use_tools
@@ -21,6 +23,7 @@ from callgrove.records import (
     ToolCall,
     Turn,
 )
+from callgrove.runs.checkpoints import locate_model as _locate_model
 from callgrove.training.loops import train
 from callgrove.training.run import Result, Run
 from callgrove.util.secrets import strike_in_logs as _strike_in_logs
@@ -65,5 +68,12 @@ def _make_endpoint(runtime: _rollouts.EpisodeRuntime) -> _rollouts.Endpoint:
     return EpisodeEndpoint(runtime)
 
 
+def _load_index(model: str) -> _Index:
+    from callgrove.models.retrieval.index import load_index  # Imports torch.
+
+    return load_index(_locate_model(model))
+
+
 _rollouts.EpisodeRuntime.make_endpoint = _make_endpoint
+_ToolRetriever.load_index = _load_index
 _strike_in_logs()

@@ -41,4 +41,5 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sft": {"loss": "nll"},
     "dpo": {"loss": "dpo"},
     "reward_model": {"loss": "bradley_terry"},
+    "retriever": {"loss": "contrastive", "tasks_per_step": 16, "optim": {"lr": 5e-5}},
 }

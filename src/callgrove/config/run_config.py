@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from callgrove.config.hardware import Cluster, Mesh, Reference, Sampler
 from callgrove.config.presets import PRESETS
+from callgrove.config.retrieval import Retriever
 from callgrove.config.sections import (
     Chat,
     Checkpoint,
@@ -38,7 +39,7 @@ COMBINED = {"reward": "sum", "rollout": "mix"}
 _HARDWARE_SECTIONS = ("mesh", "sampler", "reference", "cluster")
 SCALE_KEYS = (*_HARDWARE_SECTIONS, "staleness", "partial_rollouts", "critic.gpus")
 """The settings that say where a run's work is done, as opposed to what it learns."""
-OFFLINE = ("sft", "dpo", "reward_model")
+OFFLINE = ("sft", "dpo", "reward_model", "retriever")
 """The algorithms that learn from offline data, and not from rollouts."""
 DERIVED = "derived"
 """The table in which a stored config repeats the values that its run worked out for itself."""
@@ -133,6 +134,7 @@ class Config(Section):
     data: Data = Data()
     chat: Chat = Chat()
     vision: Vision = Vision()
+    retriever: Retriever = Retriever()
     sampling: Sampling = Sampling()
     filter: Filter = Filter()
     shaping: Shaping = Shaping()
@@ -164,7 +166,12 @@ class Config(Section):
 
     @property
     def on_pairs(self) -> bool:
-        return self.offline and self.algorithm != "sft"
+        return self.algorithm in ("dpo", "reward_model")
+
+    @property
+    def trains_retriever(self) -> bool:
+        """Whether `model` is an embedding model, which has no chat template and writes nothing."""
+        return self.algorithm == "retriever"
 
     @property
     def samples(self) -> bool:

@@ -25,7 +25,7 @@ from callgrove.envs.built_in.sql import sql
 from callgrove.envs.built_in.sudoku import sudoku
 from callgrove.envs.memory import summary, window
 from callgrove.envs.rollouts import shortlisted, single_turn, tools
-from callgrove.envs.shortlist import by_keywords
+from callgrove.envs.shortlist import by_keywords, by_retriever
 from callgrove.envs.workflows import chain, debate, mixture, tree_search
 from callgrove.util.sandbox import Sandbox
 
@@ -34,6 +34,7 @@ __all__ = [
     "agent",
     "bandit",
     "by_keywords",
+    "by_retriever",
     "chain",
     "coding",
     "countdown",

@@ -7,7 +7,7 @@ from typing import Any
 from callgrove.config import Count
 from callgrove.envs.adapters.mcp_client import mcp_server
 from callgrove.envs.memory import recent
-from callgrove.envs.shortlist import by_keywords, shortlist
+from callgrove.envs.shortlist import by_retriever, shortlist
 from callgrove.envs.tool_loop import use_tools
 from callgrove.errors import InputError
 from callgrove.protocols import Context
@@ -20,9 +20,12 @@ async def single_turn(task: Task, ctx: Context) -> None:
     await ctx.chat(task.messages, tools=task.tools)
 
 
-async def shortlisted(task: Task, ctx: Context, *, k: Count = 8) -> None:
-    """Ask once, with the `k` tools that best fit the request."""
-    await ctx.chat(task.messages, tools=shortlist(task, k))
+async def shortlisted(task: Task, ctx: Context, *, k: Count = 8, needed: bool = False) -> None:
+    """Ask once, with the `k` tools that best fit the request.
+
+    With `needed`, training shows the tools that the answer calls, and the nearest others.
+    """
+    await ctx.chat(task.messages, tools=shortlist(task, k, needed=needed))
 
 
 async def tools(
@@ -49,5 +52,5 @@ async def tools(
                 offered += await stack.enter_async_context(mcp_server(server))
         if not offered:
             raise InputError("rollout=tools has none. Set rollout.functions or rollout.mcp.")
-        pick: Any = {"pick": by_keywords(k)} if k else {}
+        pick: Any = {"pick": by_retriever(k)} if k else {}
         await use_tools(task.messages, ctx, offered, turns=turns, memory=recent(history), **pick)

@@ -1,58 +1,195 @@
 """Pick the tools to show from a large catalogue."""
 
+import heapq
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import lru_cache
+from typing import ClassVar, Protocol
 
 from callgrove.chat.messages import as_message
+from callgrove.chat.tools import tool_name
+from callgrove.config.retrieval import DEFAULT_RETRIEVER, KEYWORDS
 from callgrove.errors import InputError
 from callgrove.records import Message, Reply, Task, Tool
+from callgrove.rewards.function_calls import calls_in
+from callgrove.util.deadlines import in_turn, off_the_clock
+from callgrove.util.threads import in_thread
+
+Messages = Sequence[Message | Reply]
+_LARGE_CATALOGUE = 256
+"""Embedding fewer tools holds up the event loop for a second or two at most."""
 
 
-def shortlist(task: Task, k: int = 8) -> list[Tool]:
-    """The `k` tools that share the rarest words with the user's messages.
+def shortlist(
+    task: Task, k: int = 8, *, model: str | None = None, needed: bool = False
+) -> list[Tool]:
+    """The `k` tools that best fit the user's messages. All episodes of a group get the same list.
 
-    It never looks at the answer, so it can miss. It has no randomness, so a group shares one list.
+    `model` is an embedding model or `keywords`, and by default the run's `retriever.model`. The
+    list can miss a tool that the answer calls, unless `needed` puts those in, for training only.
     """
-    return _nearest([m["content"] for m in task.messages if m["role"] == "user"], task.tools, k)
+    _, training = _in_rollout.get()
+    if needed and training is None:
+        raise InputError(
+            "needed=True is for training, and it is not known here whether this is evaluation. "
+            "Call cg.shortlist in a rollout, or in a thread from asyncio.to_thread."
+        )
+    first = needed_tools(task) if needed and training else ()
+    return _retriever(model).nearest(query_of(task.messages), task.tools, k, first)
 
 
-def by_keywords(k: int = 8) -> Callable[[Sequence[Message | Reply], Sequence[Tool]], list[Tool]]:
+def by_retriever(
+    k: int = 8, *, model: str | None = None
+) -> Callable[[Messages, Sequence[Tool]], Awaitable[list[Tool]]]:
     """A `pick` for `use_tools` that shortlists by the user's messages and the newest result."""
 
-    def pick(messages: Sequence[Message | Reply], tools: Sequence[Tool]) -> list[Tool]:
-        plain = [as_message(m) for m in messages if not isinstance(m, Reply)]
-        texts = [m["content"] for m in plain if m["role"] == "user" or m is plain[-1]]
-        return _nearest(texts, tools, k)
+    async def pick(messages: Messages, tools: Sequence[Tool]) -> list[Tool]:
+        retriever = _retriever(model)
+        if len(tools) > k:
+            await retriever.prepare(tools)
+        return retriever.nearest(query_of(messages, newest=True), tools, k)
 
     return pick
 
 
-def _nearest(texts: Sequence[str], catalogue: Sequence[Tool], k: int) -> list[Tool]:
-    if k < 1:
-        raise InputError(f"A shortlist of k={k} tools would show none. Set k to 1 or more.")
-    request = _words(" ".join(texts))
-    tools = [_words(_searchable(tool)) for tool in catalogue]
-    counts = Counter(word for words in tools for word in words & request)
-
-    def relevance(index: int) -> float:
-        rarity = math.fsum(math.log1p(len(tools) / counts[w]) for w in tools[index] & request)
-        return rarity / math.log(len(tools[index]) + math.e)
-
-    best = sorted(range(len(tools)), key=relevance, reverse=True)[:k]
-    # The catalogue's order is kept, so a position gives nothing away and more prefixes are shared.
-    return [catalogue[index] for index in sorted(best)]
+def by_keywords(k: int = 8) -> Callable[[Messages, Sequence[Tool]], list[Tool]]:
+    """As `by_retriever`, but always by keywords."""
+    retriever = ToolRetriever(KEYWORDS)
+    return lambda messages, tools: retriever.nearest(query_of(messages, newest=True), tools, k)
 
 
-def _searchable(tool: Tool) -> str:
+class Index(Protocol):
+    def scores(self, query: str, tools: tuple[str, ...]) -> list[float]: ...
+
+
+class ToolRetriever:
+    """Ranks tools with one model, which is loaded at first use."""
+
+    load_index: ClassVar[Callable[[str], Index]]
+    """`envs` does not import `models`, so `callgrove/__init__.py` hands this in."""
+
+    def __init__(self, model: str, index: Index | None = None) -> None:
+        self.model, self._index = model, _Keywords() if model == KEYWORDS else index
+        self._failure: str | None = None
+        self._prepared: set[int] = set()
+        self._named: dict[str, ToolRetriever] = {model: self}
+
+    def ranked(
+        self, query: str, tools: Sequence[Tool], k: int, first: Collection[str] = ()
+    ) -> list[int]:
+        """The places of the best `k` tools, best first. Those named in `first` lead."""
+        scores = self._loaded().scores(query, tuple(map(text_of, tools)))
+        merits = [(tool_name(t) in first, s) for t, s in zip(tools, scores, strict=True)]
+        return heapq.nlargest(k, range(len(tools)), key=merits.__getitem__)
+
+    def nearest(
+        self, query: str, tools: Sequence[Tool], k: int, first: Collection[str] = ()
+    ) -> list[Tool]:
+        if k < 1:
+            raise InputError(f"A shortlist of k={k} tools would show none. Set k to 1 or more.")
+        if len(tools) <= k:
+            return list(tools)
+        # In the catalogue's order, a position gives nothing away and more prefixes are shared.
+        return [tools[place] for place in sorted(self.ranked(query, tools, k, first))]
+
+    async def prepare(self, tools: Sequence[Tool]) -> None:
+        """Embed a large catalogue on another thread, so that `nearest` will be quick."""
+        if self.model == KEYWORDS or len(tools) < _LARGE_CATALOGUE:
+            return
+        key = hash(tuple(map(text_of, tools)))
+        async with in_turn(self, 1):
+            if key not in self._prepared:
+                # The rollout may never shortlist. If it does, it meets the error itself.
+                with off_the_clock(), suppress(InputError):
+                    await in_thread(lambda: self.ranked("", tools, 1))
+                self._prepared.add(key)
+
+    @contextmanager
+    def in_use(self, *, training: bool) -> Iterator[None]:
+        """Make this the retriever of the rollouts that this block starts."""
+        token = _in_rollout.set((self, training))
+        _in_use.append(self)
+        try:
+            yield
+        finally:
+            _in_use.remove(self)
+            _in_rollout.reset(token)
+
+    def other(self, model: str) -> "ToolRetriever":
+        """The retriever for a model that a rollout names. It lasts as long as this one."""
+        return self._named.setdefault(model, ToolRetriever(model))
+
+    def _loaded(self) -> Index:
+        if self._failure:  # With no network, each new attempt would take half a minute.
+            raise InputError(self._failure)
+        try:
+            self._index = self._index or ToolRetriever.load_index(self.model)
+        except InputError as error:
+            self._failure = f"{error}\nTo shortlist with no model, use `{KEYWORDS}` as the model."
+            raise InputError(self._failure) from None
+        return self._index
+
+
+_in_rollout: ContextVar[tuple[ToolRetriever | None, bool | None]]
+_in_rollout = ContextVar("retriever_and_training", default=(None, None))
+_in_use: list[ToolRetriever] = []
+
+
+def _retriever(model: str | None) -> ToolRetriever:
+    # A thread that a rollout starts may not have its context, and still means the run's model.
+    current = _in_rollout.get()[0] or next(iter(_in_use[-1:]), ToolRetriever(DEFAULT_RETRIEVER))
+    return current.other(str(model)) if model else current
+
+
+def needed_tools(task: Task) -> set[str]:
+    return {call.name for call in calls_in(task.answer) or ()}
+
+
+def recall(task: Task, shown: Iterable[Tool]) -> float:
+    """The share of a task's needed tools that are among these. It must need at least one."""
+    needed = needed_tools(task)
+    return len(needed.intersection(map(tool_name, shown))) / len(needed)
+
+
+def query_of(messages: Messages, *, newest: bool = False) -> str:
+    """The user's messages, and with `newest` the last one, whoever it is from.
+
+    They go latest first, since an embedding model reads only the beginning of a long text.
+    """
+    plain = [as_message(message) for message in messages if not isinstance(message, Reply)]
+    kept = [m for m in plain if m["role"] == "user" or (newest and m is plain[-1])]
+    return "\n".join(message["content"] for message in reversed(kept))
+
+
+def text_of(tool: Tool) -> str:
     function = tool["function"]
     arguments = (function.get("parameters") or {}).get("properties") or {}
-    return " ".join([function["name"], str(function.get("description") or ""), *arguments])
+    return " ".join([_spaced(function["name"]), str(function.get("description") or ""), *arguments])
+
+
+class _Keywords:
+    def scores(self, query: str, tools: tuple[str, ...]) -> list[float]:
+        """A tool scores by the rarity of the words that it shares, and less if it has many."""
+        request, catalogue = _words(query), list(map(_words, tools))
+        counts = Counter(word for words in catalogue for word in words & request)
+        return [
+            math.fsum(math.log1p(len(tools) / counts[word]) for word in words & request)
+            / math.log(len(words) + math.e)
+            for words in catalogue
+        ]
 
 
 @lru_cache(maxsize=16384)
 def _words(text: str) -> frozenset[str]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()
-    return frozenset(word.removesuffix("s") for word in re.findall(r"[^\W_]+", spaced))
+    words = re.findall(r"[^\W_]+", _spaced(text).lower())
+    return frozenset(word.removesuffix("s") for word in words)
+
+
+@lru_cache(maxsize=16384)
+def _spaced(text: str) -> str:
+    """A tokenizer that ignores case would not find the words of `getStockPrice`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)

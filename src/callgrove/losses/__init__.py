@@ -5,6 +5,7 @@ from callgrove.losses.offline import bradley_terry, dpo, ipo, nll
 from callgrove.losses.options import declare, policy_loss
 from callgrove.losses.policy import clipped
 from callgrove.losses.policy_variants import cispo, gspo
+from callgrove.losses.retrieval import contrastive
 from callgrove.protocols import Needs
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "bradley_terry",
     "cispo",
     "clipped",
+    "contrastive",
     "declare",
     "dpo",
     "gspo",

@@ -160,6 +160,13 @@ def load_classifier(name: str, dtype: torch.dtype) -> Any:
     return _load_complete(kind, name, dtype=dtype).eval()
 
 
+def load_encoder(name: str) -> Any:
+    """Load a network with no head, in fp32. BERT's pooler is not used, so it may be missing."""
+    pooler = ("pooler.dense.weight", "pooler.dense.bias")
+    load_architecture(name)  # It refuses a config that would fetch a kernel.
+    return _load_complete(transformers.AutoModel, name, pooler, dtype=torch.float32).eval()
+
+
 def is_classifier(name: str) -> bool:
     if is_adapter(name):
         return bool(adapter_settings(name).get("task_type") == "SEQ_CLS")

@@ -111,7 +111,8 @@ class Checkpoints:
         with atomically(self.path(progress.step)) as draft:
             for name, learner in learners.items():
                 learner.save_weights((home := home_in(draft, name)) / "model")
-                templates.get(name, templates[MAIN]).save(home / "model")
+                if templates:  # An embedding model has none.
+                    templates.get(name, templates[MAIN]).save(home / "model")
                 # It has checksums of its own, since it outlasts the rest.
                 write_checksums(home / "model", taken_by_writers(home / "model"))
                 learner.save_optimizer(home)
@@ -135,7 +136,7 @@ class Checkpoints:
                     if entry.name not in ("model", "policies"):
                         remove(entry)
 
-    def export(self, step: int, name: str, initial: str, template: ChatTemplate) -> None:
+    def export(self, step: int, name: str, initial: str, template: ChatTemplate | None) -> None:
         """Make `model/` from a checkpoint, sharing its large files where the disk allows."""
         from callgrove.models.adapter_files import base_bits, is_adapter, stack_adapters
         from callgrove.models.pretrained import merge_adapter
@@ -146,6 +147,7 @@ class Checkpoints:
             if is_adapter(str(source)) and is_adapter(initial):  # peft cannot load one on another.
                 # Merged, a quantised base might not fit, and could not be rounded again.
                 (stack_adapters if base_bits(str(source)) else merge_adapter)(str(source), draft)
+                assert template is not None
                 template.save(draft)
                 write_checksums(draft)
             else:

@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 def trained_before(config: Config) -> set[str]:
     """The keys of the prompts that earlier runs trained this run's initial policies on."""
     models = {config.of_policy(name).model for name in config.trained}
+    models.add(config.retriever.model)  # It would find the tools of its own tasks too easily.
     return {key for model in models for key in trained_keys_of(model)}
 
 

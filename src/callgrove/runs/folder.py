@@ -22,6 +22,7 @@ from callgrove.chat.images import contents
 from callgrove.cluster.placement import SCRATCH_PREFIX
 from callgrove.config import FUNCTION_KEYS
 from callgrove.config.files import read_settings
+from callgrove.config.retrieval import KEYWORDS
 from callgrove.errors import InputError
 from callgrove.records import Evaluation, Example, Group
 from callgrove.runs.episodes import image_file, rows_of
@@ -134,7 +135,8 @@ class RunFolder:
         self.info()
         settings = read_settings(self.path / "config.toml")
         remember([settings.get(role) for role in FUNCTION_KEYS])  # Early runs stored their keys.
-        return settings
+        # A run that stored no retriever shortlisted by keywords.
+        return {"retriever": {"model": KEYWORDS}} | settings
 
     def begin(self, settings: Mapping[str, Any], step: int, **facts: Any) -> None:
         """Start or continue from `step`, dropping what an earlier process logged past it."""

@@ -1,12 +1,21 @@
 """A dry run: every check that needs no weights, and the first prompt as the model would see it."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import starmap
+from statistics import fmean
+from typing import Any
 
 from callgrove.chat.template import ChatTemplate
+from callgrove.chat.tools import as_tool, tool_name
+from callgrove.config.retrieval import KEYWORDS
+from callgrove.engine.rollouts.context import EpisodeContext
+from callgrove.envs.shortlist import ToolRetriever, needed_tools, query_of, recall, text_of
 from callgrove.errors import InputError
 from callgrove.protocols import Completion, Request
-from callgrove.records import Episode, Task
+from callgrove.records import Episode, Reply, Task, Tool
 from callgrove.tools.collectors import stand_in_collector
+from callgrove.training.setup.functions import name_of
 from callgrove.training.setup.prepare import Setup
 
 _TASKS_TRIED = 200
@@ -33,8 +42,62 @@ def preview(setup: Setup) -> str:
     from callgrove.models import pretrained  # Imports torch.
     from callgrove.models.parallel.mesh_fit import check_mesh
 
+    if setup.config.trains_retriever:
+        return _describe_request(setup)
     check_mesh(pretrained.load_architecture(setup.config.model), setup.config.mesh)
     return _describe_prompts(setup) if setup.config.plays else _describe_example(setup)
+
+
+def preview_recall(setup: Setup) -> dict[str, float]:
+    """Recall on the first held-out tasks, as evaluation will find it, if any tool is left out."""
+    config = setup.config
+    tasks = [*filter(needed_tools, (setup.splits.held_out or setup.splits.train)[:_TASKS_TRIED])]
+    if config.trains_retriever:
+        retriever, k = ToolRetriever(config.model), config.retriever.k
+        shown = [
+            (task, retriever.nearest(query_of(task.messages), task.tools, k)) for task in tasks
+        ]
+    elif config.offline or name_of("rollout", config.rollout.use) == "single_turn":
+        return {}
+    else:
+        shown = _first_tools(setup, tasks)
+    if all(len(tools) >= len(task.tools) for task, tools in shown):
+        return {}
+    keywords = ToolRetriever(KEYWORDS).nearest
+    theirs = [(t, keywords(query_of(t.messages), t.tools, len(tools))) for t, tools in shown]
+    return {
+        "recall": fmean(starmap(recall, shown)),
+        "keyword_recall": fmean(starmap(recall, theirs)),
+        "tasks": len(shown),
+    }
+
+
+def _first_tools(setup: Setup, tasks: Sequence[Task]) -> list[tuple[Task, Sequence[Tool]]]:
+    """Each task with the tools that its rollout first shows in evaluation."""
+    from callgrove.models import loading  # Imports torch.
+
+    listed: list[Sequence[Tool]] = []
+
+    class Recorder(EpisodeContext):
+        async def chat(self, messages: Any, tools: Sequence[Tool] = (), **options: Any) -> Reply:
+            listed.append(tools)
+            raise _RequestRecorded
+
+    config, shown = setup.config.updated({"eval.samples": 1, "limits.unscored": 1.0}), []
+    chats = loading.load_chats(config, setup.functions["parser"])
+    with ExitStack() as stack:
+        collector = stand_in_collector(config, lambda _: None, chats, _no_reward, stack, Recorder)
+        for task in tasks:
+            listed.clear()
+            collector.collect(setup.functions["rollout"], [task], batch=None)
+            shown += [(task, list(map(as_tool, tools))) for tools in listed[:1] if tools]
+    return shown
+
+
+def _describe_request(setup: Setup) -> str:
+    task = next(filter(needed_tools, setup.splits.train))
+    tools = "\n".join(text_of(t) for t in task.tools if tool_name(t) in needed_tools(task))
+    return f"The first request:\n{query_of(task.messages)}\nThe tools that it needs:\n{tools}\n"
 
 
 def _describe_example(setup: Setup) -> str:

@@ -33,7 +33,7 @@ class Engine:
 
             config = with_commits(config, {})  # So that every worker loads the same.
             self.functions, self.trainable = functions, trainable
-            self.chats = load_chats(config, functions["parser"])
+            self.chats = {} if config.trains_retriever else load_chats(config, functions["parser"])
             self.templates = {name: template for name, (template, _) in self.chats.items()}
             self.background = stack.enter_context(Background(config.limits.rollout_seconds))
             loaded, self._layers = deploy(

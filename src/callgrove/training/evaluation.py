@@ -8,9 +8,11 @@ from dataclasses import replace
 from statistics import fmean, stdev
 
 from callgrove.engine.rollouts.collector import Collector
+from callgrove.envs.shortlist import needed_tools, recall
 from callgrove.errors import InputError
 from callgrove.protocols import Rollout
 from callgrove.records import Evaluation, Group, Task
+from callgrove.rewards.shown_tools import shown_tools
 from callgrove.runs.metrics import describe_groups, gives_verdicts
 from callgrove.training.console import progress_bar
 
@@ -66,7 +68,21 @@ def evaluation_of(groups: Sequence[Group]) -> Evaluation:
         name: _summary(own, judged[own[0].task.environment])
         for name, own in sorted(by_category.items())
     }
-    return replace(_summary(groups, all(judged.values())), categories=categories)
+    whole = _summary(groups, all(judged.values()))
+    return replace(whole, categories=categories, measured=_recall(groups))
+
+
+def _recall(groups: Sequence[Group]) -> dict[str, float]:
+    """The share of its needed tools that an episode was shown, if the rollout chooses tools."""
+    shown = [
+        (group.task, shown_tools(group.task, episode))
+        for group in groups
+        if needed_tools(group.task)
+        for episode in group.episodes
+    ]
+    if all(len(tools) >= len(task.tools) for task, tools in shown):
+        return {}
+    return {"recall": fmean(recall(task, tools) for task, tools in shown)}
 
 
 def _summary(groups: Sequence[Group], judged: bool) -> Evaluation:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from callgrove.config import Config
 from callgrove.data.sources import describe_source, entries
+from callgrove.envs.shortlist import ToolRetriever
 from callgrove.errors import InputError
 from callgrove.records import Evaluation, Group, Task
 from callgrove.runs import earlier_stages
@@ -17,6 +18,7 @@ from callgrove.training.console import describe_model, describe_tasks, say
 from callgrove.training.engine import Engine
 from callgrove.training.evaluation import evaluate
 from callgrove.training.offline import OfflineSource
+from callgrove.training.retrieval import evaluate_retriever
 from callgrove.training.setup.offline_examples import OfflineExamples
 from callgrove.training.setup.prepare import load_functions, load_splits
 from callgrove.training.setup.resolving import resolve, with_reward_for
@@ -42,7 +44,8 @@ class Measurement:
                 )
         _check_measurable(config, given)
         parser = load_functions(config, ["parser"])["parser"]
-        examples = OfflineExamples(config, parser) if not config.plays else None
+        has_replies = not (config.plays or config.trains_retriever)
+        examples = OfflineExamples(config, parser) if has_replies else None
         if found:
             return cls(config, _tasks_of_run(config, found[0], given, examples), examples, found[0])
         splits = load_splits(config, examples)
@@ -56,6 +59,8 @@ class Measurement:
         functions = load_functions(config, roles)
         source = describe_source(config.data.eval) if config.data.eval else describe_tasks(config)
         say(f"{source}: {len(tasks)} held-out tasks")
+        if config.trains_retriever:
+            return evaluate_retriever(ToolRetriever(config.model), config, tasks), []
         if self.run and config.algorithm == "dpo":  # Its reference is the model that it began with.
             weights["policy"] = Path(config.model)
             config = config.updated({"model": self.run.settings()["model"]})
@@ -68,7 +73,8 @@ class Measurement:
 
 
 def _check_measurable(config: Config, given: Mapping[str, Any]) -> None:
-    if config.on_pairs and (unused := given.keys() & {"reward", "rollout"}):
+    unused = given.keys() & {"reward", "rollout"}
+    if unused and (config.on_pairs or config.trains_retriever):
         raise InputError(f"{min(unused)} means nothing to algorithm={config.algorithm}. Remove it.")
     if config.algorithm == "reward_model":
         from callgrove.models.pretrained import is_classifier  # Imports torch.

@@ -82,7 +82,7 @@ class OfflineSource:
         measured, count = self._measure(rows, check_stop)
         if asked := self._to_sample(rollout, rows):
             evaluation, groups = evaluate(self._engine.collector, rollout, asked, check_stop)
-            return replace(evaluation, measured=measured), groups
+            return replace(evaluation, measured={**evaluation.measured, **measured}), groups
         if not count:
             raise InputError(
                 "No held-out row has a reply to compare with, or calls to expect. Add answers, or "

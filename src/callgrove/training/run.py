@@ -18,6 +18,7 @@ from callgrove.runs.metrics import combine
 from callgrove.training import console, shaping
 from callgrove.training.engine import Engine
 from callgrove.training.offline import REFERENCE_FILE, OfflineSource, PlayedSource
+from callgrove.training.retrieval import RetrievalSource
 from callgrove.training.saver import Saver
 from callgrove.training.setup.combinations import check_advantage
 from callgrove.training.setup.opening import open_run
@@ -80,6 +81,8 @@ class Run:
         if setup.examples:
             loss, cache = setup.functions["loss"], self._folder.path / REFERENCE_FILE
             self._source = OfflineSource(setup.examples, self.engine, loss, cache)
+        elif self.config.trains_retriever:
+            self._source = RetrievalSource(self.engine, setup.splits)
         self._functions = Functions(self.config, setup.functions, self._folder, self.step + 1)
         self._updater, self._saver = Updater(self.engine), Saver(self.engine, self._folder)
         self._log = StepLog(self.config, self._folder, endless=not self.tasks)
@@ -138,7 +141,7 @@ class Run:
             yield self._shape(self._filter(sample(), sample))
 
     def batches(self) -> Iterator[list[Example]]:
-        """Each step's examples, for `sft`, `dpo` and `reward_model`."""
+        """Each step's examples, for `sft`, `dpo`, `reward_model` and `retriever`."""
         self._check_open()
         if not isinstance(source := self._source, OfflineSource | PlayedSource):
             raise InputError("run.batches() is for sft, dpo and reward_model. Set `algorithm`.")

@@ -28,7 +28,7 @@ class Saver:
     def export(self, step: int) -> None:
         config = self._engine.config
         for name in config.trained:
-            initial, template = config.of_policy(name).model, self._engine.templates[name]
+            initial, template = config.of_policy(name).model, self._engine.templates.get(name)
             self._checkpoints.export(step, name, initial, template)
 
     def note_finished(self, step: int) -> None:

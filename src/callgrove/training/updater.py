@@ -225,7 +225,7 @@ def schedule(config: Config, step: int) -> float:
 
 
 def uses_reference(config: Config, loss: Loss) -> bool:
-    return needs_of(loss).reference and config.algorithm != "reward_model"
+    return needs_of(loss).reference and config.algorithm not in ("reward_model", "retriever")
 
 
 def _with_old_if_stale(turn: Turn, oldest: int) -> Turn:

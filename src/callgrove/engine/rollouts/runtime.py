@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol
 from callgrove.chat.template import ChatTemplate
 from callgrove.config import Config
 from callgrove.engine.rollouts.resources import Resources
+from callgrove.envs.shortlist import ToolRetriever
 from callgrove.protocols import Generator
 
 CLOSING_SECONDS = 10.0
@@ -43,6 +44,7 @@ class EpisodeRuntime:
         """`chats` holds each policy's chat template and context length."""
         self.sampler, self.chats, self.config = sampler, chats, config
         self.resources = Resources(CLOSING_SECONDS)
+        self.retriever = ToolRetriever(config.retriever.model)
         self.warn: Callable[[str], None] = lru_cache(1024)(partial(_log.warning, "%s"))
         """Logs each distinct message once."""
         self._endpoint: Endpoint | None = None

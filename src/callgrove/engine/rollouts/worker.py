@@ -12,6 +12,7 @@ from callgrove.engine.rollouts.context import EpisodeContext, derive_seed
 from callgrove.engine.rollouts.guides import GUIDE, Guide, with_guide
 from callgrove.engine.rollouts.rewarding import Scorer, Sum, own_copy
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
+from callgrove.envs.rollouts import single_turn
 from callgrove.protocols import RewardFunction, Rollout
 from callgrove.records import Episode, Group, Task, images_in
 from callgrove.util.deadlines import Clock
@@ -42,11 +43,20 @@ class RolloutWorker:
         self._sampling, self._all_sampled = 0, asyncio.Event()
 
     def with_rollout(self, rollout: Rollout) -> Play:
-        return partial(self._group, rollout)
+        return partial(self._with_retriever, rollout)
 
     async def run_episode(self, rollout: Rollout, task: Task, batch: str, sample: int) -> Episode:
         """Run and score one episode, apart from the others of its group."""
-        return await self._score(task, *await self._episode(rollout, task, batch, 0, sample))
+        with self._runtime.retriever.in_use(training=True):
+            return await self._score(task, *await self._episode(rollout, task, batch, 0, sample))
+
+    async def _with_retriever(
+        self, rollout: Rollout, task: Task, batch: str | None, position: int
+    ) -> Group:
+        if rollout is not single_turn:  # Any other may call `shortlist`, which cannot await.
+            await self._runtime.retriever.prepare(task.tools)
+        with self._runtime.retriever.in_use(training=bool(batch)):
+            return await self._group(rollout, task, batch, position)
 
     async def _group(self, rollout: Rollout, task: Task, batch: str | None, position: int) -> Group:
         samples, guide = samples_of(self._config, batch), Guide(task)

@@ -39,6 +39,8 @@ class Plan:
 
 def make_plan(given: Config, kind: str, hardware: Hardware, *, probing: bool = False) -> Plan:
     """What the user has set is kept, and the rest is chosen around it."""
+    if given.trains_retriever:
+        raise InputError("algorithm=retriever needs no plan. Check it with train --dry-run.")
     parameters, sizes = sizes_of(resolve(given).model)
     chosen = choices.algorithm(kind, has_experts=sizes.experts > 1)
     if "algorithm" in given.model_fields_set:

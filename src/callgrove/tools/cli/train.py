@@ -14,9 +14,9 @@ from callgrove.tools.cli.output import Document, Unsuccessful, check_new, table,
 from callgrove.tools.experiments import sweep as sweeping
 from callgrove.tools.importing.convert import convert
 from callgrove.tools.importing.sources import find_launch
-from callgrove.tools.preview import preview
+from callgrove.tools.preview import preview, preview_recall
 from callgrove.training import loops
-from callgrove.training.console import describe_data, say
+from callgrove.training.console import describe_data, describe_recall, say
 from callgrove.training.setup.prepare import Setup, prepare
 from callgrove.training.setup.resolving import as_config, storable
 
@@ -57,10 +57,15 @@ def train(
 def _dry_run(setup: Setup) -> Document:
     settings = settings_to_keep(storable(setup.config))
     say(f"{tomli_w.dumps(settings)}\n{preview(setup)}")
+    if recall := preview_recall(setup):
+        side = "held-out" if setup.splits.held_out else "training"
+        say(f"On {recall['tasks']} {side} tasks, {describe_recall(recall)}.")
     say(f"{describe_data(setup.config, setup.splits)}. Nothing was trained or written.")
     if needs_workers(setup.config):
         say("The GPUs, nodes and servers that it asks for are checked when it starts.")
-    planned = {"out": setup.config.out, "steps": setup.config.steps}
+    planned: Document = {"out": setup.config.out, "steps": setup.config.steps}
+    if recall:
+        planned["recall"] = recall
     return planned | {"eval_before": None, "eval_after": None, "config": settings}
 
 

@@ -42,6 +42,8 @@ def compare(
     lead = next((name for name in names[::-1] if run_behind(name)), second)
     lead = lead.removesuffix("@0")
     measurement = Measurement.of(lead, given, trust=trust)
+    if measurement.config.trains_retriever:
+        raise InputError(f"{lead} is a retriever, and writes no replies. Use `callgrove eval`.")
     if measurement.config.on_pairs:
         raise InputError(
             f"{lead} learned from pairs. Name tasks and a reward: data.eval=FILE reward=NAME."

@@ -8,9 +8,11 @@ from typing import Any
 from callgrove.advantages.names import compares_episodes
 from callgrove.cluster.placement import needs_workers
 from callgrove.config import COMBINED, Config, long_form
+from callgrove.config import keys as setting_names
 from callgrove.config.files import RECIPES, read_settings
 from callgrove.config.overrides import flatten
 from callgrove.config.presets import PRESETS, WITH_TEACHER
+from callgrove.config.retrieval import KEYWORDS
 from callgrove.data.derivations import DERIVATIONS
 from callgrove.envs import assistant
 from callgrove.errors import InputError
@@ -36,6 +38,14 @@ _FOR_SAMPLING = (
     *("limits.rollout_seconds", "limits.reward_seconds", "limits.turns", "limits.unscored"),
     "limits.concurrent_episodes",
 )
+_FOR_A_RETRIEVER = (
+    *("model", "algorithm", "loss", "optimizer", "parser", "steps", "tasks_per_step", "epochs"),
+    *("seed", "date", "out", "device", "precision", "recompute", "eval.every", "eval.patience"),
+    *("data.train", "data.weights", "data.eval", "data.held_out", "data.tools", "data.columns"),
+    *("data.abstentions", "data.encoding", "data.skip_broken"),
+    *("retriever", "optim", "checkpoint", "log"),
+)
+"""All that `algorithm=retriever` uses."""
 _FOR_OFFLINE = ("data.max_tokens", "data.truncate")
 _DERIVING = tuple(f"data.{kind}" for kind in DERIVATIONS)
 _FOR_CALLS = ("data.abstentions", "data.clarifications", *_DERIVING)
@@ -76,6 +86,7 @@ _DEPENDS_ON = {
 _FILLED_IN = ("kept_tokens", "sampling.cache_tokens", "data.held_out", "reward.use")
 """A run works these out, so its config.toml has them though nobody asked for them."""
 _LOSSES = {"sft": ("nll",), "dpo": ("dpo", "ipo"), "reward_model": ("bradley_terry",)}
+_LOSSES["retriever"] = ("contrastive",)
 _RL_LOSSES = (*POLICY_LOSSES, "nll")
 _SCALE_FREE = ("grpo", "reinforce++", "reinforce++_baseline")
 _CLIPS = {"clip_low", "clip_high", "dual_clip", "cap"}
@@ -278,12 +289,14 @@ def _asked_for(config: Config) -> dict[str, Any]:
         inherited.append(flatten(folder.settings()))
     if _is_stored(config):
         inherited.append({key: asked.get(key) for key in _FILLED_IN})
+        inherited.append({"retriever.model": KEYWORDS})  # Resuming an early run writes it.
     elif "to" in config.log.model_fields_set and not config.log.to:
         asked.pop("log.project", None)  # `log.to=[]` turns a config's logging off for one run.
     return {k: v for k, v in asked.items() if all(one.get(k) != v for one in inherited)}
 
 
 def _rules(config: Config, own_loop: bool) -> Iterator[Rule]:
+    yield from _of_the_retriever(config, own_loop)
     yield from _of_the_algorithm(config, own_loop)
     yield from _of_the_data(config)
     yield from _of_the_hardware(config, own_loop)
@@ -321,6 +334,31 @@ def _of_the_algorithm(config: Config, own_loop: bool) -> Iterator[Rule]:
         only = "does nothing with rollout=single_turn, which only asks the run's own model once."
         keys = ("limits.turns", *_FOR_THE_ENDPOINT)
         yield keys, f"{only} Name a rollout that uses it, or remove it."
+
+
+def _of_the_retriever(config: Config, own_loop: bool) -> Iterator[Rule]:
+    if config.trains_retriever:
+        unused = [
+            key
+            for key in setting_names()
+            if {key, key.partition(".")[0]}.isdisjoint(_FOR_A_RETRIEVER)
+        ]
+        yield (*unused, "chat"), "means nothing to algorithm=retriever. Remove it."
+        if config.retriever.model == KEYWORDS:
+            yield ("retriever.model",), "has nothing to train. Name an embedding model."
+        elif config.retriever.model != config.model:
+            yield (
+                ("retriever.model",),
+                f"is not model={config.model}, which is trained. Remove one.",
+            )
+        return
+    reason = "is for algorithm=retriever. The length of a rollout's list is rollout.k."
+    yield ("retriever.k", "retriever.negatives"), reason
+    rollout = name_of("rollout", config.rollout.use)
+    may_shortlist = rollout in ("shortlist", "agent") or rollout not in BUILT_IN["rollout"]
+    may_shortlist |= rollout == "tools" and bool(dict(config.rollout).get("k"))
+    if not (may_shortlist or own_loop):
+        yield ("retriever.model",), _without("a rollout that shortlists, such as rollout=shortlist")
 
 
 def _of_the_data(config: Config) -> Iterator[Rule]:

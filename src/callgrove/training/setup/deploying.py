@@ -37,8 +37,10 @@ def deploy(
     stack: ExitStack,
     training: bool,
     weights: Mapping[str, Path],
-) -> tuple["Deployment | InProcess", list[Any]]:
+) -> tuple["Deployment | InProcess | EmbeddingModel", list[Any]]:
     """The loaded models, and the layers of those policies that are in this process."""
+    if config.trains_retriever:
+        return EmbeddingModel(config, functions, weights), []
     if not machines:
         return (local := InProcess(config, functions, background, training, weights)), local.layers
     from callgrove.cluster.deployment import Deployment
@@ -125,3 +127,22 @@ class InProcess:
 
     def check(self) -> None:
         """There is no worker that could have died."""
+
+
+class EmbeddingModel(InProcess):
+    """The learner of `algorithm=retriever`, which has no sampler."""
+
+    def __init__(
+        self, config: Config, functions: Mapping[str, Any], weights: Mapping[str, Path]
+    ) -> None:
+        from callgrove.engine.embedding_learner import EmbeddingLearner
+        from callgrove.engine.sampling.absent import NoSampler
+        from callgrove.engine.sampling.sampler import Samplers
+        from callgrove.models.devices import pick_device
+        from callgrove.models.retrieval.encoder import Encoder
+
+        encoder = Encoder(str(weights.get(MAIN, config.model)), pick_device(config.device))
+        learner = EmbeddingLearner(encoder, config, functions["optimizer"])
+        self.facts = {key: learner.model.facts[key] for key in ("device", "precision")}
+        self.config = config.updated({"precision": self.facts["precision"]})
+        self.learners, self.samplers = {MAIN: learner}, Samplers({MAIN: NoSampler()})

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.config import Config
+from callgrove.config.retrieval import DEFAULT_RETRIEVER, KEYWORDS
 from callgrove.models.checksums import check_intact
 from callgrove.runs.folder import RunFolder
 from callgrove.training.setup.rewards import models_in, with_models_located
@@ -19,6 +20,7 @@ def with_models(config: Config, locate: Callable[[str], str]) -> Config:
     given = config.model_fields_set
     names = {"model": config.model if "model" in given else None}
     names |= {"critic.model": config.critic.model, "teacher.model": config.teacher.model}
+    names["retriever.model"] = own_retriever(config)
     names |= {f"policies.{name}.model": policy.model for name, policy in config.policies.items()}
     changes: dict[str, Any] = {key: locate(model) for key, model in names.items() if model}
     if "reward" in given:
@@ -39,15 +41,23 @@ def fingerprints(config: Config) -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
+def own_retriever(config: Config) -> str | None:
+    """The embedding model that the user chose. The default one has its commit already."""
+    model = config.retriever.model
+    return None if model in (KEYWORDS, DEFAULT_RETRIEVER) else model
+
+
 def teammates(config: Config) -> list[str]:
     return [config.of_policy(name).model for name in config.policies]
 
 
 def models_loaded_again(config: Config) -> list[str]:
-    """What every resume loads: teammates, reward models, LoRA's bases and the teacher."""
+    """What every resume loads: teammates, reward models, a teacher, a retriever, LoRA's bases."""
     bases = [name for name in (config.model, config.critic.model) if name and config.lora.rank]
-    teacher = [config.teacher.model] if config.teacher.model else []
-    return teammates(config) + models_in(config.reward) + bases + teacher
+    # A retriever's hard negatives come from the model that it began with.
+    retriever = config.model if config.trains_retriever else own_retriever(config)
+    others = filter(None, (config.teacher.model, retriever))
+    return [*teammates(config), *models_in(config.reward), *bases, *others]
 
 
 def check_unchanged(folder: RunFolder, models: Iterable[str]) -> None:

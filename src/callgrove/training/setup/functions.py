@@ -27,7 +27,16 @@ BUILT_IN: dict[str, dict[str, AnyFunction]] = {  # The first of each role is its
     "advantage": BY_NAME,
     "loss": {
         name: getattr(losses, name)
-        for name in ("clipped", "gspo", "cispo", "nll", "dpo", "ipo", "bradley_terry")
+        for name in (
+            "clipped",
+            "gspo",
+            "cispo",
+            "nll",
+            "dpo",
+            "ipo",
+            "bradley_terry",
+            "contrastive",
+        )
     },
     "parser": {"auto": parsing.auto},
     **{role: {} for role in MODEL_FUNCTION_KEYS},

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from callgrove.config import Config
 from callgrove.data.examples import ExampleMaker
 from callgrove.data.reading import Purpose
+from callgrove.errors import InputError
 from callgrove.protocols import Parser
 from callgrove.records import Example, Task
 
 
 class OfflineExamples:
     def __init__(self, config: Config, parser: Parser) -> None:
+        if config.trains_retriever:
+            raise InputError("algorithm=retriever learns no replies. Remove it for this command.")
         from callgrove.models import loading, pretrained  # Imports torch.
 
         template, context = loading.load_chat(config, parser)

@@ -32,6 +32,7 @@ from callgrove.training.setup.functions import DEFAULT, load_function, name_of
 from callgrove.training.setup.offline_examples import OfflineExamples
 from callgrove.training.setup.reopening import continued
 from callgrove.training.setup.resolving import resolve, with_reward_for
+from callgrove.training.setup.retriever import check_retriever
 from callgrove.training.setup.rewards import load_reward
 from callgrove.training.setup.winnable import AnswerCheck
 from callgrove.training.updater import uses_reference
@@ -93,7 +94,7 @@ def prepare(
     check_combination(config, own_loop=loop == OWN_LOOP)
     check_settings(config, own_loop=own_loop)
     examples = None
-    if not config.plays:
+    if not (config.plays or config.trains_retriever):
         examples = OfflineExamples(with_commits(config, commits), _load_role(config, "parser"))
     splits = load_splits(config, examples, before) if has_tasks else Splits([], [])
     # After the data is read, so that a mistake in it shows before the Hub is asked.
@@ -118,6 +119,7 @@ def prepare(
         warn_of_idle_settings(config, own_loop=own_loop)
         config = _with_steps(config, given, len(splits.train))
     check_vocabularies(config)
+    check_retriever(config, splits)
     # In a mix, `data.held_out` is the number for each rollout, so their sum cannot be stored.
     splits_one_source = config.data.train and not config.data.eval and not brings_tasks(config)
     if splits_one_source and config.plays and config.data.held_out is None:

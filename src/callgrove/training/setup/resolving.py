@@ -53,6 +53,8 @@ def with_presets(config: Config, of_the_task: Mapping[str, Any]) -> Config:
         config = config.updated({"guidance": True})
     if config.algorithm in WITH_CRITIC and not config.critic.model:
         config = config.updated({"critic.model": config.model})
+    if config.trains_retriever and "model" not in given:
+        config = config.updated({"model": config.retriever.model})
     loss = config.loss.model_extra or {}
     takes_options = name_of("loss", config.loss.use) in POLICY_LOSSES
     if config.teacher.in_use and takes_options and "distill" not in loss:

@@ -8,7 +8,12 @@ from callgrove.config import OFFLINE, SCALE_KEYS, Config
 from callgrove.errors import InputError
 from callgrove.runs.checkpoints import home_in, locate_model
 from callgrove.runs.folder import RunFolder
-from callgrove.training.setup.fingerprints import check_unchanged, teammates, with_commits
+from callgrove.training.setup.fingerprints import (
+    check_unchanged,
+    own_retriever,
+    teammates,
+    with_commits,
+)
 from callgrove.training.setup.prepare import SERVICE_LOOP
 from callgrove.training.setup.reopening import reopened, stored_settings
 from callgrove.training.setup.resolving import resolve
@@ -70,5 +75,7 @@ def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any], *, trust
     models += teammates(config)
     if "reward" not in given:
         models += models_in(config.reward)
+    if "retriever" not in given and not config.trains_retriever:
+        models += filter(None, [own_retriever(config)])
     check_unchanged(run, models)
     return config

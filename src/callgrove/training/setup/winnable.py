@@ -74,6 +74,7 @@ class AnswerCheck:
         self._config, self._template = config, cache(load_template)
         is_built_in_task = not config.data.train and not brings_tasks(config)
         self._applies = config.limits.unwinnable < 1 and not is_built_in_task
+        self._applies &= not config.trains_retriever  # It learns no reply.
         self._own_parser = functions["parser"] is not auto
         # Any other rollout may show more than the task's messages, and give the reward itself.
         rollout = _unbound(functions["rollout"])

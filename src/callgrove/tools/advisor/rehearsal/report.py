@@ -30,6 +30,8 @@ def rehearse(given: Config, hardware: Hardware | None) -> tuple[dict[str, Any], 
     """Return the result as a document, and as lines of text without its findings."""
     given = given.updated({"out": None})  # It is not written to, and may hold an earlier run.
     config = resolve(given, has_tasks=False)
+    if config.trains_retriever:
+        raise InputError("algorithm=retriever runs on one device. Check it with train --dry-run.")
     load_architecture(config.model)  # Its error says more than a missing tokenizer would.
     findings = list(_of_quantised_files(config))
     if has_tokenizer(config.model):

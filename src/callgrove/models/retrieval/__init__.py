@@ -1,0 +1,1 @@
+"""Embedding models, which find the tools that a request needs."""
