@@ -78,3 +78,12 @@ def given(tiny, tmp_path):
         "precision": "fp32",
         "optim": {"lr": 0.02},
     }
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_of_embeddings(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("assets"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ASSETS_CACHE", folder)
+        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", folder)
+        yield

@@ -46,7 +46,9 @@ def catalogue(settings, tmp_path):
 
 
 def test_a_shortlist_of_300_tools_fits_the_context_and_its_misses_are_logged(catalogue):
-    out = cg.train(**catalogue, rollout={"use": "shortlist", "k": 5}).out
+    out = cg.train(
+        catalogue | {"retriever.model": "keywords"}, rollout={"use": "shortlist", "k": 5}
+    ).out
     shown = {}
     for episode in support.read_lines(out / "episodes/step-000001.jsonl"):
         tools = episode["turns"][0]["tools"]

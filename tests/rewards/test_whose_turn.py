@@ -75,7 +75,7 @@ def test_a_shortlist_that_misses_is_trained_to_decline_and_gains_no_accuracy(rew
         partial(cg.envs.ROLLOUTS["shortlist"], k=1),
         Actor(lambda prompt: "I cannot."),
         tasks,
-        cg.Config(group_size=1),
+        cg.Config(group_size=1, retriever={"model": "keywords"}),
         reward=reward,
     )
     trained = describe_groups(collect())

@@ -34,6 +34,7 @@ from callgrove.models.pretrained import (
     load_tokenizer,
 )
 from callgrove.models.probe import probe_head, switch_to_tree
+from callgrove.models.revisions import optional_file
 from callgrove.models.scalar_head import take_head
 from callgrove.protocols import Parser
 from callgrove.records import MAIN
@@ -54,6 +55,11 @@ def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int 
     """A model's chat template and context length, without its weights."""
     architecture = load_architecture(config.model)
     customise(tokenizer := load_tokenizer(config.model), config.chat)
+    if not tokenizer.chat_template and optional_file(config.model, "modules.json"):
+        raise InputError(
+            f"{config.model} is a retriever, and cannot write text. Shortlist with it as "
+            "retriever.model, or train and evaluate it with algorithm=retriever."
+        )
     preprocessor = preprocessor_of(config.model, architecture, config.vision)
     images = Placeholders(preprocessor, tokenizer) if preprocessor else None
     template = ChatTemplate(tokenizer, load_end_ids(config.model), parser, images, config.date)

@@ -71,9 +71,9 @@ def describe_evaluation(result: Evaluation) -> str:
         key: result.measured.get(key) for key in ("loss", "margin")
     }
     text = ", ".join(f"{key} {value:.3f}" for key, value in figures.items() if value is not None)
-    text = f"{text} on {result.tasks} tasks".lstrip()
     if "recall" in result.measured:
-        text += f"; {describe_recall(result.measured)}"
+        text = ", ".join(filter(None, [text, describe_recall(result.measured)]))
+    text += f" on {result.tasks} tasks"
     if result.accuracy is not None and result.interval is not None:
         low, high = result.interval
         text = f"accuracy {result.accuracy:.1%} (95%: {low:.1%} to {high:.1%}), {text}"
@@ -84,7 +84,7 @@ def describe_evaluation(result: Evaluation) -> str:
 
 
 def describe_recall(measured: Mapping[str, float]) -> str:
-    text = f"recall of the needed tools {measured['recall']:.1%}"
+    text = f"tool recall {measured['recall']:.1%}"
     if "keyword_recall" in measured:
         text += f" (by keywords, {measured['keyword_recall']:.1%})"
     return text

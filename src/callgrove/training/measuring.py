@@ -76,6 +76,8 @@ def _check_measurable(config: Config, given: Mapping[str, Any]) -> None:
     unused = given.keys() & {"reward", "rollout"}
     if unused and (config.on_pairs or config.trains_retriever):
         raise InputError(f"{min(unused)} means nothing to algorithm={config.algorithm}. Remove it.")
+    if config.trains_retriever and "model" in given.get("retriever", {}):
+        raise InputError("The retriever to evaluate is the first argument. Remove retriever.model.")
     if config.algorithm == "reward_model":
         from callgrove.models.pretrained import is_classifier  # Imports torch.
 

@@ -1,8 +1,8 @@
 """The rollout worker: it runs the episodes of one task at once, and then scores them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -43,20 +43,25 @@ class RolloutWorker:
         self._sampling, self._all_sampled = 0, asyncio.Event()
 
     def with_rollout(self, rollout: Rollout) -> Play:
-        return partial(self._with_retriever, rollout)
+        return partial(self._play, rollout)
 
     async def run_episode(self, rollout: Rollout, task: Task, batch: str, sample: int) -> Episode:
         """Run and score one episode, apart from the others of its group."""
-        with self._runtime.retriever.in_use(training=True):
+        async with self._retriever(rollout, task, batch):
             return await self._score(task, *await self._episode(rollout, task, batch, 0, sample))
 
-    async def _with_retriever(
-        self, rollout: Rollout, task: Task, batch: str | None, position: int
-    ) -> Group:
+    async def _play(self, rollout: Rollout, task: Task, batch: str | None, position: int) -> Group:
+        async with self._retriever(rollout, task, batch):
+            return await self._group(rollout, task, batch, position)
+
+    @asynccontextmanager
+    async def _retriever(
+        self, rollout: Rollout, task: Task, batch: str | None
+    ) -> AsyncIterator[None]:
         if rollout is not single_turn:  # Any other may call `shortlist`, which cannot await.
             await self._runtime.retriever.prepare(task.tools)
         with self._runtime.retriever.in_use(training=bool(batch)):
-            return await self._group(rollout, task, batch, position)
+            yield
 
     async def _group(self, rollout: Rollout, task: Task, batch: str | None, position: int) -> Group:
         samples, guide = samples_of(self._config, batch), Guide(task)

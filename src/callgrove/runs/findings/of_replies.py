@@ -61,5 +61,5 @@ def unscored(history: History) -> Advice:
 def tools_not_shown(history: History) -> Advice:
     if (share := history.now("tools/expected_not_shown")) > 0.25:
         evidence = f"{share:.0%} of recent episodes were not shown a tool that they should call."
-        return evidence, "Show more tools, as with a larger rollout.k."
+        return evidence, "Raise rollout.k, or train the retriever with algorithm=retriever."
     return None

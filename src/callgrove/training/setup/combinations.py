@@ -42,7 +42,7 @@ _FOR_A_RETRIEVER = (
     *("model", "algorithm", "loss", "optimizer", "parser", "steps", "tasks_per_step", "epochs"),
     *("seed", "date", "out", "device", "precision", "recompute", "eval.every", "eval.patience"),
     *("data.train", "data.weights", "data.eval", "data.held_out", "data.tools", "data.columns"),
-    *("data.abstentions", "data.encoding", "data.skip_broken"),
+    *("data.abstentions", "data.encoding", "data.skip_broken", "data.built_in"),
     *("retriever", "optim", "checkpoint", "log"),
 )
 """All that `algorithm=retriever` uses."""
@@ -70,7 +70,7 @@ _FOR_TRAINING = (
     *("recompute", "kept_tokens", "offload_activations", "micro_batch_tokens"),
 )
 _FOR_EPISODES = (
-    *("rollout", "reward", "group_size", "seed"),
+    *("rollout", "reward", "group_size", "seed", "retriever"),
     *("limits.rollout_seconds", "limits.reward_seconds", "limits.turns"),
 )
 _DEPENDS_ON = {
@@ -343,7 +343,7 @@ def _of_the_retriever(config: Config, own_loop: bool) -> Iterator[Rule]:
             for key in setting_names()
             if {key, key.partition(".")[0]}.isdisjoint(_FOR_A_RETRIEVER)
         ]
-        yield (*unused, "chat"), "means nothing to algorithm=retriever. Remove it."
+        yield tuple(unused), "means nothing to algorithm=retriever. Remove it."
         if config.retriever.model == KEYWORDS:
             yield ("retriever.model",), "has nothing to train. Name an embedding model."
         elif config.retriever.model != config.model:
