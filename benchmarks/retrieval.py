@@ -32,6 +32,7 @@ UNTRAINED = (KEYWORDS, DEFAULT_RETRIEVER, "intfloat/e5-small-v2")
 CANDIDATES = {
     "lr-5e-5": {"optim.lr": 5e-5, "retriever.negatives": 2},
     "lr-2e-4": {"optim.lr": 2e-4, "retriever.negatives": 2},
+    "no-hard-negatives": {"optim.lr": 5e-5, "retriever.negatives": 0},
 }
 
 

@@ -54,12 +54,15 @@ _LR_FACTORS = {
 def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int | None]:
     """A model's chat template and context length, without its weights."""
     architecture = load_architecture(config.model)
-    customise(tokenizer := load_tokenizer(config.model), config.chat)
-    if not tokenizer.chat_template and optional_file(config.model, "modules.json"):
+    tokenizer = load_tokenizer(config.model)
+    if not (tokenizer.chat_template or config.chat.template) and optional_file(
+        config.model, "modules.json"
+    ):
         raise InputError(
             f"{config.model} is a retriever, and cannot write text. Shortlist with it as "
             "retriever.model, or train and evaluate it with algorithm=retriever."
         )
+    customise(tokenizer, config.chat)
     preprocessor = preprocessor_of(config.model, architecture, config.vision)
     images = Placeholders(preprocessor, tokenizer) if preprocessor else None
     template = ChatTemplate(tokenizer, load_end_ids(config.model), parser, images, config.date)

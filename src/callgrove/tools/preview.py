@@ -72,7 +72,7 @@ def preview_recall(setup: Setup) -> dict[str, float]:
     }
 
 
-def _first_tools(setup: Setup, tasks: Sequence[Task]) -> list[tuple[Task, Sequence[Tool]]]:
+def _first_tools(setup: Setup, tasks: Sequence[Task]) -> list[tuple[Task, list[Tool]]]:
     """Each task with the tools that its rollout first shows in evaluation."""
     from callgrove.models import loading  # Imports torch.
 
