@@ -100,13 +100,14 @@ class ToolRetriever:
         """Embed a large catalogue on another thread, so that `nearest` will be quick."""
         if self.model == KEYWORDS or len(tools) < _LARGE_CATALOGUE:
             return
-        key = hash(tuple(map(text_of, tools)))
-        async with in_turn(self, 1):
-            if key not in self._prepared:
-                # The rollout may never shortlist. If it does, it meets the error itself.
-                with off_the_clock(), suppress(InputError):
-                    await in_thread(lambda: self.ranked("", tools, 1))
-                self._prepared.add(key)
+        # The rollout may never shortlist. If it does, it meets any error itself.
+        with suppress(InputError, LookupError):
+            key = hash(tuple(map(text_of, tools)))
+            async with in_turn(self, 1):
+                if key not in self._prepared:
+                    self._prepared.add(key)
+                    with off_the_clock():
+                        await in_thread(lambda: self.ranked("", tools, 1))
 
     @contextmanager
     def in_use(self, *, training: bool) -> Iterator[None]:

@@ -13,7 +13,7 @@ from callgrove.engine.rollouts.context import EpisodeContext
 from callgrove.envs.shortlist import ToolRetriever, needed_tools, query_of, recall, text_of
 from callgrove.errors import InputError
 from callgrove.protocols import Completion, Request
-from callgrove.records import Episode, Reply, Task, Tool
+from callgrove.records import Episode, Task, Tool
 from callgrove.tools.collectors import stand_in_collector
 from callgrove.training.setup.functions import name_of
 from callgrove.training.setup.prepare import Setup
@@ -79,17 +79,20 @@ def _first_tools(setup: Setup, tasks: Sequence[Task]) -> list[tuple[Task, list[T
     listed: list[Sequence[Tool]] = []
 
     class Recorder(EpisodeContext):
-        async def chat(self, messages: Any, tools: Sequence[Tool] = (), **options: Any) -> Reply:
+        async def sample(self, messages: Any, tools: Any, *others: Any, **options: Any) -> Any:
             listed.append(tools)
-            raise _RequestRecorded
+            return await super().sample(messages, tools, *others, **options)
 
     config, shown = setup.config.updated({"eval.samples": 1, "limits.unscored": 1.0}), []
     chats = loading.load_chats(config, setup.functions["parser"])
     with ExitStack() as stack:
-        collector = stand_in_collector(config, lambda _: None, chats, _no_reward, stack, Recorder)
+        collector = stand_in_collector(
+            config, lambda _: _RecordingSampler(), chats, _no_reward, stack, Recorder
+        )
         for task in tasks:
             listed.clear()
-            collector.collect(setup.functions["rollout"], [task], batch=None)
+            with suppress(_RequestRecorded):
+                collector.collect(setup.functions["rollout"], [task], batch=None)
             shown += [(task, list(map(as_tool, tools))) for tools in listed[:1] if tools]
     return shown
 

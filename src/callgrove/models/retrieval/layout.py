@@ -13,6 +13,7 @@ from typing import Any, Self
 from callgrove.errors import InputError
 from callgrove.models.pretrained import load_architecture
 from callgrove.models.revisions import optional_file
+from callgrove.util.storage import read_json
 
 _MODULES, _INPUTS = "modules.json", "sentence_bert_config.json"
 _MODEL = "config_sentence_transformers.json"
@@ -107,7 +108,7 @@ class Layout:
 
 def _json(model: str, name: str) -> Any:
     file = optional_file(model, name)
-    return json.loads(file.read_bytes()) if file else {}
+    return read_json(file) if file else {}
 
 
 def _kind(module: str) -> str:
