@@ -14,6 +14,7 @@ from callgrove.training.setup.functions import BUILT_IN, load_function
 from callgrove.training.setup.resolving import resolve
 
 RL = [name for name in PRESETS if name not in OFFLINE]
+ON_REPLIES = [name for name in OFFLINE if name != "retriever"]  # It has test_retriever.py.
 
 
 def flipped_advantage(algorithm):
@@ -51,7 +52,7 @@ def test_rl_learns_to_write_even_ids(settings, algorithm, sign):
 
 
 @pytest.mark.parametrize("sign", [1, -1], ids=["as it is", "flipped"])
-@pytest.mark.parametrize("algorithm", OFFLINE)
+@pytest.mark.parametrize("algorithm", ON_REPLIES)
 def test_offline_are_learned_on_held_out_prompts(given, algorithm, sign):
     change = flipped_loss(algorithm) if sign < 0 else {}
     result = cg.train(given, algorithm=algorithm, steps=8, **change)
@@ -75,7 +76,7 @@ MORE = {
 
 
 @pytest.mark.parametrize("lora", [0, 2], ids=["full", "lora"])
-@pytest.mark.parametrize("algorithm", PRESETS)
+@pytest.mark.parametrize("algorithm", RL + ON_REPLIES)
 def test_a_resumed_run_equals_an_unbroken_one(settings, given, tmp_path, algorithm, lora):
     settings = (given if algorithm in OFFLINE else settings) | MORE.get(algorithm, {})
     settings |= {"algorithm": algorithm, "steps": 4, "lora.rank": lora, "eval.every": 0}
