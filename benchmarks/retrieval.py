@@ -24,7 +24,6 @@ from callgrove.config import Data
 from callgrove.config.retrieval import DEFAULT_RETRIEVER, KEYWORDS
 from callgrove.data.splits import read_tasks
 from callgrove.envs.shortlist import needed_tools, recall
-from callgrove.runs.folder import RunFolder
 from callgrove.training.evaluation import paired_interval
 
 K, TEST, VALIDATION = 5, 300, 100
@@ -88,8 +87,7 @@ def main() -> None:
     validated = {}
     for name, settings in CANDIDATES.items():
         finish(out := arguments.out / name, shared | {"recompute": False} | settings)
-        *_, last = RunFolder(out).evaluations().values()
-        validated[name] = last.measured["recall"]
+        validated[name] = fmean(recalls(str(out), splits["validation"]))
     best = max(validated, key=validated.__getitem__)
     print(json.dumps({"validation": validated, "chosen": best}), flush=True)
 

@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import ClassVar, Protocol
 
+import numpy as np
+
 from callgrove.chat.messages import as_message
 from callgrove.chat.tools import tool_name
 from callgrove.config.retrieval import DEFAULT_RETRIEVER, KEYWORDS
@@ -22,6 +24,8 @@ from callgrove.util.threads import in_thread
 Messages = Sequence[Message | Reply]
 _LARGE_CATALOGUE = 256
 """Embedding fewer tools holds up the event loop for a second or two at most."""
+_KEYWORD_WEIGHT = 0.5
+"""An embedding blurs a request that needs several tools, where its rare words still find each."""
 
 
 def shortlist(
@@ -79,10 +83,18 @@ class ToolRetriever:
         self._named: dict[str, ToolRetriever] = {model: self}
 
     def ranked(
-        self, query: str, tools: Sequence[Tool], k: int, first: Collection[str] = ()
+        self,
+        query: str,
+        tools: Sequence[Tool],
+        k: int,
+        first: Collection[str] = (),
+        keywords: float = _KEYWORD_WEIGHT,
     ) -> list[int]:
         """The places of the best `k` tools, best first. Those named in `first` lead."""
-        scores = self._loaded().scores(query, tuple(map(text_of, tools)))
+        scores = self._loaded().scores(query, texts := tuple(map(text_of, tools)))
+        if keywords and self.model != KEYWORDS:
+            shared = _standardised(_Keywords().scores(query, texts))
+            scores = (_standardised(scores) + keywords * shared).tolist()
         merits = [(tool_name(t) in first, s) for t, s in zip(tools, scores, strict=True)]
         return heapq.nlargest(k, range(len(tools)), key=merits.__getitem__)
 
@@ -182,6 +194,11 @@ class _Keywords:
             / math.log(len(words) + math.e)
             for words in catalogue
         ]
+
+
+def _standardised(scores: Sequence[float]) -> np.ndarray:
+    values = np.array(scores)
+    return (values - values.mean()) / (values.std() or 1)
 
 
 @lru_cache(maxsize=16384)

@@ -69,7 +69,9 @@ class RetrievalSource(OfflineSource):
         if not (count := self._config.retriever.negatives):
             return needed
         query, allowed = query_of(task.messages), set(map(tool_name, others))
-        hardest = self._initial.ranked(query, task.tools, min(count, len(others)), allowed)
+        hardest = self._initial.ranked(
+            query, task.tools, min(count, len(others)), allowed, keywords=0
+        )
         return needed + [task.tools[place] for place in hardest]
 
     def _sides(self, task: Task) -> tuple[list[Tool], list[Tool]]:
