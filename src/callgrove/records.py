@@ -254,15 +254,12 @@ class Group:
 
     task: Task
     episodes: tuple[Episode, ...]
-    """The episodes that have a reward. With `guidance`, the last may be a guide."""
+    """The episodes that have a reward."""
     unscored: tuple[Episode, ...] = ()
     baseline: Episode | None = None
     """With `sampling.baseline`: one more, greedy episode, which is never trained on."""
-
-    @property
-    def samples(self) -> tuple[Episode, ...]:
-        """`episodes` without any guide: what the model did by itself."""
-        return tuple(episode for episode in self.episodes if not episode.is_guide)
+    guide: Episode | None = None
+    """With `guidance`, if no episode is right: one more, in which the right replies were given."""
 
     @property
     def rewards(self) -> list[float]:

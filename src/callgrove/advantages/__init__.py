@@ -3,7 +3,7 @@
 from callgrove.advantages.by_episode import dr_grpo, grpo, none, opo, reinforce_pp_baseline, rloo
 from callgrove.advantages.by_token import gae, reinforce_pp, remax, returns, token_rewards
 from callgrove.advantages.by_turn import gigpo, siblings, step_gae
-from callgrove.advantages.parts import centred, per_episode, whitened
+from callgrove.advantages.parts import centred, per_episode, whitened, with_guides
 
 __all__ = [
     "centred",
@@ -23,4 +23,5 @@ __all__ = [
     "step_gae",
     "token_rewards",
     "whitened",
+    "with_guides",
 ]

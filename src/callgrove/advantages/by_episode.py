@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
-from callgrove.advantages.parts import centred, per_episode, standardised, whitened
+from callgrove.advantages.parts import centred, per_episode, standardised, whitened, with_guides
 from callgrove.records import Example, Group
 
 
@@ -45,4 +46,5 @@ def opo(groups: Sequence[Group]) -> list[Example]:
 
 def reinforce_pp_baseline(groups: Sequence[Group]) -> list[Example]:
     """Each reward minus its group's mean, whitened over the step."""
-    return whitened(dr_grpo(groups))
+    samples = [replace(group, guide=None) for group in groups]
+    return with_guides(groups, whitened(dr_grpo(samples)))

@@ -14,7 +14,10 @@ from callgrove.records import Example, Group
 def per_episode(
     groups: Sequence[Group], advantages: Callable[[Group], Sequence[float]]
 ) -> list[Example]:
-    """Make examples from a function that gives one number for each of a group's episodes."""
+    """Make examples from a function that gives one number for each of a group's episodes.
+
+    Any guides are added.
+    """
     examples: list[Example] = []
     for group in groups:
         values = list(advantages(group)) if group.episodes else []
@@ -24,7 +27,22 @@ def per_episode(
                 f"episodes of task {group.task.id!r}. Give one for each of group.rewards."
             )
         examples += map(Example.of, group.episodes, values)
-    return examples
+    return with_guides(groups, examples)
+
+
+def with_guides(groups: Sequence[Group], examples: Sequence[Example]) -> list[Example]:
+    """Add an example for each guide, in the place of any that it has.
+
+    A guide weighs as much as if every sample of its group had said the same, with an advantage of
+    1. As one more episode in the group's comparison, it was learned much more slowly.
+    """
+    guides = {id(g.guide): (g.guide, max(1, len(g.episodes))) for g in groups if g.guide}
+    added = [
+        Example.of(replace(guide, turns=tuple(t for t in guide.trained_turns if t.given)), weight)
+        for guide, weight in guides.values()
+    ]
+    known = {id(example.turns[0]) for example in added}
+    return [e for e in examples if not e.turns or id(e.turns[0]) not in known] + added
 
 
 def centred(rewards: Sequence[float]) -> list[float]:

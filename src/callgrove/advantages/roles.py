@@ -30,7 +30,7 @@ def by_role(group: Group) -> list[Group]:
 
 
 def has_signal(group: Group) -> bool:
-    return spread(group) > 0
+    return spread(group) > 0 or group.guide is not None
 
 
 def spread(group: Group) -> float:

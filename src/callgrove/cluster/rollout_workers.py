@@ -154,7 +154,7 @@ class RolloutWorkerHost(DirectSamplers):
 
     async def play(self, functions: bytes, task: Task, batch: str | None, place: int) -> Any:
         group = await self._loaded(functions)(task, batch, place)
-        return group.episodes, group.unscored, group.baseline
+        return group.episodes, group.unscored, group.baseline, group.guide
 
     async def close(self) -> None:
         await self._runtime.resources.close()

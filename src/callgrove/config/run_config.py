@@ -95,7 +95,7 @@ class Config(Section):
     """The episodes sampled for each prompt: TRL's `num_generations`, or verl's `rollout.n`."""
     guidance: bool = False
     """Where no sample of a group is right, play the task's expected reply through the rollout, and
-    add it to the group. `guided_grpo` sets this. See docs/algorithms.md#guided-groups."""
+    learn that too. `guided_grpo` sets this. See docs/algorithms.md#guided-groups."""
     epochs: Count = 1
     """The passes over each step's batch (PPO epochs), or over the data in offline training."""
     minibatches: Count = 1

@@ -19,7 +19,9 @@ def rows_of(groups: Sequence[Group], examples: Sequence[Example] = ()) -> Iterat
             learned[id(turn.sampled_ids)] = own if len(set(own)) > 1 else own[:1]
     for number, group in enumerate(groups):
         task = {"task": group.task.id, "group": number, "answer": plain_answer(group.task.answer)}
-        for episode in filter(None, (*group.episodes, *group.unscored, group.baseline)):
+        for episode in filter(
+            None, (*group.episodes, *group.unscored, group.baseline, group.guide)
+        ):
             row = task | stored(episode)
             for turn, fields in zip(episode.turns, row["turns"], strict=True):
                 if advantages := learned.get(id(turn.sampled_ids)):

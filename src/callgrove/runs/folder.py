@@ -185,7 +185,7 @@ class RunFolder:
     def write_episodes(
         self, kind: str, step: int, groups: Sequence[Group], examples: Sequence[Example] = ()
     ) -> None:
-        played = (e for g in groups for e in (*g.episodes, *g.unscored, g.baseline) if e)
+        played = (e for g in groups for e in (*g.episodes, *g.unscored, g.baseline, g.guide) if e)
         for image in {image for e in played for turn in e.turns for image in turn.images}:
             if not (file := self.path / image_file(image)).exists():
                 file.parent.mkdir(exist_ok=True)

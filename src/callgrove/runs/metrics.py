@@ -19,7 +19,8 @@ from callgrove.runs.collapse import prompt_dependence, repeats
 
 def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     """The metrics of sampled episodes. Each entry of `series` is logged as its mean."""
-    trained_on, groups = groups, [replace(group, episodes=group.samples) for group in groups]
+    # A rollout may give replies in any episode, and those say nothing of the model.
+    groups = [replace(g, episodes=tuple(e for e in g.episodes if not e.is_guide)) for g in groups]
     everyone = [(g, episode) for g in groups for episode in (*g.episodes, *g.unscored)]
     rewards = [episode.reward for _, episode in everyone if episode.reward]
     turns = [turn for _, episode in everyone for turn in episode.trained_turns]
@@ -43,8 +44,8 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
         "reward/baseline": (
             g.baseline.reward.value for g in groups if g.baseline and g.baseline.reward
         ),
-        "groups/no_signal": (not has_signal(g) for g in trained_on if _size(g) > 1),
-        "groups/guided": (len(g.samples) < len(g.episodes) for g in trained_on),
+        "groups/no_signal": (not has_signal(g) for g in groups if _size(g) > 1),
+        "groups/guided": (group.guide is not None for group in groups),
         "reward/spread": (spread(g) for g in groups if len(g.episodes) > 1),
         "replies/repeated": (repeat for _, episode in everyone for repeat in repeats(episode)),
         "replies/prompt_dependence": [prompt_dependence(groups)],

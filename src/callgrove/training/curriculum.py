@@ -32,7 +32,7 @@ class Curriculum:
     def note(self, places: Sequence[int], groups: Sequence[Group], share: float) -> None:
         for place, group in zip(places, groups, strict=True):
             del self.draws[place]
-            verdicts = [episode.reward and episode.reward.correct for episode in group.samples]
+            verdicts = [episode.reward and episode.reward.correct for episode in group.episodes]
             if share < 1 and verdicts and all(verdicts):
                 self.solved.add(group.task.id)
             else:

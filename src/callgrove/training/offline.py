@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from callgrove.advantages import with_guides
 from callgrove.data.recordings import tasks_in
 from callgrove.envs import single_turn
 from callgrove.errors import InputError
@@ -153,12 +154,7 @@ class PlayedSource(RolloutSource):
         """The examples are not known before they are played."""
 
     def next_examples(self, setup: Setup, step: StepState, check: CheckStop) -> list[Example]:
-        examples = []
-        for group in self.next_groups(setup.functions["rollout"], step, check):
-            for guide in group.episodes:
-                turns = tuple(t for t in guide.trained_turns if t.given)
-                examples.append(Example.of(replace(guide, turns=turns), 1.0))
-        return examples
+        return with_guides(self.next_groups(setup.functions["rollout"], step, check), [])
 
 
 def _with_moments(loss: Loss, inputs: ValueInputs) -> tuple[Any, Mapping[str, Any]]:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from callgrove.advantages import with_guides
 from callgrove.config import Config
 from callgrove.errors import InputError, Interrupted
 from callgrove.protocols import Loss, Rollout
@@ -28,7 +29,7 @@ from callgrove.training.setup.resolving import ConfigSource, as_config
 from callgrove.training.sources import RolloutSource
 from callgrove.training.step_log import StepLog, StepState
 from callgrove.training.teacher import with_hints
-from callgrove.training.updater import Plan, Updater, with_model_outputs
+from callgrove.training.updater import Plan, Updater, check_examples, with_model_outputs
 from callgrove.util.signals import StopRequest
 from callgrove.util.tracebacks import describe
 
@@ -163,13 +164,14 @@ class Run:
         return shaping.with_episodes(groups, with_model_outputs(self.engine, episodes, needs))
 
     def advantages(self, groups: Sequence[Group]) -> Sequence[Example]:
-        """Examples from the configured `advantage`."""
+        """Examples from the configured `advantage`, and one for each guide."""
         check_advantage(self.config)  # A user's loop may never call this, so it is checked now.
         try:
-            examples: Sequence[Example] = self._functions.configured["advantage"](groups)
+            examples = self._functions.configured["advantage"](groups)
         except Exception as error:
             raise InputError(f"The advantage function failed: {describe(error)}") from error
-        return examples
+        check_examples(examples)
+        return with_guides(groups, examples)
 
     def update(
         self,

@@ -74,7 +74,7 @@ class Updater:
         self, examples: Sequence[Example], loss: Any, plan: Plan, oldest: Mapping[str, int]
     ) -> list[Metrics]:
         """Give each optimiser step's metrics. `oldest` are the versions that sampled the batch."""
-        _check(examples)
+        check_examples(examples)
         results: list[Metrics] = []
         if self._config.filter.truncated:  # Their rewards have counted in the others' advantages.
             kept = [e for e in examples if all(turn.finish_reason == "stop" for turn in e.turns)]
@@ -234,7 +234,7 @@ def _with_old_if_stale(turn: Turn, oldest: int) -> Turn:
     return replace(turn, old_logprobs=turn.logprobs) if stale else turn
 
 
-def _check(examples: Sequence[Example]) -> None:
+def check_examples(examples: Sequence[Example]) -> None:
     if not isinstance(examples, Sequence) or not all(isinstance(e, Example) for e in examples):
         raise InputError(
             "An update takes a list of Examples, which is what an advantage function must give. "

@@ -22,7 +22,6 @@ from callgrove.engine.rollouts.worker import RolloutWorker
 from callgrove.envs import single_turn
 from callgrove.envs.built_in.household import chores, household
 from callgrove.protocols import Completion, Needs
-from callgrove.runs.episodes import restored, stored
 from callgrove.runs.metrics import describe_groups
 
 WEATHER, CLOCK = support.tool("weather", city="string"), support.tool("clock")
@@ -39,7 +38,7 @@ def group_of(
 
 
 def guide_of(*arguments, **options):
-    return next((e for e in group_of(*arguments, **options).episodes if e.is_guide), None)
+    return group_of(*arguments, **options).guide
 
 
 def test_a_guide_has_the_prompt_that_the_rollout_gave_the_samples():
@@ -47,13 +46,20 @@ def test_a_guide_has_the_prompt_that_the_rollout_gave_the_samples():
         await ctx.chat([{"role": "system", "content": "Be brief."}, *task.messages], [WEATHER])
 
     group = group_of(rollout=rollout)
-    *samples, guide = group.episodes
-    assert group.samples == tuple(samples)
-    assert [e.is_guide for e in group.episodes] == [False, False, False, True]
+    samples, guide = group.episodes, group.guide
+    assert [e.is_guide for e in (*samples, guide)] == [False, False, False, True]
     assert guide.turns[0].prompt_ids == samples[0].turns[0].prompt_ids
     assert (guide.reply.tool_calls, guide.reward.correct) == ([CALL], True)
     scripted.assert_trains_on_just(['weather(city="Oslo")'], guide)
-    assert restored({**stored(guide), "reward": None, "turns": []}).id == "1/0/guide"
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_pp_baseline", "reinforce_pp"])
+def test_a_guide_weighs_as_its_group_and_changes_no_samples_advantage(name):
+    group = group_of(say=scripted.in_turn("No.", "clock()", 'weather(city="Rome")'))
+    advantage = getattr(cg.advantages, name)
+    *samples, guide = cg.advantages.with_guides([group], advantage([group]))
+    assert samples == advantage([replace(group, guide=None)])
+    assert (guide.turns, set(guide.advantages)) == (group.guide.turns, {3.0})
 
 
 def test_a_guide_counts_in_no_result():
@@ -79,7 +85,7 @@ def test_a_guide_counts_in_no_result():
 )
 def test_where_there_is_no_guide(case):
     group = group_of(**case)
-    assert group.episodes == group.samples
+    assert (len(group.episodes), group.guide) == (1 if "batch" in case else 3, None)
     assert not group.unscored
 
 
@@ -101,7 +107,7 @@ def test_a_reward_for_groups_sees_the_guide_among_the_samples():
     def rank(task, episodes):
         return [sum(len(e.reply.text) > len(o.reply.text) for o in episodes) for e in episodes]
 
-    assert group_of(reward=rank).rewards == [0, 0, 0, 3]
+    assert guide_of(reward=rank).reward.value == 3
 
 
 def test_the_call_waits_for_the_turn_that_shows_its_tool():
@@ -152,7 +158,7 @@ def test_a_recording_guides_every_turn_of_a_tool_loop():
 def test_the_households_solver_does_every_kind_of_chore():
     tasks = list(chores(30))
     groups = scripted.collected(household, Actor(lambda prompt: "No."), tasks, CONFIG)
-    assert all(group.episodes[-1].is_guide and group.rewards == [0, 0, 0, 1] for group in groups)
+    assert all(group.guide.reward.correct and group.rewards == [0, 0, 0] for group in groups)
 
 
 def test_an_environments_solver_is_asked_only_in_a_guide():
@@ -169,8 +175,8 @@ def test_an_environments_solver_is_asked_only_in_a_guide():
         return await cg.use_env([], ctx, Counter, solver=lambda env: str(env.wanted))
 
     group = group_of(rollout=rollout)
-    assert group.rewards == [0, 0, 0, 2]
-    assert [turn.reply.text for turn in group.episodes[-1].turns] == ["1", "2"]
+    assert (group.rewards, group.guide.reward.value) == ([0, 0, 0], 2)
+    assert [turn.reply.text for turn in group.guide.turns] == ["1", "2"]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +215,7 @@ def test_a_guide_leaves_the_importance_weights_of_the_samples_beside_it():
         seen.append(inputs)
         return inputs.logprobs
 
-    examples = [cg.Example.of(episode, 1.0) for episode in group_of().episodes[-2:]]
+    examples = cg.advantages.grpo([group_of()])
     support.learner(support.model(vocab_size=320)).accumulate(examples, loss, Needs(False))
     ((inputs,),) = [seen]
     assert torch.equal(inputs.sampler_logprobs[inputs.given], inputs.old_logprobs[inputs.given])
@@ -241,7 +247,7 @@ def guide_in(name, text):
     with Background(60) as background:
         collector = Collector(RolloutWorker(runtime, cg.rewards.calls), CONFIG, background)
         (group,) = collector.collect(single_turn, [TASK], batch="1")
-    sample, *_, guide = (episode.turns[0] for episode in group.episodes)
+    sample, guide = group.episodes[0].turns[0], group.guide.turns[0]
     assert guide.given
     assert guide.prompt_ids[: len(sample.prompt_ids)] == sample.prompt_ids
     lead = guide.prompt_ids[len(sample.prompt_ids) :]

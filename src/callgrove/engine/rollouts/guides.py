@@ -1,7 +1,7 @@
 """Guided groups: where no sample is right, the right reply is played through the same rollout.
 
-The guide joins its group as one more episode, as in LUFFY (arXiv:2504.14945), but only for the
-tasks that the model fails, as in ReLIFT (arXiv:2506.07527).
+The guide is learned in the same update as the samples, as in LUFFY (arXiv:2504.14945), but only for
+the tasks that the model fails, and by plain imitation, as in ReLIFT (arXiv:2506.07527).
 """
 
 from collections.abc import Mapping, Sequence
@@ -90,7 +90,7 @@ def why_unused(guide: Episode, samples: Sequence[Episode]) -> str | None:
 def with_guide(group: Group, guide: Episode) -> Group:
     """With no samples, as in SFT, a guide that is not used counts as an unscored episode."""
     if not (reason := why_unused(guide, group.episodes)):
-        return replace(group, episodes=(*group.episodes, guide))
+        return replace(group, guide=guide)
     if group.episodes:
         return group
     return replace(group, unscored=(replace(guide, reward=None, error=reason),))
