@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from callgrove.records import (
     MAIN,
+    Constraint,
     Example,
     FinishReason,
     GivenReply,
@@ -70,6 +71,10 @@ class Context(Protocol):
         top_k: int = 0,
         stop: Sequence[str] = (),
         reply: GivenReply | None = None,
+        tool_choice: str | Sequence[str] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        prefill: str = "",
+        thinking_budget: int | None = None,
     ) -> Reply:
         """Sample one reply. Training overrides `top_p`, `top_k` and a temperature of 0.
 
@@ -118,6 +123,7 @@ class Request:
     policy: str = MAIN
     images: tuple[Image, ...] = ()
     """The images that the prompt's negative ids stand for."""
+    constraint: Constraint | None = None
     listener: Callable[[Sequence[int]], bool] | None = field(default=None, compare=False)
     """A sampler in this process shows it the ids so far, and may stop when it gives True."""
 

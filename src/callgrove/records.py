@@ -81,6 +81,18 @@ GivenReply = str | Reply | Message | ToolCall | Sequence[Any]
 
 
 @dataclass(frozen=True)
+class Constraint:
+    """What a reply was held to. The sampler and the learner make the same masks from it."""
+
+    grammar: str
+    """In llguidance's dialect of Lark."""
+    prefilled: int = 0
+    """How many of the prompt's last ids are the reply's start."""
+    forced_from: int | None = None
+    """Where the ending begins that was put on a reply that ran out of tokens."""
+
+
+@dataclass(frozen=True)
 class Hint:
     """A teacher reads these ids in the place of so many of the prompt's first ones."""
 
@@ -108,10 +120,13 @@ class Turn:
     sampled_ids: tuple[int, ...]
     """The only ids that ever carry a loss. They include the stop token."""
     logprobs: tuple[float, ...] = ()
-    """The sampler's, from the whole vocabulary at `temperature` (at 1 when greedy)."""
+    """The sampler's, from all that `constraint` allows, at `temperature` (at 1 when greedy)."""
     versions: tuple[int, ...] = ()
     """For each sampled id, how many updates the weights that sampled it had had."""
     temperature: float = 1.0
+    constraint: Constraint | None = None
+    prefill: str | None = None
+    """The reply's start, which was not sampled. It is the end of `added_ids`."""
     finish_reason: FinishReason = "stop"
     reply: Reply = Reply("")
     added_messages: tuple[Message, ...] = ()

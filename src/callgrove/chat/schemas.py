@@ -92,7 +92,7 @@ def misfit(value: Any, schema: Schema) -> str | None:
         Draft202012Validator.check_schema(dict(schema))
     except SchemaError as error:
         raise InputError(f"A schema is not valid at {error.json_path}: {error.message}") from None
-    return _first_flaw(value, schema)
+    return first_flaw(value, schema)
 
 
 def misfit_of_call(arguments: Mapping[str, Any], parameters: Schema) -> str | None:
@@ -101,12 +101,13 @@ def misfit_of_call(arguments: Mapping[str, Any], parameters: Schema) -> str | No
     schema = {"unevaluatedProperties": False, **parameters}
     # Checking the schema itself takes ten times as long, and matters only if the call fails.
     with suppress(Exception):
-        if _first_flaw(arguments, schema) is None:
+        if first_flaw(arguments, schema) is None:
             return None
     return misfit(arguments, schema)
 
 
-def _first_flaw(value: Any, schema: Schema) -> str | None:
+def first_flaw(value: Any, schema: Schema) -> str | None:
+    """Like `misfit`, without the slow check of the schema itself."""
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
@@ -171,13 +172,13 @@ def _parts(schema: Schema, root: Schema, keywords: tuple[str, ...]) -> Iterator[
             continue
         seen.add(id(part))
         yield part
-        pending.append(_target(part.get("$ref"), root))
+        pending.append(target_of(part.get("$ref"), root))
         for keyword in keywords:
             if isinstance(part.get(keyword), list | tuple):
                 pending += part[keyword]
 
 
-def _target(reference: Any, root: Schema) -> Any:
+def target_of(reference: Any, root: Schema) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     found: Any = root

@@ -95,7 +95,7 @@ class SamplerPool:
         self._update_routers()
         if self._overlapping and (last := self._last_sampled()):
             tokens = min(_FRESH_SAMPLE_TOKENS, last.max_tokens)
-            request = replace(last, max_tokens=tokens, top_p=1.0, top_k=0)
+            request = replace(last, max_tokens=tokens, top_p=1.0, top_k=0, constraint=None)
             jobs = (self._fresh_sample(replica, request) for replica in range(len(self._replicas)))
             self._fresh_samples = list(map(self._background.start, jobs))
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from callgrove.chat.constraints.matching import Lexicon
 from callgrove.chat.customising import customise
 from callgrove.chat.parsing import auto
 from callgrove.chat.template import ChatTemplate
@@ -198,6 +199,7 @@ def load_model(
         take_head(network, device, keep=is_classifier(source))
     model = Model(network, dtype, ranks=ranks, scalar=spec.scalar, bits=bits)
     model.flat_reason = "tree=false"
+    model.lexicon = Lexicon(partial(load_tokenizer, config.model))
     for name, part in network.base_model.named_children():
         if name in IMAGE_PARTS:
             part.requires_grad_(False)

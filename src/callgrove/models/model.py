@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +14,7 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
+from callgrove.chat.constraints.matching import Lexicon
 from callgrove.errors import InputError
 from callgrove.models.parallel.ranks import Ranks
 from callgrove.models.tree.attention import Layout
@@ -58,6 +59,7 @@ class Model:
     bits: int = 0
     """The width of the base's matrices if they are quantised, or else 0."""
     images: ImageEncoder | None = None
+    lexicon: Lexicon = field(default_factory=Lexicon)
     has_plain_head: bool = False
     """On the flat path: whether `head` was found to give the model's own logits."""
     pads_exactly: bool = False

@@ -5,7 +5,18 @@ from itertools import islice
 from typing import Any
 
 from callgrove.data.expected import plain_answer
-from callgrove.records import Episode, Example, Group, Image, Message, Reply, Reward, ToolCall, Turn
+from callgrove.records import (
+    Constraint,
+    Episode,
+    Example,
+    Group,
+    Image,
+    Message,
+    Reply,
+    Reward,
+    ToolCall,
+    Turn,
+)
 
 
 def rows_of(groups: Sequence[Group], examples: Sequence[Example] = ()) -> Iterator[dict[str, Any]]:
@@ -41,6 +52,10 @@ def stored(episode: Episode) -> dict[str, Any]:
                 del fields[flag]
         if turn.parent and turn.parent.tools == turn.tools:
             del fields["tools"]
+        if turn.constraint:
+            fields["constraint"] = dict(vars(turn.constraint))
+            if _grammar_of(turn.parent) == turn.constraint.grammar:
+                del fields["constraint"]["grammar"]
         turns.append({key: value for key, value in fields.items() if value is not None})
     outcome = {"reward": episode.reward, "error": episode.error, "ended": episode.ended}
     mark = {"guide": True} if episode.is_guide else {}
@@ -54,6 +69,8 @@ def restored(document: Mapping[str, Any]) -> Episode:
         parent, reply = turns.get(fields.get("parent", -1)), fields["reply"]
         calls = [ToolCall(**call) for call in reply["tool_calls"]]
         linked: Any = {"parent": parent, "reply": Reply(**reply | {"tool_calls": calls})}
+        if constraint := fields.get("constraint"):
+            linked["constraint"] = Constraint(**{"grammar": _grammar_of(parent)} | constraint)
         turns[fields["index"]] = Turn(**{"tools": parent and parent.tools} | fields | linked)
     reward = Reward(**_with_tuples(document["reward"])) if document["reward"] else None
     return Episode(
@@ -64,6 +81,10 @@ def restored(document: Mapping[str, Any]) -> Episode:
 def image_file(image: Image) -> str:
     """The image's path inside the run's folder."""
     return f"images/{image.digest}.{image.format}"
+
+
+def _grammar_of(turn: Turn | None) -> str | None:
+    return turn.constraint.grammar if turn and turn.constraint else None
 
 
 def _with_files(message: Message) -> Message:

@@ -12,7 +12,7 @@ from callgrove.util.storage import plain
 
 STRUCK_ID = -1
 """Stands for each id of a prompt or a reply that spells a secret."""
-_SPELLED_BY = {"added_ids": ("added_messages", "tools"), "sampled_ids": ("reply",)}
+_SPELLED_BY = {"added_ids": ("added_messages", "tools", "prefill"), "sampled_ids": ("reply",)}
 
 
 def settings_to_keep(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from callgrove.engine.learning.logprobs import Outputs, apply_head, temperatures_and_targets
+from callgrove.engine.learning.masks import Masks
 from callgrove.engine.learning.top_k import whole_with_top
 from callgrove.models.model import Model
 from callgrove.models.probe import rope_limits
@@ -98,6 +99,8 @@ def _forward(
         logits_EV = model.batch_logits(tokens_BT, places_E)
     temperatures_E, targets_E = temperatures_and_targets(turns)
     logits_EV = logits_EV / model.tensor(temperatures_E.astype(np.float32))[:, None]
+    if any(turn.constraint for turn in turns):
+        logits_EV = Masks(model, turns).of_rows(slice(None), 0)(logits_EV, 0)
     logprobs_EV = logits_EV.log_softmax(-1)
     source_EV = logprobs_EV if entropy_gradient else logprobs_EV.detach()
     logprobs_E = logprobs_EV.gather(1, model.tensor(targets_E)[:, None])[:, 0]

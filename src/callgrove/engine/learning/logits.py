@@ -34,6 +34,8 @@ class Entries:
     """The type that the matrix products run in."""
     peers: Any = None
     """The ranks that each hold a part of the vocabulary. Targets count from this one's first id."""
+    masked: Callable[[Tensor, int], Tensor] | None = None
+    """Applies the rows' grammars to a slice of logits, given its first column."""
 
     def slices(self, vocabulary: int) -> Iterator[slice]:
         logits = LOGITS_PER_SLICE[self.rows_E.device.type]
@@ -46,8 +48,9 @@ class Entries:
         bias_S = None if bias_V is None else bias_V[part].to(self.dtype)
         return weight_VD[part].to(self.dtype), bias_S
 
-    def logits(self, outputs_RS: Tensor) -> Tensor:
-        return self.adjusted(outputs_RS.float()) / self.temperatures_R[:, None]
+    def logits(self, outputs_RS: Tensor, part: slice) -> Tensor:
+        logits_RS = self.adjusted(outputs_RS.float()) / self.temperatures_R[:, None]
+        return self.masked(logits_RS, part.start) if self.masked else logits_RS
 
     def all_reduce(self, own: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         if self.peers is not None:
@@ -97,7 +100,8 @@ class SlicedLogprobs(torch.autograd.Function):
         picked_E = torch.zeros_like(entries.rows_E, dtype=torch.float32)
         sums: _Sums | None = None
         for part in entries.slices(len(weight_VD)):
-            logits_RS = entries.logits(product(hidden_RD, *entries.cut(weight_VD, bias_V, part)))
+            outputs_RS = product(hidden_RD, *entries.cut(weight_VD, bias_V, part))
+            logits_RS = entries.logits(outputs_RS, part)
             inside_E, columns_E = entries.within(part, logits_RS.shape[1])
             picked_E = logits_RS[entries.rows_E, columns_E].where(inside_E, picked_E)
             sums = _Sums.of(logits_RS) if sums is None else sums + _Sums.of(logits_RS)
@@ -129,7 +133,7 @@ class SlicedLogprobs(torch.autograd.Function):
             weight_SD, bias_S = entries.cut(weight_VD, bias_V, part)
             outputs_RS = product(hidden_RD, weight_SD, bias_S).requires_grad_()
             with torch.enable_grad():
-                logits_RS = entries.logits(outputs_RS)
+                logits_RS = entries.logits(outputs_RS, part)
             shifted_RS, factor = logits_RS - max_R[:, None], grad_sum_R[:, None]
             if grad_entropy_R is not None:
                 surprise_RS = shifted_RS + (entropy_R - total_R.log())[:, None]

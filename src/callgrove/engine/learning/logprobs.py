@@ -14,6 +14,7 @@ from torch import Tensor
 
 from callgrove.engine.learning import mesh
 from callgrove.engine.learning.logits import Entries, SlicedLogprobs
+from callgrove.engine.learning.masks import Masks
 from callgrove.engine.learning.shared_prefix import SharedPrefix
 from callgrove.engine.learning.top_k import sliced_with_top
 from callgrove.models.memory.heap import heap
@@ -107,17 +108,18 @@ def apply_head(
         values_E = model.network.score(hidden_ND[model.tensor(nodes_E)].float())[:, 0]
         return values_E, torch.zeros_like(values_E)
     temperatures_E, targets_E = temperatures_and_targets(turns)
-    # Entries with one node and temperature share a row of logits.
-    _, first_R, rows_E = np.unique(
-        np.stack([nodes_E, temperatures_E]), axis=1, return_index=True, return_inverse=True
-    )
+    masks = Masks(model, turns) if any(turn.constraint for turn in turns) else None
+    # Entries with one node, temperature and mask share a row of logits.
+    keys = np.stack([nodes_E, temperatures_E, masks.which_E if masks else 0 * nodes_E])
+    _, first_R, rows_E = np.unique(keys, axis=1, return_index=True, return_inverse=True)
     temperatures_R = temperatures_E[first_R].astype(np.float32)
     head = model.network.get_output_embeddings()
     weights, peers, first_id = (head.weight, head.bias), None, 0
     if model.ranks:
         weights, peers, first_id = mesh.local_head(head)
     arrays = model.tensor(rows_E), model.tensor(targets_E - first_id), model.tensor(temperatures_R)
-    entries = Entries(*arrays, model.adjusted, model.dtype, peers)
+    masked = masks.of_rows(first_R, first_id) if masks else None
+    entries = Entries(*arrays, model.adjusted, model.dtype, peers, masked)
     hidden_RD = hidden_ND[model.tensor(nodes_E[first_R])]
     heap.trim_if_grown()
     if turns[0].top:

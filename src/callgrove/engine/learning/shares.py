@@ -122,6 +122,7 @@ def _stripped(turns: Sequence[Turn]) -> list[Turn]:
             logprobs=turn.logprobs,
             versions=turn.versions,
             temperature=turn.temperature,
+            constraint=turn.constraint,
             images=turn.images,
             parent=parent,
             index=turn.index,

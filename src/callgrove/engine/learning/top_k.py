@@ -61,7 +61,7 @@ def _likeliest(
         return values_RK, torch.cat([*ids], 1).gather(1, columns_RK)
 
     for part in entries.slices(len(head[0])):
-        logits_RS = entries.logits(product(hidden_RD, *entries.cut(*head, part)))
+        logits_RS = entries.logits(product(hidden_RD, *entries.cut(*head, part)), part)
         ids_S = first + part.start + torch.arange(logits_RS.shape[1], device=logits_RS.device)
         logits_RS = logits_RS.masked_fill(ids_S >= top.vocabulary, -torch.inf)
         best_RK, ids_RK = keep_best([best_RK, logits_RS], [ids_RK, ids_S.expand_as(logits_RS)])

@@ -3,13 +3,15 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from callgrove.chat import given
+from callgrove.chat.constraints.options import OutputOptions
+from callgrove.chat.constraints.plans import ReplyPlan
 from callgrove.chat.history import History
-from callgrove.chat.replies import Ids, Prompt
+from callgrove.chat.replies import Ids
 from callgrove.chat.tools import as_tool
 from callgrove.engine.rollouts.guides import GUIDE, Guide, as_reply_message
 from callgrove.engine.rollouts.requests import SamplingParams, check_characters, check_length
@@ -105,8 +107,13 @@ class EpisodeContext:
         top_k: int = 0,
         stop: Sequence[str] = (),
         reply: GivenReply | None = None,
+        tool_choice: str | Sequence[str] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        prefill: str = "",
+        thinking_budget: int | None = None,
     ) -> Reply:
-        params = SamplingParams(max_tokens, temperature, top_p, top_k, stop, reply=reply)
+        output = OutputOptions(tool_choice, response_format, prefill, thinking_budget)
+        params = SamplingParams(max_tokens, temperature, top_p, top_k, stop, output, reply=reply)
         return (await self.sample(messages, tools, policy, role, params))[0].reply
 
     async def sample(
@@ -126,23 +133,22 @@ class EpisodeContext:
         shown = history.read(template, messages)
         offered = tuple(map(as_tool, tools or ()))
         params = self._resolved(params, policy)
-        played, lead = self._given_reply(params, policy, offered), Ids()
+        played = self._given_reply(params, policy, offered)
         try:
             check_characters(history.characters, context_length)
             prompt = history.render(template, offered)
             latest_first = (self._turns[index] for index in sorted(self._turns, reverse=True))
             own_turns = (turn for turn in latest_first if turn.policy == policy)
             splice = self._transcripts.splice(template, own_turns, shown, prompt)
-            index, request = self._request(policy, splice.ids, params)
-            # With tools on offer, or thinking that the prompt opens, any text may prove no content.
-            if on_text and (offered or not template.begins_with_content(prompt)):
-                on_text = None
-            listener = None
+            plan = ReplyPlan(template, prompt, params.output)
+            index, request = self._request(policy, splice.ids + plan.lead, params)
+            request = replace(request, images=history.images, constraint=plan.constraint)
+            on_text = on_text if on_text and plan.can_stream() else None
             if params.stop or on_text:
                 listener = TextStreamer(template.decode, params.stop, on_text)
-            request = replace(request, listener=listener, images=history.images)
+                request = replace(request, listener=listener)
             if played:
-                lead, completion = await self._play(played, shown, prompt, request)
+                completion = await self._play(played, shown, plan, request)
             else:
                 completion = await self._generate(request)
         except ContextFull:  # A server raises it too, if its cache is smaller than the context.
@@ -152,23 +158,21 @@ class EpisodeContext:
         stopped_by = None
         if params.stop:
             completion, stopped_by = cut_at_stop(completion, params.stop, template.decode)
-        if stopped_by:  # Only the reply is cut. What is trained on is what was sampled.
-            text = template.decode(completion.ids).partition(stopped_by)[0]
-            reply = template.read_text(prompt, template.decode(lead) + text)
-        else:
-            stopped = completion.finish_reason == "stop"
-            reply = template.read(prompt, lead + completion.ids, stopped=stopped)
+        completion = plan.finished(completion, request.max_tokens)
+        reply = plan.read(completion, stopped_by)
         if self._ended == "context":  # The rollout caught that, and went on with less.
             self._ended = None
-        parent, added = splice.parent, splice.added_ids + lead
-        splice = replace(splice, ids=splice.ids + lead)
-        self._transcripts.add(template, index, splice, shown, prompt, lead + completion.ids)
+        parent, added = splice.parent, splice.added_ids + plan.lead
+        splice = replace(splice, ids=splice.ids + plan.lead)
+        self._transcripts.add(template, index, splice, shown, prompt, plan.lead + completion.ids)
         self._turns[index] = Turn(
             added_ids=added,
             sampled_ids=completion.ids,
             logprobs=completion.logprobs,
             versions=completion.versions,
             temperature=request.temperature,
+            constraint=plan.constraint,
+            prefill=params.output.prefill or None,
             finish_reason=completion.finish_reason,
             reply=reply,
             added_messages=splice.added_messages,
@@ -259,23 +263,24 @@ class EpisodeContext:
         return None
 
     async def _play(
-        self, reply: Message, shown: Sequence[Message], prompt: Prompt, request: Request
-    ) -> tuple[Ids, Completion]:
+        self, reply: Message, shown: Sequence[Message], plan: ReplyPlan, request: Request
+    ) -> Completion:
         """The model's own thinking, which joins the prompt, and the given reply after it."""
         (template, context_length), own = self._runtime.chats[request.policy], Ids()
-        thinks = (self._guide and self._guide.thinks) or given.may_think(template, prompt)
+        thinks = (self._guide and self._guide.thinks) or given.may_think(template, plan.prompt)
         if thinks and not given.has_thinking(reply):
             listener = TextStreamer(template.decode, given.END_OF_THINKING, None)
             own = (await self._generate(replace(request, listener=listener))).ids
-        lead, ids = given.spell_given(template, shown, prompt, reply, own)
+        prompt_length = len(request.prompt_ids) - len(plan.lead)
+        ids = plan.play(*given.spell_given(template, shown, plan.prompt, reply, plan.lead + own))
         if len(ids) > request.max_tokens:
             raise InputError(
                 f"A given reply has {len(ids)} tokens, so the model could not write it within "
                 f"max_tokens={request.max_tokens}. Raise sampling.max_tokens."
             )
-        if context_length and len(request.prompt_ids + lead + ids) > context_length:
+        if context_length and prompt_length + len(plan.lead + ids) > context_length:
             raise ContextFull("A given reply does not fit the context after the model's thinking.")
-        return lead, Completion(ids, (), (), "stop")
+        return Completion(ids, (), (), "stop")
 
     async def _generate(self, request: Request) -> Completion:
         with self._clock.stopped():  # Waiting in the sampler's queue is not the episode's fault.

@@ -1,8 +1,9 @@
 """A model call's sampling parameters, and the checks that its prompt fits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from callgrove.chat.constraints.options import OutputOptions
 from callgrove.config import Config
 from callgrove.errors import ContextFull, InputError
 from callgrove.records import GivenReply
@@ -22,6 +23,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0
     stop: Sequence[str] = ()
+    output: OutputOptions = field(default_factory=OutputOptions)
     seed: int | None = None
     fit_context: bool = False
     """Lower `max_tokens` to what the context leaves, in place of refusing."""
@@ -53,8 +55,9 @@ class SamplingParams:
         stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         if top_p < 1e-6:  # It would round to no token at all.
             top_p, top_k = 1.0, 1
+        self.output.check_stop(stop)
         sampling = max_tokens, temperature, top_p, top_k
-        return SamplingParams(*sampling, stop, self.seed, self.fit_context, self.reply)
+        return SamplingParams(*sampling, stop, self.output, self.seed, self.fit_context, self.reply)
 
 
 def check_characters(count: int, context_length: int | None) -> None:

@@ -10,9 +10,11 @@ from operator import attrgetter
 
 import torch
 
+from callgrove.chat.constraints.matching import Cursor
 from callgrove.engine.sampling.choice import choose
 from callgrove.engine.sampling.decoders import Row, TreeDecoder, sort_key
 from callgrove.engine.sampling.flat import FlatDecoder
+from callgrove.engine.sampling.masks import masked
 from callgrove.engine.sampling.out_of_memory import halved_cache
 from callgrove.models.kernels.matmul import Copies, keeping_copies
 from callgrove.models.model import Model
@@ -30,6 +32,7 @@ class _Job:
     row: Row
     draws: random.Random
     result: asyncio.Future[Completion]
+    cursor: Cursor | None
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
 
@@ -62,7 +65,8 @@ class BuiltinSampler:
     async def generate(self, request: Request) -> Completion:
         row = Row(list(request.prompt_ids), len(request.prompt_ids) + request.max_tokens)
         result = asyncio.get_running_loop().create_future()
-        job = _Job(request, row, random.Random(request.seed), result)
+        cursor = request.constraint and Cursor(self._model.lexicon, request.constraint, row.tokens)
+        job = _Job(request, row, random.Random(request.seed), result, cursor)
         insort(self._waiting, job, key=attrgetter("priority"))
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run())
@@ -137,8 +141,9 @@ class BuiltinSampler:
         self._model.show([image for job in jobs for image in job.request.images])
         with keeping_copies(self._copies):
             logits, rows = self._decoder.logits([job.row for job in jobs])
-        draws = [job.draw for job in jobs]
-        chosen = choose(logits, rows, [job.request for job in jobs], draws)
+        if any(cursors := [job.cursor for job in jobs]):
+            logits, rows = masked(logits, rows, cursors)
+        chosen = choose(logits, rows, [job.request for job in jobs], [job.draw for job in jobs])
         for job, (token, logprob) in zip(jobs, chosen, strict=True):
             job.row.tokens.append(token)
             job.logprobs.append(logprob)
