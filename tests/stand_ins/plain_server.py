@@ -7,7 +7,9 @@ from itertools import groupby
 from urllib.parse import parse_qsl, urlsplit
 
 import torch
-from transformers import AutoModelForCausalLM
+from llguidance import LLMatcher, grammar_from
+from llguidance.hf import from_tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 class PlainServer:
@@ -20,12 +22,13 @@ class PlainServer:
     def health(self):
         return {}
 
-    def decode(self, adapted, prompt, stops, most, temperature, top_k, seed):
+    def decode(self, adapted, prompt, stops, most, temperature, top_k, seed, grammar=None):
         """The ids, their log-probabilities, and the spans of each version of the weights."""
         assert not self.asleep
         ids, chosen, versions, output = list(prompt), [], [], None
         generator = torch.Generator().manual_seed(seed)
         top_k = top_k if temperature else 1
+        matcher = grammar and self.matcher(grammar)
         while len(chosen) < most and not (chosen and ids[-1] in stops):
             self.running.wait()
             with self.step, torch.no_grad():
@@ -34,6 +37,9 @@ class PlainServer:
                 output = model(input_ids=torch.tensor([ids[-1:] if cache else ids]), cache=cache)
                 logits = output.logits[0, -1]
                 versions.append(self.label)
+            if matcher:  # Both servers mask the logits before their sampler sees them.
+                matcher.consume_tokens(ids[-1:] if chosen else [])
+                logits[torch.tensor(list(matcher.compute_logit_bias())) == 0] = -torch.inf
             logprobs = (logits / (temperature or 1)).log_softmax(-1)
             kept = logprobs.topk(top_k if top_k > 0 else len(logprobs))
             ids.append(int(kept.indices[kept.values.exp().multinomial(1, generator=generator)]))
@@ -43,6 +49,12 @@ class PlainServer:
             start = spans[-1]["end"] if spans else 0
             spans.append({"version": version, "start": start, "end": start + len(list(run))})
         return ids[len(prompt) :], chosen, spans
+
+    def matcher(self, grammar):
+        tokens = from_tokenizer(
+            AutoTokenizer.from_pretrained(self.path), self.model.config.vocab_size
+        )
+        return LLMatcher(tokens, grammar_from("grammar", grammar))
 
     def load_weights(self, weights):
         with self.step:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,12 +14,14 @@ from safetensors.torch import save_file
 import callgrove as cg
 from callgrove.cluster.role import Role
 from callgrove.cluster.servers.commands import command_line
+from callgrove.cluster.servers.server import Sampled
 from callgrove.cluster.servers.sglang import SglangServer
 from callgrove.cluster.servers.vllm import VllmServer
 from callgrove.cluster.transfer import buckets
 from callgrove.cluster.transfer.links import Link
 from callgrove.models.loading import ModelSpec
 from callgrove.protocols import Request
+from callgrove.records import Constraint
 
 SPANS = [{"version": "1", "start": 0, "end": 1}]
 REPLIES = {
@@ -80,6 +83,7 @@ def checked_by_the_server(kind, link, commands, folder, patch):
     ours.entries += [{"flags": words} for words in commands]
     asyncio.run(ours.sample(Request((1, 2), 4, 0.7, 3, frozenset({5})), "adapter"))
     asyncio.run(ours.sample(Request((1, 2), 4, 0.0, 3, top_p=0.9, top_k=5), None))
+    asyncio.run(ours.sample(Request((1, 2), 4, 1.0, 3, constraint=Constraint('start: "a"')), None))
     for call in ("server_version", "lengths", "weight_version", "pause", "resume", "sleep", "wake"):
         getattr(ours, call)()
     ours.load_folder("folder", "1")
@@ -152,3 +156,26 @@ def test_a_python_without_the_server_gets_the_install_command(tmp_path):
     config = cg.Config(sampler={"engine": "vllm", "python": tmp_path / "python"})
     with pytest.raises(cg.InputError, match="uv pip install -p ~/vllm vllm"):
         VllmServer(None, ModelSpec(config), role, 0)
+
+
+@pytest.mark.parametrize("kind", [VllmServer, SglangServer])
+def test_a_server_has_its_tokenizer_only_if_it_is_to_enforce_grammars(kind):
+    assert "--skip-tokenizer-init" in flags(kind.name)
+    assert "--skip-tokenizer-init" not in flags(kind.name, kind.grammar_flags)
+
+
+def test_a_constrained_reply_that_a_server_ends_early_is_begun_again():
+    prompts, replies = [], [[7], [8, 9, 5]]
+
+    async def once(request):
+        prompts.append(request.prompt_ids)
+        ids = replies.pop(0)
+        return Sampled(ids, [-1.0] * len(ids), ()), [0] * len(ids)
+
+    server = object.__new__(VllmServer)
+    vars(server).update(_once=once, _max_prompt=9, _max_total=10, _takes_grammars=True)
+    request = Request((1, 2), 4, 1.0, 0, frozenset({5}), constraint=Constraint("start: /.*/"))
+    assert asyncio.run(server.generate(request)).ids == (8, 9, 5)
+    assert prompts == [(1, 2)] * 2
+    with pytest.raises(cg.InputError, match="a prefill cannot go with"):
+        asyncio.run(server.generate(replace(request, constraint=Constraint("start: /.*/", 1))))

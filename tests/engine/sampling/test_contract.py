@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 import time
 from contextlib import closing
@@ -11,12 +12,17 @@ import support
 import torch
 
 import callgrove as cg
+from callgrove.cluster.servers.sglang import SglangServer
+from callgrove.cluster.servers.vllm import VllmServer
 from callgrove.protocols import Needs, Request
+from callgrove.records import Constraint
 from callgrove.training.engine import Engine
 from callgrove.training.setup.prepare import load_functions
 
 PROMPT = tuple(range(5, 305))  # Several of a server's cache blocks.
 OWN_END, VOCABULARY = 2, 320
+DIGITS = Constraint('start: "n=" /[0-9]{5}/')
+GRAMMARS = {"vllm": VllmServer.grammar_flags, "sglang": SglangServer.grammar_flags}
 LORA = {"lora": {"rank": 4}}
 SAMPLERS = {
     "in process": {},
@@ -46,6 +52,9 @@ def engine(request, wide):
             patch.setenv("PYTHONPATH", support.STAND_INS, prepend=os.pathsep)
         elif config.sampler.engine != "builtin":
             config = config.updated(support.real_server(config.sampler.engine))
+        if config.sampler.engine != "builtin" and not config.lora.rank:
+            args = [*config.sampler.args, *GRAMMARS[config.sampler.engine].split()]
+            config = config.updated({"sampler.args": args})
         with closing(Engine(config, load_functions(config), trainable=True)) as started:
             started.samplers["policy"].publish(0)
             yield started
@@ -63,7 +72,8 @@ def generate(engine, *requests):
 
 
 def turn_of(request, completion):
-    return support.turn(request.prompt_ids, completion.ids, temperature=request.temperature or 1.0)
+    sampling = {"temperature": request.temperature or 1.0, "constraint": request.constraint}
+    return support.turn(request.prompt_ids, completion.ids, **sampling)
 
 
 def scores(engine, request, completion):
@@ -91,6 +101,17 @@ def test_logprobs_are_the_learners_at_that_temperature(engine, temperature):
     (completion,) = generate(engine, request := Request(PROMPT, 12, temperature, seed=1))
     assert (len(completion.ids), completion.finish_reason) == (12, "length")
     assert completion.versions == (engine.learners["policy"].version,) * 12
+    assert_close(engine, completion.logprobs, scores(engine, request, completion))
+
+
+def test_logprobs_are_the_learners_under_a_grammar(engine):
+    if engine.config.sampler.engine != "builtin" and engine.config.lora.rank:  # It has no flags.
+        with pytest.raises(cg.InputError, match=r"needs its tokenizer and llguidance\. Set"):
+            generate(engine, Request(PROMPT, 4, 1.0, 1, constraint=DIGITS))
+        return
+    request = Request(PROMPT, 12, 0.6, 1, frozenset({0}), constraint=DIGITS)
+    (completion,) = generate(engine, request)
+    assert re.fullmatch(r"n=\d{5}<\|im_end\|>", support.tokenizer().decode(completion.ids))
     assert_close(engine, completion.logprobs, scores(engine, request, completion))
 
 

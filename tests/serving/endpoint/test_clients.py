@@ -141,7 +141,7 @@ def test_each_client_understands_an_error():
         with pytest.raises(openai.BadRequestError) as error:
             client.chat.completions.create(model="m", messages=support.ask("a " * 5000))
         assert error.value.code == "context_length_exceeded"
-        with pytest.raises(openai.BadRequestError, match="`tool_choice` cannot be honoured"):
+        with pytest.raises(openai.BadRequestError, match="needs tools"):
             client.responses.create(model="m", input="Hi", tool_choice="required")
         with pytest.raises(anthropic.AuthenticationError) as error:
             by_messages(url, "wrong", stream=True)

@@ -23,13 +23,18 @@ class Engine(PlainServer):
             input_ids,
             [] if settings["ignore_eos"] else [*settings["stop_token_ids"], *own],
             *(settings[key] for key in ("max_new_tokens", "temperature", "top_k", "sampling_seed")),
+            settings.get("ebnf"),
         )
         entries = [[logprob, token, None] for logprob, token in zip(logprobs, ids, strict=True)]
         return {"meta_info": {"output_token_logprobs": entries, "weight_versions": spans}}
 
     def server_info(self):
         total = self.model.config.max_position_embeddings
-        return {"version": "1.0.1", "max_req_len": total, "max_req_input_len": total - 6}
+        return vars(options) | {
+            "version": "1.0.1",
+            "max_req_len": total,
+            "max_req_input_len": total - 6,
+        }
 
     def model_info(self):
         return {"weight_version": self.label, "preferred_sampling_params": None}
@@ -91,7 +96,8 @@ class Engine(PlainServer):
 
 
 parser = argparse.ArgumentParser()
-for flag in ("--model-path", "--host", "--port"):
+for flag in ("--model-path", "--host", "--port", "--grammar-backend"):
     parser.add_argument(flag)
+parser.add_argument("--skip-tokenizer-init", action="store_true")
 options, _ = parser.parse_known_args()
 serve(Engine(options.model_path), options.host, options.port)

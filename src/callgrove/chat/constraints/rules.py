@@ -8,7 +8,7 @@ from itertools import groupby
 from callgrove.chat.constraints.frames import CALL_ID
 
 ANY_TEXT = "(?s:.*)"
-_JSON_LEXEME = r'"[^"\n]*"|[:,] ?|[{}\[\]]'
+_JSON_LEXEME = r'"\w+"|[:,] ?|[{}\[\]]'
 
 
 def quoted(text: str) -> str:

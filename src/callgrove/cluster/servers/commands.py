@@ -20,6 +20,7 @@ Flags = dict[str, list[str]]
 """Each flag, and the words that follow it."""
 
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_GRAMMAR_FLAGS = ("--structured-outputs-config", "--grammar-backend")
 _OWN_GPU_SHARE = 0.85
 _DTYPES = {"auto": "auto", "fp32": "float32", "bf16": "bfloat16"}
 _ALIASES = dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size")
@@ -38,7 +39,10 @@ def command_line(spec: ModelSpec, role: Role, port: int) -> list[str]:
     repository, revision = split_revision(spec.initial)
     flags: Flags = {"--revision": [revision]} if revision else {}
     flags |= {"--host": [HOST], "--port": [str(port)], "--dtype": [_DTYPES[config.precision]]}
-    flags |= {"--tensor-parallel-size": [str(config.sampler.tensor)], "--skip-tokenizer-init": []}
+    flags["--tensor-parallel-size"] = [str(config.sampler.tensor)]
+    # Only a grammar needs the server to have a tokenizer.
+    if given_flags(config.sampler.args).keys().isdisjoint(_GRAMMAR_FLAGS):
+        flags["--skip-tokenizer-init"] = []
     if config.sampler.engine == "vllm":
         program = ["vllm.entrypoints.cli.main", "serve", repository]
         flags |= _vllm_flags(config, role)

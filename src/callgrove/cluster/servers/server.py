@@ -29,9 +29,11 @@ from callgrove.models.loading import ModelSpec
 from callgrove.models.pretrained import load_architecture
 from callgrove.models.revisions import for_running_server
 from callgrove.protocols import Completion, Request
+from callgrove.records import Constraint
 
 _IN_FLIGHT = 512
 _ATTACH_SECONDS = 60
+_RESTARTS = 3
 _HOW_TO_RAISE = (
     "For more, raise sampler.memory_fraction, sampler.tensor, or any length that the server was "
     "started with."
@@ -43,6 +45,7 @@ _log = logging.getLogger(__name__)
 class Sampled:
     ids: Sequence[int]
     logprobs: Sequence[float]
+    """Both servers take them after a grammar's mask, as the learner does."""
     spans: Sequence[Mapping[str, Any]]
     """Which weights sampled which ids, where the server says."""
 
@@ -54,11 +57,14 @@ class Server(ABC):
     version_route: ClassVar[str]
     weight_version_route: ClassVar[str]
     lora_route_prefix: ClassVar[str]
+    grammar_flags: ClassVar[str]
+    """With these it uses llguidance, and so makes the masks that the learner does."""
 
     def __init__(self, background: object, spec: ModelSpec, role: Role, index: int) -> None:
         self.spec, self.config, self.role = spec, spec.config, role
         self.lora_rank = self.config.lora.rank if role.training else 0
         self._version, self._link = 0, ""
+        self._takes_grammars = False
         self._adapters: list[str] = []
         self._in_use: Counter[str | None] = Counter()
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
@@ -92,6 +98,9 @@ class Server(ABC):
     @abstractmethod
     def check_attached(self) -> None:
         """Refuse a running server whose settings would give wrong results."""
+
+    @abstractmethod
+    def uses_llguidance(self) -> bool: ...
 
     @abstractmethod
     async def sample(self, request: Request, adapter: str | None) -> Sampled: ...
@@ -137,6 +146,9 @@ class Server(ABC):
     async def generate(self, request: Request, *burst: int) -> Completion:
         if request.images:
             raise InputError("Images need the built-in sampler. Remove sampler.engine.")
+        if request.constraint:
+            self._check_constraint(request.constraint)
+        restarts = 0
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[int] = []
@@ -148,6 +160,11 @@ class Server(ABC):
                     f"The prompt has {len(request.prompt_ids)} tokens, and its reply did not end "
                     f"within the {self._max_total} that {self.name} holds. {_HOW_TO_RAISE}"
                 )
+            if request.constraint and ids:  # A server's grammar can only begin at its start.
+                if (restarts := restarts + 1) > _RESTARTS:
+                    raise RuntimeError(f"{self.name} keeps ending a constrained reply early.")
+                ids, logprobs, versions = [], [], []
+                continue
             rest = replace(
                 request,
                 prompt_ids=(*request.prompt_ids, *ids),
@@ -215,6 +232,23 @@ class Server(ABC):
                 places = range(len(versions))[span["start"] : span["end"]]
                 versions[places.start : places.stop] = [int(span["version"])] * len(places)
         return sampled, versions
+
+    def _check_constraint(self, constraint: Constraint) -> None:
+        if constraint.prefilled:
+            raise InputError(
+                f"{self.name} cannot begin in the middle of a grammar, so a prefill cannot go with "
+                "tool_choice, response_format or thinking_budget. Leave one out, or remove "
+                "sampler.engine."
+            )
+        self._takes_grammars = self._takes_grammars or self.uses_llguidance()
+        if not self._takes_grammars:
+            how = f'Set sampler.args="{self.grammar_flags}".'
+            if self.config.sampler.url:
+                how = f"Start it with {self.grammar_flags}, and without --skip-tokenizer-init."
+            raise InputError(
+                f"For tool_choice, response_format or thinking_budget, {self.name} needs its "
+                f"tokenizer and llguidance. {how}"
+            )
 
     def _warn_if_short(self) -> None:
         text = load_architecture(self.config.model).get_text_config()

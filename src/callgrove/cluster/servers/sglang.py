@@ -13,6 +13,7 @@ from callgrove.protocols import Request
 class SglangServer(Server):
     name, oldest = "sglang", "1.0"
     version_route, weight_version_route, lora_route_prefix = "/server_info", "/model_info", ""
+    grammar_flags = "--grammar-backend llguidance"
 
     def environment(self) -> dict[str, str]:
         return {
@@ -33,6 +34,10 @@ class SglangServer(Server):
                 "know of. Start it without --preferred-sampling-params."
             )
 
+    def uses_llguidance(self) -> bool:
+        info = self.get("/server_info")
+        return info["grammar_backend"] == "llguidance" and not info["skip_tokenizer_init"]
+
     async def sample(self, request: Request, adapter: str | None) -> Sampled:
         settings = shared_settings(request) | {
             "max_new_tokens": request.max_tokens,
@@ -41,6 +46,8 @@ class SglangServer(Server):
             "ignore_eos": not request.stop_ids,  # It ignores `stop_token_ids` too.
             "no_stop_trim": True,
         }
+        if request.constraint:  # The grammar has the thinking, so it is for the full reply.
+            settings |= {"ebnf": request.constraint.grammar, "ebnf_full_assistant": True}
         body = {"input_ids": request.prompt_ids, "sampling_params": settings, "lora_path": adapter}
         info = (await self.ask("/generate", body | {"return_logprob": True}))["meta_info"]
         entries = info.get("output_token_logprobs") or ()

@@ -3,6 +3,7 @@
 import base64
 import os
 import shutil
+from typing import Any
 
 from callgrove.cluster.servers.commands import HOST, VLLM_EXTENSION, VLLM_LOGPROBS
 from callgrove.cluster.servers.server import Sampled, Server, shared_settings
@@ -16,6 +17,7 @@ from callgrove.protocols import Request
 class VllmServer(Server):
     name, oldest = "vllm", "0.35"
     version_route, weight_version_route, lora_route_prefix = "/version", "/weight_info", "/v1"
+    grammar_flags = "--structured-outputs-config.backend guidance"
 
     def environment(self) -> dict[str, str]:
         env = {
@@ -44,6 +46,11 @@ class VllmServer(Server):
                 f"learner computes. Start it with --logprobs-mode {VLLM_LOGPROBS}."
             )
 
+    def uses_llguidance(self) -> bool:
+        settings = self.get("/server_info", config_format="json")["vllm_config"]
+        is_chosen = settings["structured_outputs_config"]["backend"] == "guidance"
+        return is_chosen and not settings["model_config"]["skip_tokenizer_init"]
+
     async def sample(self, request: Request, adapter: str | None) -> Sampled:
         if 0 < request.temperature < 0.01:
             raise InputError("vLLM would raise a temperature under 0.01 to that. Use 0 or more.")
@@ -55,7 +62,11 @@ class VllmServer(Server):
             "logprobs": 0,
             "detokenize": False,
         }
-        body = {"token_ids": request.prompt_ids, "sampling_params": settings, "model": adapter}
+        body: dict[str, Any] = {"token_ids": request.prompt_ids, "model": adapter}
+        body["sampling_params"] = settings
+        if request.constraint:
+            settings["structured_outputs"] = {"grammar": request.constraint.grammar}
+            body["reasoning_ended"] = True  # The grammar has the thinking, so it must not wait.
         (choice,) = (await self.ask("/inference/v1/generate", body))["choices"]
         logprobs = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or ()]
         return Sampled(choice["token_ids"] or (), logprobs, choice.get("weight_versions") or ())

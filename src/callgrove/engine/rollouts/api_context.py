@@ -1,16 +1,19 @@
 """Episodes with a model behind an API. With no ids, they can be scored and not trained on."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from callgrove.chat.api_model import ApiModel
 from callgrove.chat.apis.parts import compact
+from callgrove.chat.constraints.options import OutputOptions
 from callgrove.chat.image_places import in_parts, loaded, tagged
 from callgrove.chat.images import data_url
 from callgrove.chat.messages import REASONING_KEYS, as_call, as_message, assistant_message
 from callgrove.chat.parsing import split_thinking
-from callgrove.chat.tools import as_tool
+from callgrove.chat.schemas import misfit
+from callgrove.chat.tools import as_tool, tool_name
 from callgrove.engine.rollouts.context import EpisodeContext
 from callgrove.engine.rollouts.requests import SamplingParams
 from callgrove.errors import InputError
@@ -47,14 +50,18 @@ class ApiContext(EpisodeContext):
         }
         body: dict[str, Any] = {"messages": list(map(_api_message, shown))}
         body |= {"max_tokens": params.max_tokens, "temperature": params.temperature}
+        optional |= _output_fields(params.output, offered)
         body |= {key: value for key, value in optional.items() if value}
         with self._clock.stopped():
             choice = await self._model.complete(body)
+        reply, is_cut_off = _reply(choice["message"]), choice.get("finish_reason") == "length"
+        if not is_cut_off and (ignored := _ignored(params.output, offered, reply)):
+            raise InputError(f"{self._model.model} at {self._model.url} does not honour {ignored}.")
         self._turns[index] = Turn(
             added_ids=(),
             sampled_ids=(),
-            finish_reason="length" if choice.get("finish_reason") == "length" else "stop",
-            reply=_reply(choice["message"]),
+            finish_reason="length" if is_cut_off else "stop",
+            reply=reply,
             added_messages=shown,
             tools=offered,
             index=index,
@@ -63,6 +70,41 @@ class ApiContext(EpisodeContext):
             role=role,
         )
         return self._turns[index], None
+
+
+def _output_fields(options: OutputOptions, tools: Sequence[Tool]) -> dict[str, Any]:
+    """In the spelling of OpenAI's Chat Completions."""
+    if options.prefill or options.thinking_budget is not None:
+        raise InputError(
+            "OpenAI's API has no prefill or thinking_budget, so a model behind one cannot be given "
+            "either. Leave it out."
+        )
+    names = map(tool_name, options.callable_among(tools))
+    named = [{"type": "function", "function": {"name": name}} for name in names]
+    choice: Any = options.tool_choice if tools else None
+    if options.requires_call and choice != "required":
+        some = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": named}}
+        choice = named[0] if options.is_named else some
+    fields = {"tool_choice": choice}
+    if options.response_format is not None:
+        schema = {"name": "reply", "schema": options.response_format}
+        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return fields
+
+
+def _ignored(options: OutputOptions, tools: Sequence[Tool], reply: Reply) -> str | None:
+    """Some servers take these fields and do nothing with them."""
+    allowed = set(map(tool_name, options.callable_among(tools)))
+    called = {call.name for call in reply.tool_calls}
+    if options.requires_call:
+        return None if reply.parse_error or (called and called <= allowed) else "tool_choice"
+    if called or options.response_format is None:
+        return "tool_choice" if called and options.tool_choice == "none" else None
+    try:
+        flaw = misfit(json.loads(reply.content), options.response_format)
+    except ValueError:
+        flaw = "the reply is not JSON"
+    return flaw and f"response_format: {flaw}"
 
 
 def _api_message(message: Message) -> Message:

@@ -157,6 +157,9 @@ class Conversation:
         self._replies.add(history, reply)
         if request.keep:
             self._responses.add(id, [*history, reply])
+        if prefill := request.output.prefill.lstrip():  # A client is sent only what follows it.
+            begun = prefill if reply.content.startswith(prefill) else prefill.rstrip()
+            reply = replace(reply, content=reply.content.removeprefix(begun))
         counts = len(turn.prompt_ids), len(turn.sampled_ids)
         return turn, Answer(id, reply, *counts, turn.finish_reason == "length", stopped_by)
 
@@ -179,7 +182,9 @@ class Conversation:
             )
         if self._serving:  # It is no evaluation, which would be greedy by default.
             wanted.setdefault("temperature", config.sampling.temperature)
-            return SamplingParams(**wanted, stop=request.stop, fit_context=True)
+            return SamplingParams(
+                **wanted, stop=request.stop, output=request.output, fit_context=True
+            )
         limit = config.sampling.max_tokens
         used = wanted | {"max_tokens": min(wanted.get("max_tokens", limit), limit)}
         if self._ctx.training and policy in config.trained:
@@ -190,7 +195,7 @@ class Conversation:
                 "The run's sampling settings override the agent's: sampling.max_tokens bounds each "
                 "reply, and a trained one has sampling.temperature, with no top_p, top_k or seed."
             )
-        return SamplingParams(**used, stop=request.stop)
+        return SamplingParams(**used, stop=request.stop, output=request.output)
 
 
 def _succeeded(job: asyncio.Task[Any]) -> bool:
@@ -199,7 +204,7 @@ def _succeeded(job: asyncio.Task[Any]) -> bool:
 
 def _deliverable(reply: Reply, request: ChatRequest) -> Reply:
     """Agents crash on a call that the API rules out, so such a reply reaches them as text."""
-    calls: Sequence[Any] = reply.tool_calls[: 1 if request.one_call else None]
+    calls: Sequence[Any] = reply.tool_calls[: 1 if request.output.one_call else None]
     for call in calls:
         schema = parameters_of(request.tools, call.name)
         if not schema or (call.name in request.strict and misfit(call.arguments, schema)):

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequenc
 from dataclasses import dataclass, field
 from typing import Any
 
+from callgrove.chat.constraints.options import OutputOptions
 from callgrove.records import Message, Reply, Tool
 
 
@@ -23,7 +24,7 @@ class ChatRequest:
     tools: Sequence[Tool] = ()
     strict: Sequence[str] = ()
     """The tools whose calls must fit their schemas."""
-    one_call: bool = False
+    output: OutputOptions = field(default_factory=OutputOptions)
     sampling: Mapping[str, float | None] = field(default_factory=dict)
     """Any of `max_tokens`, `temperature`, `top_p`, `top_k` and `seed`."""
     stop: Sequence[str] = ()

@@ -10,7 +10,7 @@ from callgrove.chat.apis.parts import Json, Parameters, Part, Words, compact, te
 from callgrove.records import ToolCall
 from callgrove.serving.endpoint.dialects import parts
 from callgrove.serving.endpoint.dialects.parts import Function, Off, event
-from callgrove.serving.endpoint.forms import Answer, AnswerStream, ChatRequest
+from callgrove.serving.endpoint.forms import Answer, AnswerStream, ChatRequest, Refused
 
 
 class _Called(Part):
@@ -39,6 +39,30 @@ class _Tool(Part):
     function: Function
 
 
+class _Name(Parameters):
+    name: str
+
+
+class _Named(Parameters):
+    type: Literal["function"]
+    function: _Name
+
+
+class _Among(Parameters):
+    mode: Literal["auto", "required"]
+    tools: list[_Named] = Field(min_length=1)
+
+
+class _Allowed(Parameters):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Among
+
+
+class _Format(Parameters):
+    type: parts.FormatType = "text"
+    json_schema: parts.NamedSchema | None = None
+
+
 class _StreamOptions(Parameters):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
@@ -48,8 +72,9 @@ class OpenAiBody(Parameters):
     """What this API and Responses both take."""
 
     model: str = ""
-    tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
+    thinking_token_budget: parts.Budget | None = None
+    """OpenAI has no such field. This is vLLM's."""
     temperature: parts.Temperature | None = None
     top_p: parts.TopP | None = None
     stream: bool = False
@@ -64,6 +89,7 @@ class OpenAiBody(Parameters):
 class Body(OpenAiBody):
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | _Named | _Allowed = "auto"
     max_tokens: parts.Tokens | None = None
     max_completion_tokens: parts.Tokens | None = None
     top_k: parts.TopK | None = None
@@ -77,24 +103,47 @@ class Body(OpenAiBody):
     frequency_penalty: Off = 0
     logprobs: Literal[False] = False
     logit_bias: Json = Field(default_factory=dict, max_length=0)
-    response_format: parts.Plain | None = None
+    response_format: _Format = _Format()
+    continue_final_message: bool = False
+    """The last message is the reply's start. This field and the next are vLLM's."""
+    add_generation_prompt: bool | None = None
     verbosity: Literal["low", "medium"] = "medium"
     reasoning_effort: Literal["none", "low"] | None = None
     store: Any = None  # This has no bearing on the reply.
 
     def ask(self) -> ChatRequest:
         sampling = self.model_dump(include={"temperature", "top_p", "top_k", "seed"})
+        entries = (m.model_dump() | {"content": text_of(m.content)} for m in self.messages)
+        messages, prefill = parts.conversation(entries), ""
+        if self.add_generation_prompt == self.continue_final_message:
+            raise Refused(
+                400, "`add_generation_prompt` is false with `continue_final_message` only."
+            )
+        if self.continue_final_message:
+            messages, prefill = parts.without_prefill(messages)
         return ChatRequest(
             model=self.model,
-            messages=parts.conversation(
-                m.model_dump() | {"content": text_of(m.content)} for m in self.messages
+            messages=messages,
+            **parts.offered(
+                [tool.function for tool in self.tools],
+                *self._choice(),
+                one_call=not self.parallel_tool_calls or isinstance(self.tool_choice, _Named),
+                response_format=parts.schema_of(
+                    self.response_format.type, self.response_format.json_schema
+                ),
+                prefill=prefill,
+                thinking_budget=self.thinking_token_budget,
             ),
-            **parts.offered([t.function for t in self.tools], allowed=self.tool_choice == "auto"),
-            one_call=not self.parallel_tool_calls,
             sampling=sampling | {"max_tokens": self.max_completion_tokens or self.max_tokens},
             stop=self.stop,
             brevity=self.verbosity == "low" or bool(self.reasoning_effort),
         )
+
+    def _choice(self) -> tuple[str, list[str]]:
+        if isinstance(choice := self.tool_choice, _Allowed):
+            among = choice.allowed_tools
+            return among.mode, [tool.function.name for tool in among.tools]
+        return (choice, []) if isinstance(choice, str) else ("required", [choice.function.name])
 
 
 def whole(body: Body, answer: Answer) -> Json:

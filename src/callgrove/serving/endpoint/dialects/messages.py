@@ -18,12 +18,23 @@ class _Tool(Function):
 
 
 class _Choice(Parameters):
-    type: Literal["auto", "none"] = "auto"
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class _NoThinking(Parameters):
-    type: Literal["disabled"]
+class _Thinking(Parameters):
+    type: Literal["disabled", "enabled"] = "disabled"
+    budget_tokens: parts.Budget | None = None
+
+
+class _Format(Parameters):
+    type: Literal["json_schema"]
+    json_schema: Json = Field(alias="schema")
+
+
+class _Output(Parameters):
+    format: _Format | None = None
 
 
 class Body(Parameters):
@@ -38,21 +49,36 @@ class Body(Parameters):
     top_k: parts.TopK | None = None
     stop_sequences: parts.Stops = Field(default_factory=list)
     stream: bool = False
-    thinking: _NoThinking | None = None
+    thinking: _Thinking = _Thinking()
+    output_config: _Output = _Output()
     # These have no bearing on the reply.
     metadata: Any = None
     service_tier: Any = None
     cache_control: Any = None
 
     def ask(self) -> ChatRequest:
+        choice, thinking, form = self.tool_choice, self.thinking, self.output_config.format
+        if (choice.type == "tool") != (choice.name is not None):
+            raise Refused(400, "`tool_choice` has a `name` if its type is tool, and only then.")
+        if (thinking.type == "enabled") != (thinking.budget_tokens is not None):
+            raise Refused(400, "`thinking` has `budget_tokens` if it is enabled, and only then.")
+        messages = parts.conversation(e for message in self.messages for e in message.entries())
+        prefill = ""
         if self.messages[-1].role == "assistant":
-            raise Refused(400, "A reply cannot be begun for the model. End with a user's message.")
+            messages, prefill = parts.without_prefill(messages)
         return ChatRequest(
             model=self.model,
-            messages=parts.conversation(e for message in self.messages for e in message.entries()),
+            messages=messages,
             instructions=text_of(self.system),
-            **parts.offered(self.tools, allowed=self.tool_choice.type == "auto"),
-            one_call=self.tool_choice.disable_parallel_tool_use,
+            **parts.offered(
+                self.tools,
+                "required" if choice.type in ("any", "tool") else choice.type,
+                [] if choice.name is None else [choice.name],
+                one_call=choice.disable_parallel_tool_use or choice.type == "tool",
+                response_format=form.json_schema if form else None,
+                prefill=prefill,
+                thinking_budget=thinking.budget_tokens,
+            ),
             sampling=self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}),
             stop=self.stop_sequences,
         )

@@ -22,8 +22,23 @@ class _Tool(Function):
     type: Literal["function"]
 
 
+class _Named(Parameters):
+    type: Literal["function"]
+    name: str
+
+
+class _Allowed(Parameters):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[_Named] = Field(min_length=1)
+
+
+class _Format(parts.NamedSchema):
+    type: parts.FormatType = "text"
+
+
 class _Text(Parameters):
-    format: parts.Plain | None = None
+    format: _Format = _Format()
     verbosity: Literal["low", "medium"] = "medium"
 
 
@@ -37,6 +52,7 @@ class Body(chat.OpenAiBody):
     previous_response_id: str | None = None
     store: bool = True
     tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | _Named | _Allowed = "auto"
     max_output_tokens: parts.Tokens | None = None
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
@@ -50,14 +66,24 @@ class Body(chat.OpenAiBody):
         return ChatRequest(
             model=self.model,
             messages=parts.conversation(e for item in self.input for e in item.entries()),
-            **parts.offered(self.tools, allowed=self.tool_choice == "auto"),
-            one_call=not self.parallel_tool_calls,
+            **parts.offered(
+                self.tools,
+                *self._choice(),
+                one_call=not self.parallel_tool_calls or isinstance(self.tool_choice, _Named),
+                response_format=parts.schema_of(self.text.format.type, self.text.format),
+                thinking_budget=self.thinking_token_budget,
+            ),
             sampling=sampling | {"max_tokens": self.max_output_tokens},
             brevity=self.text.verbosity == "low" or bool(self.reasoning.effort),
             previous=self.previous_response_id and self.previous_response_id.removeprefix("resp_"),
             instructions=self.instructions,
             keep=self.store,
         )
+
+    def _choice(self) -> tuple[str, list[str]]:
+        if isinstance(choice := self.tool_choice, _Allowed):
+            return choice.mode, [tool.name for tool in choice.tools]
+        return (choice, []) if isinstance(choice, str) else ("required", [choice.name])
 
 
 def whole(body: Body, answer: Answer) -> Json:

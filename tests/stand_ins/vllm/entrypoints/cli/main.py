@@ -37,10 +37,15 @@ class Engine(PlainServer):
     def version(self):
         return {"version": "0.35.0"}
 
+    def server_info(self, config_format):
+        model = {"skip_tokenizer_init": options.skip_tokenizer_init}
+        outputs = {"backend": options.backend}
+        return {"vllm_config": {"model_config": model, "structured_outputs_config": outputs}}
+
     def v1_models(self):
         return {"data": [{"max_model_len": self.length}]}
 
-    def inference_v1_generate(self, token_ids, sampling_params, model):
+    def inference_v1_generate(self, token_ids, sampling_params, model, reasoning_ended=None):
         settings = sampling_params
         assert len(token_ids) < self.length
         ids, logprobs, spans = self.decode(
@@ -49,6 +54,7 @@ class Engine(PlainServer):
             settings["stop_token_ids"],
             min(settings["max_tokens"], self.length - len(token_ids)),
             *(settings[key] for key in ("temperature", "top_k", "seed")),
+            settings.get("structured_outputs", {}).get("grammar"),
         )
         content = {"content": [{"logprob": logprob} for logprob in logprobs]}
         return {"choices": [{"token_ids": ids, "logprobs": content, "weight_versions": spans}]}
@@ -78,6 +84,8 @@ parser = argparse.ArgumentParser()
 parser.add_argument("command")
 parser.add_argument("model")
 parser.add_argument("--language-model-only", action="store_true")
+parser.add_argument("--skip-tokenizer-init", action="store_true")
+parser.add_argument("--structured-outputs-config.backend", dest="backend", default="auto")
 for flag in ("--host", "--port", "--max-model-len", "--worker-extension-cls"):
     parser.add_argument(flag)
 options, _ = parser.parse_known_args()
