@@ -5,6 +5,7 @@
 The model has its real shape, tokenizer and chat template, and random weights unless `--trained`.
 Each batch is sampled with `tool_choice="required"`, and then with no constraint, made to write the
 very same tokens, so that both decode the same rows. Times are CPU seconds, less the prompts' own.
+The difference is near the noise, so the time inside the constraint's own code is given too.
 """
 
 import argparse
@@ -73,23 +74,33 @@ def measure(model, template, tasks, first_seed, args):
         for n, prompt in enumerate(prompts)
     ]
 
+    found = Counter(replies=len(prompts))
+
+    def own(work):
+        """The same, with its time counted as the constraint's own."""
+
+        def counted(*arguments):
+            result, seconds = timed(lambda: work(*arguments))
+            found["own_s"] += seconds
+            return result
+
+        return counted
+
     def constrained():
-        plans = [ReplyPlan(template, prompt, OutputOptions("required")) for prompt in prompts]
+        plans = [own(ReplyPlan)(template, p, OutputOptions("required")) for p in prompts]
         held = [replace(r, constraint=plan.constraint) for r, plan in zip(free, plans, strict=True)]
-        drawn = generate(sampler, held)
-        return (
-            plans,
-            drawn,
-            [p.finished(c, args.max_tokens) for p, c in zip(plans, drawn, strict=True)],
-        )
+        with patch.multiple(sampling, masked=own(sampling.masked), Cursor=own(sampling.Cursor)):
+            drawn = generate(sampler, held)
+        pairs = zip(plans, drawn, strict=True)
+        return plans, drawn, [own(plan.finished)(one, args.max_tokens) for plan, one in pairs]
 
     sampler = with_prompts_cached(model, free)
-    (plans, drawn, ended), held_s = timed(constrained)
+    (plans, drawn, ended), found["held_s"] = timed(constrained)
     sampler = with_prompts_cached(model, free)
     with repeating(free, drawn):
-        free_s = timed(lambda: generate(sampler, free))[1]
+        found["free_s"] = timed(lambda: generate(sampler, free))[1]
 
-    found, turns = Counter(held_s=held_s, free_s=free_s, replies=len(plans)), []
+    turns = []
     for plan, completion in zip(plans, ended, strict=True):
         found["valid"] += is_valid(plan.read(completion, None), plan.prompt.tools)
         found["given_an_ending"] += completion.finish_reason == "length"
@@ -108,7 +119,7 @@ def main():
     parser.add_argument("data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--trained", action="store_true")
-    for flag, default in {"batches": 8, "tasks": 4, "group": 8, "max-tokens": 96}.items():
+    for flag, default in {"batches": 4, "tasks": 4, "group": 8, "max-tokens": 96}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     args = parser.parse_args()
 
@@ -136,6 +147,7 @@ def main():
     summary |= {
         "largest_logprob_gap": max(gaps),
         "free_ms_per_token": 1000 * total["free_s"] / total["tokens"],
+        "own_ms_per_token": 1000 * total["own_s"] / total["tokens"],
         "more_time": total["held_s"] / total["free_s"] - 1,
         "more_time_by_batch": [min(ratios), statistics.median(ratios), max(ratios)],
         "more_time_in_learner": total["learner_held_s"] / total["learner_free_s"] - 1,

@@ -49,6 +49,8 @@ def resolve(host: dict[str, str], python: str, machine: str, glibc: int) -> dict
         _run(
             *("uv", "pip", "compile", "--quiet", "--python", sys.executable),
             *("--python-version", python, "--python-platform", f"{machine}-manylinux_2_{glibc}"),
+            # The tested llguidance has no wheel for an older glibc, and an earlier version has.
+            *("--only-binary", "llguidance"),
             *("--output-file", lock, ROOT / "pyproject.toml", wanted),
         )
         return packages_in(lock.read_text())

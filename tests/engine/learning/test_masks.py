@@ -13,6 +13,7 @@ import callgrove as cg
 from callgrove.chat.constraints.matching import Lexicon
 from callgrove.chat.schemas import misfit_of_call
 from callgrove.engine.learning import logits
+from callgrove.engine.sampling import choice
 from callgrove.protocols import Needs, Request
 from callgrove.records import Constraint
 from callgrove.runs.episodes import restored, stored
@@ -87,6 +88,12 @@ def test_a_request_beside_constrained_ones_is_sampled_as_it_is_alone():
     (alone,), (beside, _) = (support.generate(model_on("tree"), r) for r in ([free], [free, held]))
     assert beside.ids == alone.ids
     assert torch.allclose(torch.tensor(beside.logprobs), torch.tensor(alone.logprobs), atol=1e-5)
+
+
+def test_a_draw_that_rounding_puts_on_a_ruled_out_id_takes_an_allowed_one(monkeypatch):
+    monkeypatch.setattr(choice, "_drawn", lambda _, rows, draws: torch.tensor([EQUALS] * len(rows)))
+    request = Request((5,), 3, 1.0, 0, constraint=Constraint("start: /[0-9]{3}/"))
+    assert set(support.generate(model_on("tree"), [request])[0].ids) <= set(DIGITS)
 
 
 async def two_calls(task, ctx):

@@ -114,9 +114,6 @@ class Arguments:
             raise _NoValue("its schema allows no value")
         schema = {} if schema is True else schema
         keywords = _keywords(schema)
-        if schema.get("nullable"):
-            parts = [{**schema, "nullable": False}, {"type": "null"}]
-            return self._value({"anyOf": parts}, outer=outer)
         if keywords & {"enum", "const"}:
             return self._constants(schema, outer)
         if keywords == {"$ref"}:

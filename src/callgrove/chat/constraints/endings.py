@@ -27,7 +27,7 @@ class Endings:
 
     def fitted(self, start: LLMatcher, ids: Sequence[int], limit: int) -> tuple[int, Ids] | None:
         """How many of the ids are kept, and what follows them. None if no ending is found."""
-        kept = min(len(ids), limit - 1)
+        kept, reach = min(len(ids), limit - 1), 2
         while True:
             matcher = start.deep_copy()
             matcher.consume_tokens(list(ids[:kept]))
@@ -36,10 +36,10 @@ class Endings:
                 return kept, ending
             if kept == 0:
                 return None
-            # The ending that did not fit may be of a long part that had only just begun.
-            kept = max(
-                0, min(kept - 1, max(limit - len(ending), kept - 4) if ending else kept // 2)
-            )
+            # The ending may be of a long part that had only just begun, so the first steps back are
+            # small. They grow, which bounds the work for a reply that has no ending.
+            excess = kept + len(ending) - limit if ending else reach
+            kept, reach = max(0, kept - max(reach // 4, min(excess, reach))), reach * 2
 
     def _ending(self, matcher: LLMatcher) -> Ids:
         ids: Ids = []

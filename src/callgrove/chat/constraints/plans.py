@@ -45,12 +45,13 @@ class ReplyPlan:
     def play(self, lead: Ids, ids: Ids) -> Ids:
         """Take a given reply, after the thinking that leads up to it. Gives its ids with a loss."""
         whole, start = lead + ids, len(self.lead)
-        if (
-            whole[:start] != self.lead
-        ):  # One token may hold both the prefill's end and what follows.
-            rest = self._template.decode(whole).removeprefix(self._template.decode(self.lead))
-            whole, lead = self.lead + encode(self._template.tokenizer, rest), ()
-            if self._template.decode(whole) != self._template.decode(ids):
+        # The prefill may end inside one of the reply's tokens, or take the place of its thinking.
+        if whole[:start] != self.lead:
+            decode = self._template.decode
+            text = decode(ids).lstrip() if lead else decode(ids)
+            rest = encode(self._template.tokenizer, text.removeprefix(decode(self.lead)))
+            whole, lead = self.lead + rest, ()
+            if decode(whole) != text:
                 raise InputError(
                     f"A given reply must begin with the prefill {brief(self._options.prefill)}."
                 )
@@ -63,7 +64,7 @@ class ReplyPlan:
         if self.constraint is None:
             return completion
         if not self.admits(completion.ids):
-            cause = " The schema is too complex to enforce." if completion.versions else ""
+            cause = " The schema allows no reply, or is too complex." if completion.versions else ""
             raise InputError(
                 f"A reply does not fit its {_NAMES}.{cause}\n"
                 f"It is {brief(self._template.decode(completion.ids))}."
@@ -74,7 +75,8 @@ class ReplyPlan:
         if not (found := endings.fitted(self._start(), completion.ids, max_tokens)):
             raise InputError(
                 f"No whole {'call' if self._options.requires_call else 'answer'} was found that "
-                f"fits in {max_tokens} tokens. Raise max_tokens, or sampling.max_tokens."
+                f"fits in {max_tokens} tokens. Raise max_tokens or sampling.max_tokens, or simplify "
+                "any `pattern` in the schema."
             )
         kept, ending = found
         self.constraint = replace(self.constraint, forced_from=kept)

@@ -24,7 +24,9 @@ class Masks:
         places: dict[bytes | None, int] = {}
         masks = (mask for turn in turns for mask in _replayed(model, turn))
         self.which_E = np.array([places.setdefault(mask, len(places)) for mask in masks], np.int64)
-        self._model, self._table = model, model.tensor(table_of(list(places), model.vocabulary))
+        # One more byte stands for all ids past the tokenizer's, however many the head has.
+        width = 8 * max(len(mask or b"") for mask in places) + 8
+        self._model, self._table = model, model.tensor(table_of(list(places), width))
 
     def of_rows(self, entries_R: Ids | slice, first_id: int) -> Callable[[Tensor, int], Tensor]:
         """A function of these entries' logits, and of their first column after `first_id`."""
@@ -32,7 +34,8 @@ class Masks:
 
         def masked(logits_RS: Tensor, start: int) -> Tensor:
             ids_S = torch.arange(logits_RS.shape[1], device=which_R.device) + first_id + start
-            ruled_out_MS = self._table[:, ids_S // 8] & (1 << ids_S % 8).byte() == 0
+            bytes_MS = self._table[:, (ids_S // 8).clamp(max=self._table.shape[1] - 1)]
+            ruled_out_MS = (bytes_MS & (1 << ids_S % 8).byte()) == 0
             return logits_RS.masked_fill(ruled_out_MS[which_R], _RULED_OUT)
 
         return masked

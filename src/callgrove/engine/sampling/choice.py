@@ -38,6 +38,10 @@ def choose(
             if top_p < 1 or top_k:
                 probabilities_RV = truncated(probabilities_RV, top_p, top_k)
             chosen = _drawn(probabilities_RV, own_rows, [draws[i] for i in members])
+            if any(requests[i].constraint for i in members):
+                # A GPU's cumulative sum can rise by a rounding error at a token that is ruled out.
+                is_allowed = own_RV[row_indices, chosen] > -torch.inf
+                chosen = chosen.where(is_allowed, own_RV.argmax(-1)[row_indices])
         order += members
         tokens.append(chosen)
         logprobs.append(logprobs_RV[row_indices, chosen])
