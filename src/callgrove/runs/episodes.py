@@ -53,9 +53,9 @@ def stored(episode: Episode) -> dict[str, Any]:
         if turn.parent and turn.parent.tools == turn.tools:
             del fields["tools"]
         if turn.constraint:
-            fields["constraint"] = dict(vars(turn.constraint))
+            fields["constraint"] = constraint = dict(vars(turn.constraint))
             if _grammar_of(turn.parent) == turn.constraint.grammar:
-                del fields["constraint"]["grammar"]
+                del constraint["grammar"]
         turns.append({key: value for key, value in fields.items() if value is not None})
     outcome = {"reward": episode.reward, "error": episode.error, "ended": episode.ended}
     mark = {"guide": True} if episode.is_guide else {}

@@ -120,7 +120,7 @@ def admits(template, message, tools=TOOLS, **options):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_required_call_is_valid_whatever_is_drawn(load, name):
-    for seed in range(8):
+    for seed in range(2 if FAMILIES[name].vocabulary else 8):  # Real ones are slow to draw from.
         assert_valid(sample(load(name), seed, tool_choice="required")[0])
         assert_valid(reply := sample(load(name), seed, tool_choice="go.mail")[0])
         assert [call.name for call in reply.tool_calls] == ["go.mail"]

@@ -64,7 +64,7 @@ class ReplyPlan:
         if self.constraint is None:
             return completion
         if not self.admits(completion.ids):
-            cause = " The schema allows no reply, or is too complex." if completion.versions else ""
+            cause = " Its schema allows none, or is too complex." if completion.versions else ""
             raise InputError(
                 f"A reply does not fit its {_NAMES}.{cause}\n"
                 f"It is {brief(self._template.decode(completion.ids))}."
@@ -75,8 +75,8 @@ class ReplyPlan:
         if not (found := endings.fitted(self._start(), completion.ids, max_tokens)):
             raise InputError(
                 f"No whole {'call' if self._options.requires_call else 'answer'} was found that "
-                f"fits in {max_tokens} tokens. Raise max_tokens or sampling.max_tokens, or simplify "
-                "any `pattern` in the schema."
+                f"fits in {max_tokens} tokens. Raise max_tokens or sampling.max_tokens, or "
+                "simplify any `pattern` in the schema."
             )
         kept, ending = found
         self.constraint = replace(self.constraint, forced_from=kept)

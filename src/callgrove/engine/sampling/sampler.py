@@ -32,7 +32,7 @@ class _Job:
     row: Row
     draws: random.Random
     result: asyncio.Future[Completion]
-    cursor: Cursor | None
+    cursor: Cursor | None = None
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
 
@@ -65,8 +65,9 @@ class BuiltinSampler:
     async def generate(self, request: Request) -> Completion:
         row = Row(list(request.prompt_ids), len(request.prompt_ids) + request.max_tokens)
         result = asyncio.get_running_loop().create_future()
-        cursor = request.constraint and Cursor(self._model.lexicon, request.constraint, row.tokens)
-        job = _Job(request, row, random.Random(request.seed), result, cursor)
+        job = _Job(request, row, random.Random(request.seed), result)
+        if request.constraint:
+            job.cursor = Cursor(self._model.lexicon, request.constraint, row.tokens)
         insort(self._waiting, job, key=attrgetter("priority"))
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run())
@@ -143,7 +144,8 @@ class BuiltinSampler:
             logits, rows = self._decoder.logits([job.row for job in jobs])
         if any(cursors := [job.cursor for job in jobs]):
             logits, rows = masked(logits, rows, cursors)
-        chosen = choose(logits, rows, [job.request for job in jobs], [job.draw for job in jobs])
+        draws = [job.draw for job in jobs]
+        chosen = choose(logits, rows, [job.request for job in jobs], draws)
         for job, (token, logprob) in zip(jobs, chosen, strict=True):
             job.row.tokens.append(token)
             job.logprobs.append(logprob)
