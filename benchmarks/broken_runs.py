@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from learning import finish
+from learning import EASY_TASK, finish
 
 import callgrove as cg
+from callgrove.config import merge
 from callgrove.engine.sampling.sampler import BuiltinSampler
 from callgrove.runs.folder import RunFolder
 from callgrove.tools.advisor.diagnose import diagnose
@@ -64,7 +65,7 @@ def main() -> None:
     args = parser.parse_args()
     for name in args.names:
         with with_stale_sampler() if name == "stale_weights" else nullcontext():
-            finish(args.out / name, RUNS[name])
+            finish(args.out / name, merge(EASY_TASK, RUNS[name]))
         codes = [finding.code for finding in diagnose(RunFolder(args.out / name))]
         is_right = codes[:1] == ([] if name == "default" else [name])
         print(json.dumps({"run": name, "findings": codes, "right": is_right}), flush=True)

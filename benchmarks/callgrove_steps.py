@@ -46,7 +46,8 @@ def _rl_settings(job: Job) -> dict[str, Any]:
     rewards = random.Random(0)
     sampling = {"max_tokens": job["new_tokens"], "temperature": 1.0}
     return {"reward": lambda task, episode: rewards.random(), "sampling": sampling} | {
-        "group_size": job["samples"]
+        "algorithm": "grpo",
+        "group_size": job["samples"],
     }
 
 

@@ -17,13 +17,13 @@ SMALL, LARGE = (f"model=HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135
 RUNS = {
     "135M, QLoRA": [SMALL, "lora.rank=16", "lora.bits=4"],
     "135M, SFT with LoRA": [SMALL, "algorithm=sft", "lora.rank=16"],
-    "135M, the default": [SMALL],
-    "360M, LoRA": [LARGE, "lora.rank=16"],
+    "135M, the default": [SMALL, "algorithm=grpo"],
+    "360M, LoRA": [LARGE, "algorithm=grpo", "lora.rank=16"],
     "135M, PPO without recompute": [SMALL, "algorithm=ppo", "recompute=false"],
-    "360M, all weights": [LARGE],
+    "360M, all weights": [LARGE, "algorithm=grpo"],
 }
 # The second step is the first that samples beside the optimiser's state.
-SHORT = ["steps=2", "data.held_out=16", "device=cpu"]
+SHORT = ["steps=2", "data.held_out=16", "device=cpu", "data.built_in=1", "sampling.max_tokens=24"]
 COMMAND = [sys.executable, "-m", "callgrove"]
 
 

@@ -22,7 +22,10 @@ def main() -> None:
     example = runpy.run_path(str(AGENTS / "train.py"))
     settings = example["settings"](f"{AGENTS / 'with_openai_agents.py'}:run")
     finish(warm := Path("runs", "existing-agent-warm"), example["warm_start"]() | SETTINGS)
-    finish(out := Path("runs", "existing-agent"), settings | SETTINGS | {"model": warm})
+    finish(
+        out := Path("runs", "existing-agent"),
+        settings | SETTINGS | {"model": warm, "algorithm": "grpo"},
+    )
     print(json.dumps(report(out, [strict])))
 
 

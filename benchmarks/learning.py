@@ -1,8 +1,9 @@
 """Does the default run learn? Strict and lenient held-out accuracy, before and after.
 
     python benchmarks/learning.py --seed 1
-    python benchmarks/learning.py --control      # rewards shuffled within each group
+    python benchmarks/learning.py --control      # no guides, and rewards shuffled within each group
     python benchmarks/learning.py mesh.shard=2   # with other settings
+    python benchmarks/learning.py --easy         # plain GRPO on version 1 of the task
     python benchmarks/learning.py --out RUN      # report on a default run that is finished
 
 Running a command again continues it.
@@ -23,6 +24,14 @@ import callgrove as cg
 from callgrove.config.overrides import parse_overrides
 
 Episode = dict[str, Any]
+EASY_TASK = {
+    "algorithm": "grpo",
+    "data.built_in": 1,
+    "steps": 30,
+    "sampling": {"max_tokens": 24, "temperature": 0.8},
+    "reward": {"use": "calls", "exact_text": True},
+}
+"""Version 1 of the built-in task, whose descriptions have examples, so that RL needs no guide."""
 
 
 def shuffled_grpo(groups: Sequence[cg.Group]) -> list[cg.Example]:
@@ -40,12 +49,16 @@ def strict(episode: Episode) -> bool:
 
 
 def lenient(episode: Episode) -> bool:
-    """The reply names the right tool, then has each value, whatever the syntax, case or keys.
+    """The reply names each right tool, then has its values, whatever the syntax, case or keys.
 
     Values count in the order of the tool's parameters, or each right after its own key.
     """
-    (call,) = episode["answer"]
-    _, named, rest = episode["turns"][-1]["reply"]["text"].lower().partition(call["name"])
+    text, calls = episode["turns"][-1]["reply"]["text"].lower(), episode["answer"]
+    return all(_mentions(text, call) for call in calls) if calls else strict(episode)
+
+
+def _mentions(text: str, call: Mapping[str, Any]) -> bool:
+    _, named, rest = text.partition(call["name"])
     values = {k: rf"\b{re.escape(str(v).lower())}\b" for k, v in call["arguments"].items()}
     in_order = re.search(".*".join(values.values()), rest, re.DOTALL)
     by_key = all(re.search(rf"{key}\W+{value}", rest) for key, value in values.items())
@@ -90,14 +103,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--control", action="store_true")
+    parser.add_argument("--easy", action="store_true")
     parser.add_argument("--out", type=Path)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
     name = ["control" if args.control else "learning", str(args.seed), *args.settings]
+    name += ["easy"] if args.easy else []
     out = args.out or Path("runs", "-".join(name))
 
-    control = {"advantage": shuffled_grpo} if args.control else {}
-    finish(out, {**parse_overrides(args.settings), "seed": args.seed, **control})
+    control = {"advantage": shuffled_grpo, "guidance": False} if args.control else {}
+    easy = EASY_TASK if args.easy else {}
+    finish(out, {**easy, **parse_overrides(args.settings), "seed": args.seed, **control})
     print(json.dumps(report(out)))
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 import torch
 import transformers
+from learning import EASY_TASK
 from trainers import peak_gb
 
 import callgrove as cg
@@ -77,9 +78,10 @@ def step(kind: str, size: int, scratch: Path, tree: bool) -> dict[str, float]:
 
 
 def many_steps(scratch: Path) -> None:
-    """Of the default task, with random rewards, so that every episode is trained on."""
+    """Of the easy task, with random rewards, so that every episode is trained on."""
     rewards, resident = random.Random(0), []
     settings = {"model": scratch / "model", "out": scratch / "run", "steps": 200, "eval.every": 0}
+    settings = EASY_TASK | settings
     with cg.Run(settings | {"reward": lambda task, episode: rewards.random()}) as run:
         for groups in run.rollouts():
             run.update(run.advantages(groups))

@@ -1,4 +1,4 @@
-"""Does RL teach tasks of several steps? Each starts from a short supervised run.
+"""Does RL teach tasks of several steps? FrozenLake starts from a short supervised run.
 
     python benchmarks/multi_step.py                     # all of them, and then the plot
     python benchmarks/multi_step.py frozen-lake:gigpo
@@ -19,12 +19,10 @@ from learning import finish, read_lines, report, strict
 import callgrove as cg
 from callgrove.envs.built_in.frozen_lake import RULES, Lake
 from callgrove.envs.built_in.grid import MOVES
-from callgrove.envs.built_in.household import House
-from callgrove.envs.functions import FunctionTool
 from callgrove.training.setup.prepare import load_splits
 from callgrove.training.setup.resolving import as_config
 
-RUNS = ["household:grpo", "frozen-lake:grpo", "frozen-lake:gigpo", "frozen-lake:step_ppo"]
+RUNS = ["household:guided_grpo", "frozen-lake:grpo", "frozen-lake:gigpo", "frozen-lake:step_ppo"]
 FOLDER = Path("runs", "agents")
 SHARED = {"data.held_out": 200, "checkpoint.keep": 1}
 
@@ -37,25 +35,9 @@ def random_moves(tasks: Sequence[cg.Task]) -> Iterator[dict[str, Any]]:
         yield {"messages": [{"role": role, "content": text} for role, text in said.items()]}
 
 
-def solved_chores(tasks: Sequence[cg.Task]) -> Iterator[dict[str, Any]]:
-    for task in tasks[:16]:
-        rooms, goal = task.extra["rooms"], task.extra["goal"]
-        moved = {thing: room for thing, room in goal.items() if rooms[thing] != room}
-        calls = [("find", {"name": n}, room) for n, room in rooms.items() if room in moved.values()]
-        calls += [("move", {"thing": thing, "room": room}, "ok") for thing, room in moved.items()]
-        messages = list(task.messages)
-        for name, arguments, result in calls:
-            call = {"name": name, "arguments": arguments}
-            messages.append({"role": "assistant", "tool_calls": [call]})
-            messages.append({"role": "tool", "content": result})
-        tools = [FunctionTool.of(tool).schema for tool in House(rooms).tools]
-        yield {"messages": [*messages, {"role": "assistant", "content": "Done."}], "tools": tools}
-
-
 def warm_start(recipe: str) -> Path:
     """On training tasks alone."""
-    show = solved_chores if recipe == "household" else random_moves
-    rows = list(show(load_splits(as_config(recipe, SHARED)).train))
+    rows = list(random_moves(load_splits(as_config(recipe, SHARED)).train))
     settings = {"algorithm": "sft", "data": rows, "eval.every": 0, "recompute": False}
     finish(out := FOLDER / f"{recipe}-warm", settings | {"tasks_per_step": len(rows) // 8})
     return out
@@ -66,7 +48,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="RECIPE:ALGORITHM", default=RUNS)
     for name in parser.parse_args().names:
         recipe, algorithm = name.split(":")
-        settings = SHARED | {"algorithm": algorithm, "model": warm_start(recipe)}
+        settings = SHARED | {"algorithm": algorithm}
+        if recipe == "frozen-lake":  # It has no solver.
+            settings["model"] = warm_start(recipe)
         finish(out := FOLDER / f"{recipe}-{algorithm}", as_config(recipe, settings).given())
         lines = [line for line in read_lines(out / "metrics.jsonl") if "reward/mean" in line]
         held_out = report(out, [strict])

@@ -78,7 +78,7 @@ def main() -> None:
     args = parser.parse_args()
     write_tasks(data := args.out / "data", args.pictures, held_out=200)
     tasks = {"data": {"train": data / "train.jsonl", "eval": data / "test.jsonl"}}
-    config = cg.Config(**SETTINGS, **tasks, reward=names_the_colour)
+    config = cg.Config(algorithm="grpo", **SETTINGS, **tasks, reward=names_the_colour)
     finish(out := args.out / "run", config.updated(parse_overrides(args.settings)).given())
 
     before, *_, after = map(read_lines, sorted(out.glob("episodes/eval-*.jsonl")))

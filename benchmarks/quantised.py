@@ -1,4 +1,4 @@
-"""Does QLoRA learn the default task? A few steps of SFT, then GRPO, both on the quantised base.
+"""Does QLoRA learn the easy task? A few steps of SFT, then GRPO, both on the quantised base.
 
     python benchmarks/quantised.py --bits 4
 
@@ -9,7 +9,7 @@ import argparse
 import json
 from pathlib import Path
 
-from learning import finish, report
+from learning import EASY_TASK, finish, report
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--out", type=Path, default=Path("runs", "quantised"))
     args = parser.parse_args()
-    settings = {"lora": {"rank": 16, "bits": args.bits}}
+    settings = EASY_TASK | {"lora": {"rank": 16, "bits": args.bits}}
     warm, out = (args.out / f"{args.bits}-bit-{stage}" for stage in ("sft", "grpo"))
     if args.warm_steps:  # In 4 bits, a model this small never tries the right tool by itself.
         finish(warm, settings | {"algorithm": "sft", "steps": args.warm_steps, "eval.every": 0})

@@ -22,7 +22,7 @@ import torch
 import trl
 from datasets import Dataset
 from jobs import make_job
-from learning import finish, paired, read_lines, strict, training_seconds
+from learning import EASY_TASK, finish, paired, read_lines, strict, training_seconds
 from step_time import fastest_micro_batch, fastest_sampling
 from transformers.trainer_utils import get_last_checkpoint
 from trl_steps import Clock, sampling_settings
@@ -51,12 +51,12 @@ def _train_in_order(out: Path, order: int, settings: dict[str, Any]) -> None:
     with patch(
         "callgrove.training.setup.winnable.take", lambda tasks, _, *rest: take(tasks, order, *rest)
     ):
-        finish(out, settings)
+        finish(out, EASY_TASK | settings)
 
 
 def fastest(config: cg.Config) -> dict[str, Any]:
     """Sampling by group would change how TRL weighs its loss, and these prompts hardly differ."""
-    tasks = assistant.tasks(held_out=False)[: config.tasks_per_step]
+    tasks = assistant.tasks(held_out=False, version=1)[: config.tasks_per_step]
     workload = Workload(lambda _: tasks, new_tokens=config.sampling.max_tokens)
     in_bf16 = config.precision == "bf16"
     job = make_job(config.model, workload, os.cpu_count()) | {"settings": {"bf16": in_bf16}}
@@ -88,7 +88,11 @@ def peer_settings(config: cg.Config) -> dict[str, Any]:
 def train_peer(config: cg.Config, out: Path) -> None:
     """On the run's tasks in the run's order, with its prompts, its parser and its reward."""
     template, _ = load_chat(config)
-    tasks = take(assistant.tasks(held_out=False), config.seed, range(STEPS * config.tasks_per_step))
+    tasks = take(
+        assistant.tasks(held_out=False, version=1),
+        config.seed,
+        range(STEPS * config.tasks_per_step),
+    )
     prompts = [template.render(task.messages, task.tools) for task in tasks]
 
     def value(place: int, ids: list[int]) -> float:
@@ -114,7 +118,7 @@ def held_out(model: Path, config: cg.Config) -> list[dict[str, Any]]:
     """As the run evaluates its own weights."""
     with TemporaryDirectory() as out:
         settings = {"model": model, "out": out, "precision": config.precision, "steps": 1}
-        with cg.Run(settings) as run:
+        with cg.Run(EASY_TASK | settings) as run:
             run.collect(None, run.tasks[:1])  # A run evaluates before it first samples.
         return RunFolder(out).episodes("eval", 0)
 

@@ -37,7 +37,7 @@ def toolbox(template: ChatTemplate) -> list[Task]:
         pairs = zip(ids("Yes", tools), ids("No", tools), strict=False)
         return next(index for index, (first, second) in enumerate(pairs) if first != second)
 
-    tools = list(assistant.tasks(held_out=True)[0].tools)
+    tools = list(assistant.tasks(held_out=True, version=1)[0].tools)
     for tool in list(tools):
         again = {**tool["function"], "name": f"{tool['function']['name']}_later"}
         if shared([*tools, {**tool, "function": again}]) <= SHARED_TOKENS:

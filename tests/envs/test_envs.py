@@ -2,6 +2,7 @@ import pytest
 import support
 
 import callgrove as cg
+from callgrove.data.splits import Splits
 from callgrove.envs import assistant
 
 VERBS = "open close paint weigh count sell clean move find lock rent fix hide pack ship".split()
@@ -14,8 +15,8 @@ def test_held_out_tasks_share_no_value_and_no_phrasing_with_training():
         values, phrasings = set(), set()
         for task in tasks:
             text = task.messages[0]["content"]
-            for value in task.answer[0].arguments.values():
-                assert str(value) in text
+            for value in (value for call in task.answer for value in call.arguments.values()):
+                assert str(value) in task.messages[0]["content"]
                 values.add(value)
                 text = text.replace(str(value), "_")
             phrasings.add(text)
@@ -23,8 +24,25 @@ def test_held_out_tasks_share_no_value_and_no_phrasing_with_training():
 
     held_out, train = assistant.tasks(held_out=True), assistant.tasks(held_out=False)
     assert len({task.messages[0]["content"] for task in held_out}) == 300
-    assert len({task.answer[0].name for task in held_out}) == 6
+    assert len({call.name for task in held_out for call in task.answer}) == 6
+    assert {len(task.answer) for task in held_out} == {0, 1, 2}
+    assert not any("(" in tool["function"]["description"] for tool in held_out[0].tools)
     assert not values_and_phrasings(held_out) & values_and_phrasings(train)
+
+
+def test_a_stored_run_on_the_first_built_in_task_still_has_its_tasks(tiny, tmp_path):
+    first = Splits(*(assistant.tasks(held_out=side, version=1) for side in (False, True)))
+    assert first.digest.startswith("2400+300:e20584d036282d5b1a8436cebc03f7eb")  # As released.
+
+    small = {"tasks_per_step": 1, "group_size": 2, "sampling.max_tokens": 2, "algorithm": "grpo"}
+    out = cg.train(
+        small, model=tiny, out=tmp_path, steps=1, data={"built_in": 1, "held_out": 2}
+    ).out
+    lines = (out / "config.toml").read_text().splitlines()
+    kept = [line for line in lines if not line.startswith(("built_in ", "guidance "))]
+    (out / "config.toml").write_text("\n".join(kept))
+    assert support.document("eval", out)["tasks"] == 2
+    assert cg.train(out=out, resume=True, steps=2).steps == 2
 
 
 @pytest.fixture

@@ -116,6 +116,7 @@ def test_trls_plain_prompts_get_plain_completions_and_the_rows_own_columns(setti
         | {
             "data": [{"prompt": "Q", "answer": answer}],
             "reward": reward,
+            "algorithm": "grpo",
             "steps": 2,
             "tasks_per_step": 1,
         }
@@ -148,7 +149,9 @@ def server():
 
 def test_a_reward_server_gets_what_openrlhf_sends_and_is_asked_again(server, settings, score):
     url, bodies = server
-    cg.train(**settings | {"data": [ROW], "reward": f"{url}/get_reward", "steps": 1})
+    cg.train(
+        **settings | {"data": [ROW], "reward": f"{url}/get_reward", "steps": 1}, guidance=False
+    )
     prompt = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
     assert (bodies[0]["prompts"], bodies[0]["labels"], len(bodies)) == ([prompt], ["7"], 9)
     assert all(body["query"][0].startswith(prompt) for body in bodies)

@@ -6,6 +6,8 @@ import pytest
 import support
 
 import callgrove as cg
+from callgrove.training.setup.prepare import prepare
+from callgrove.training.setup.resolving import as_config
 
 TOOLS = [support.tool("weather", city="string"), support.tool("room")]
 
@@ -31,6 +33,7 @@ def test_random_weights_learn_a_call_by_default_and_not_with_grpo(calling, tmp_p
     assert (guided.eval_before, guided.eval_after) == (0, 1)
     first = support.training_lines(guided.out)[0]
     assert (first["groups/guided"], first["reward/mean"], first["episodes/scored"]) == (1, 0, 8)
+    assert first["logprob_gap/max"] < 1e-4  # The guard runs though only guides are learned.
     marked = [row for row in episodes_of(guided.out) if row.get("guide")]
     assert marked
     assert all(row["id"].endswith("/guide") and row["turns"][0]["given"] for row in marked)
@@ -38,6 +41,18 @@ def test_random_weights_learn_a_call_by_default_and_not_with_grpo(calling, tmp_p
 
     plain = cg.train(calling, algorithm="grpo", out=tmp_path / "plain")
     assert {line["grad_norm"] for line in support.training_lines(plain.out)} == {0}
+
+
+def test_only_expected_calls_raise_the_default_rate(calling, settings):
+    def optim(base, **more):
+        base = {key: value for key, value in base.items() if key != "optim"}
+        config = prepare(as_config(base, more)).config
+        return config.optim.lr_factor, config.optim.schedule
+
+    assert optim(calling) == (3.3, "linear")
+    assert optim(calling, optim={"schedule": "cosine"}) == (3.3, "cosine")
+    assert optim(calling, optim={"lr": 1e-5}) == (1, "constant")
+    assert optim(settings) == optim(calling, algorithm="grpo") == (1, "constant")
 
 
 def test_with_no_expected_replies_it_is_grpo(settings, tmp_path):
@@ -74,6 +89,11 @@ def test_sft_says_why_it_cannot_follow_a_rollout(calling):
     calling.pop("group_size")
     with pytest.raises(cg.InputError, match="finds the expected reply wrong"):
         cg.train(calling, algorithm="sft", rollout=one_tool, reward=lambda task, episode: False)
+
+
+def test_sft_refuses_an_environment_with_no_solver(tiny, tmp_path):
+    with pytest.raises(cg.InputError, match="has no expected reply"):
+        cg.train(model=tiny, out=tmp_path, algorithm="sft", rollout="bandit", eval={"every": 0})
 
 
 def solves_even_tasks(task, episode):

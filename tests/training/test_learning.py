@@ -9,11 +9,11 @@ import support
 
 import callgrove as cg
 from callgrove.config import OFFLINE
-from callgrove.config.presets import PRESETS
+from callgrove.config.presets import PRESETS, WITH_TEACHER
 from callgrove.training.setup.functions import BUILT_IN, load_function
 from callgrove.training.setup.resolving import resolve
 
-RL = [name for name in PRESETS if name not in OFFLINE]
+RL = [name for name in PRESETS if name not in (*OFFLINE, *WITH_TEACHER)]
 ON_REPLIES = [name for name in OFFLINE if name != "retriever"]  # It has test_retriever.py.
 
 

@@ -25,7 +25,7 @@ def lines_of(settings, **more):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("algorithm=rlo", "Choose from: grpo, dr_grpo, rloo"),
+        ("algorithm=rlo", "Choose from: guided_grpo, grpo, dr_grpo, rloo"),
         ("algorithm=rloo group_size=1", "no other sample"),
         ("algorithm=reinforce++ group_size=1 filter.no_signal=true", "group's rewards differ"),
         ("algorithm=ipo", "algorithm=dpo loss=ipo"),
@@ -44,8 +44,8 @@ def lines_of(settings, **more):
         ("shaping.normalise=true", "already undoes"),
         ("staleness=1 loss.importance=off", "older weights"),
         ("minibatches=9", "more than a step's 8 episodes"),
-        ("loss=dpo", "does not fit algorithm=grpo"),
-        ("data.max_tokens=9", "means nothing to algorithm=grpo"),
+        ("loss=dpo", "does not fit algorithm=guided_grpo"),
+        ("data.max_tokens=9", "means nothing to algorithm=guided_grpo"),
         ("algorithm=sft", "group_size=4 means nothing to algorithm=sft"),
         ("algorithm=dpo eval.temperature=1", "eval.temperature=1.0 means nothing"),
         ("algorithm=dpo", "reward=support:even_ids means nothing"),

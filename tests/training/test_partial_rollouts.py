@@ -28,7 +28,7 @@ class Race:
     def start(self, rollout, tasks, name, places):
         groups = [Future() for _ in tasks]
         for group, task in zip(groups, tasks, strict=True):
-            group.place, self.lengths[group] = task, self.draws.paretovariate(1)
+            group.task, group.episodes, self.lengths[group] = task, (), self.draws.paretovariate(1)
         return Batch(groups, training=True)
 
     def finish(self, batch, poll):
@@ -51,10 +51,11 @@ def test_no_task_is_lost_taken_twice_or_too_stale_whatever_the_lengths_and_resum
             config = cg.Config(tasks_per_step=size, steps=steps, **free)
             parts = {"collector": Race(draws), "learners": {"policy": learner}}
             engine = SimpleNamespace(config=config, checking=nullcontext, **parts)
-            source = RolloutSource(engine, SimpleNamespace(tasks_at=lambda places, _: places))
+            setup = SimpleNamespace(tasks_at=lambda places, *_: [cg.Task(at, ()) for at in places])
+            source = RolloutSource(engine, setup)
         step = StepState.after(progress, 0)
         for _ in range(1 if seed % 2 else draws.randint(1, 3)):  # As `filter.no_signal` asks.
-            places = [group.place for group in source.next_groups(None, step, None)]
+            places = [group.task.id for group in source.next_groups(None, step, None)]
             assert len(places) == size
             taken += places
         assert learner.version - step.oldest_versions["policy"] <= config.staleness

@@ -46,5 +46,5 @@ def opo(groups: Sequence[Group]) -> list[Example]:
 
 def reinforce_pp_baseline(groups: Sequence[Group]) -> list[Example]:
     """Each reward minus its group's mean, whitened over the step."""
-    samples = [replace(group, guide=None) for group in groups]
-    return with_guides(groups, whitened(dr_grpo(samples)))
+    unguided = [replace(group, guide=None) for group in groups]
+    return with_guides(groups, whitened(dr_grpo(unguided)))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from callgrove.errors import InputError
-from callgrove.records import Example, Group
+from callgrove.records import MAIN, Episode, Example, Group
 
 
 def per_episode(
@@ -31,18 +31,31 @@ def per_episode(
 
 
 def with_guides(groups: Sequence[Group], examples: Sequence[Example]) -> list[Example]:
-    """Add an example for each guide, in the place of any that it has.
+    """Have each guided group learn its guide alone. Doing so twice changes nothing.
 
-    A guide weighs as much as if every sample of its group had said the same, with an advantage of
-    1. As one more episode in the group's comparison, it was learned much more slowly.
+    The guide weighs as if every sample had said the same with an advantage of 1. The samples get
+    none: learning from their differences too gave a worse model, and took longer.
     """
-    guides = {id(g.guide): (g.guide, max(1, len(g.episodes))) for g in groups if g.guide}
-    added = [
-        Example.of(replace(guide, turns=tuple(t for t in guide.trained_turns if t.given)), weight)
-        for guide, weight in guides.values()
-    ]
-    known = {id(example.turns[0]) for example in added}
-    return [e for e in examples if not e.turns or id(e.turns[0]) not in known] + added
+    guided = [(group, group.guide) for group in groups if group.guide]
+    guides = {
+        id(guide): Example.of(_given_part(guide), max(1, len(group.episodes)))
+        for group, guide in guided
+    }
+    known = {id(turn) for example in guides.values() for turn in example.turns}
+    # Scoring makes new turns, which keep the very tuple of sampled ids.
+    turns = (turn for group, _ in guided for e in group.episodes for turn in e.turns)
+    wrong = {id(turn.sampled_ids) for turn in turns if turn.policy == MAIN}
+    return [
+        replace(example, advantages=(0.0,) * example.tokens)
+        if any(id(turn.sampled_ids) in wrong for turn in example.turns)
+        else example
+        for example in examples
+        if known.isdisjoint(map(id, example.turns))
+    ] + list(guides.values())
+
+
+def _given_part(guide: Episode) -> Episode:
+    return replace(guide, turns=tuple(turn for turn in guide.trained_turns if turn.given))
 
 
 def centred(rewards: Sequence[float]) -> list[float]:

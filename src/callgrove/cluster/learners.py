@@ -8,7 +8,7 @@ from typing import Any
 
 from callgrove.cluster.workers import Worker, message, results
 from callgrove.engine.learning.logprobs import first_column
-from callgrove.engine.learning.objective import Totals, active
+from callgrove.engine.learning.objective import Totals, active, for_the_guard
 from callgrove.engine.learning.shares import share_examples, share_turns
 from callgrove.errors import CallgroveError
 from callgrove.protocols import Loss, Needs
@@ -107,8 +107,8 @@ class RemoteLearner:
         return dict(self._call_each("measure", [(share, loss, totals) for share in shares])[0])
 
     def accumulate(self, examples: Sequence[Example], loss: Loss, needs: Needs) -> dict[str, float]:
-        # With nothing to learn, the guard on the sampler still needs one example's logprobs.
-        totals, shares = Totals.of(examples), self._shares(active(examples, needs) or examples[:1])
+        totals = Totals.of(examples)
+        shares = self._shares(active(examples, needs) + for_the_guard(examples, needs))
         arguments = [(share, loss, needs, totals) for share in shares]
         return dict(self._call_each("accumulate", arguments)[0])
 

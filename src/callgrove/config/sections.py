@@ -228,10 +228,14 @@ class Optim(Section):
 
     lr: Positive | None = None
     """The learning rate. The default starts from 4,000 / parameters, and at least 1e-6. That is
-    multiplied by 10 for `sft` and `reward_model` or by a third for `dpo`, capped at 1e-4, and then
-    multiplied by 10 with LoRA. It is a starting point, tried only at 135M (3e-5 for RL)."""
+    multiplied by 10 for `sft` and `reward_model`, by 3.3 for distillation or by a third for `dpo`,
+    capped at 1e-4, and then multiplied by 10 with LoRA. It is a starting point, tried only on
+    models of up to 360M parameters."""
+    lr_factor: Positive = 1.0
+    """Multiplies the default rate. With `guidance`, tasks that expect calls make it 3.3."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """The learning-rate schedule after any warm-up."""
+    """The learning-rate schedule after any warm-up. With `guidance` and no `optim.lr`, tasks that
+    expect calls make it `linear`."""
     warmup: CountOrZero | Annotated[float, Field(gt=0, lt=1)] = 0
     """The length of a linear warm-up: a number of steps, or if below 1, a fraction of `steps`."""
     floor: Fraction = 0.0

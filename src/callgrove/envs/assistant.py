@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from callgrove.chat.messages import assistant_message
 from callgrove.chat.tools import as_tool
+from callgrove.data.examples import DECLINING
+from callgrove.data.tasks import TaskWithReply
 from callgrove.records import Task, Tool, ToolCall
 
 TRAIN_TASKS = 2400
 HELD_OUT_TASKS = 300
-SETTINGS: dict[str, Any] = {"steps": 40, "sampling": {"max_tokens": 48}}
+SETTINGS: dict[str, Any] = {"steps": 60, "sampling": {"max_tokens": 48}}
 """What a run on this task starts from, beneath the user's settings."""
 
 
@@ -247,11 +250,13 @@ def make_tasks(name: str, count: int, skills: list[Skill], others: Skill | None)
             chosen.append(generator.choice([skill for skill in skills if skill not in chosen]))
         requests, calls = zip(*(skill.ask(generator) for skill in chosen), strict=True)
         if (request := " ".join(requests)) not in made:
-            made[request] = Task(
+            made[request] = task = Task(
                 id=f"{name}-{len(made)}",
                 messages=({"role": "user", "content": request},),
                 tools=tools,
                 answer=list(calls[:needed]),
                 extra={"category": _CATEGORIES[needed]} if others else {},
             )
+            if not needed:  # So that SFT has words to learn.
+                made[request] = TaskWithReply(**vars(task), reply=assistant_message(DECLINING))
     return list(made.values())

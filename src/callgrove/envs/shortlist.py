@@ -198,7 +198,7 @@ class _Keywords:
 
 def _standardised(scores: Sequence[float]) -> np.ndarray:
     values = np.array(scores)
-    return (values - values.mean()) / (values.std() or 1)
+    return np.asarray((values - values.mean()) / (values.std() or 1))
 
 
 @lru_cache(maxsize=16384)

@@ -46,8 +46,9 @@ async def use_tools(
         try:
             shown = await awaited(memory(messages, tuple(history), ctx))
             tools = await awaited(pick(shown, toolbox.schemas))
-            given = {"reply": await awaited(solver(history))} if solver and ctx.guiding else {}
-            history.append(reply := await ctx.chat(shown, tools, **sampling | given))
+            if solver and ctx.guiding:
+                sampling["reply"] = await awaited(solver(history))
+            history.append(reply := await ctx.chat(shown, tools, **sampling))
         except ContextFull:
             if not history:  # The model has had no chance, so there is nothing to score.
                 raise

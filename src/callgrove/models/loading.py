@@ -42,14 +42,9 @@ from callgrove.records import MAIN
 
 _log = logging.getLogger(__name__)
 _NOT_SENT = ("data", *FUNCTION_KEYS)
-_LR_FACTORS = {
-    "sft": 10,
-    "reward_model": 10,
-    "critic": 10,
-    "dpo": 1 / 3,
-    "distill": 3,
-    "self_distill": 3,
-}
+_LR_FACTORS = {"sft": 10, "reward_model": 10, "critic": 10, "dpo": 1 / 3}
+# A teacher gives a steadier gradient than a reward does, which bears larger steps.
+_LR_FACTORS |= dict.fromkeys(("distill", "self_distill"), 10 / 3)
 
 
 def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int | None]:
@@ -81,6 +76,7 @@ def completed(config: Config, *, fast_bf16: bool) -> Config:
         # Larger models need smaller steps: 3e-5 at 135M parameters, down to the usual 1e-6.
         lr = max(4000 / max(1, count_parameters(load_architecture(model))), 1e-6)
         lr = min(lr * _LR_FACTORS.get(purpose, 1), 1e-4)
+        lr *= 1 if purpose == "critic" else config.optim.lr_factor
         return float(f"{lr * (10 if config.lora.rank else 1):.0e}")
 
     def lr_of(name: str) -> float:

@@ -54,11 +54,14 @@ def test_a_guide_has_the_prompt_that_the_rollout_gave_the_samples():
 
 
 @pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_pp_baseline", "reinforce_pp"])
-def test_a_guide_weighs_as_its_group_and_changes_no_samples_advantage(name):
+def test_a_guide_takes_the_weight_of_its_groups_samples_and_of_no_others(name):
     group = group_of(say=scripted.in_turn("No.", "clock()", 'weather(city="Rome")'))
     advantage = getattr(cg.advantages, name)
-    *samples, guide = cg.advantages.with_guides([group], advantage([group]))
-    assert samples == advantage([replace(group, guide=None)])
+    other = group_of(say=scripted.in_turn("No.", "clock()", 'weather(city="Oslo")'))
+    *samples, guide = cg.advantages.with_guides([group, other], advantage([group, other]))
+    plain = advantage([replace(group, guide=None), other])
+    assert [any(example.advantages) for example in samples[:3] + plain[:1]] == [0, 0, 0, 1]
+    assert samples[3:] == plain[3:]
     assert (guide.turns, set(guide.advantages)) == (group.guide.turns, {3.0})
 
 

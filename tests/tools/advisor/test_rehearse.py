@@ -61,7 +61,7 @@ def test_every_gpu_recipe_is_on_the_tree_and_fits(recipe):
 def test_with_no_data_it_reads_the_built_in_task_and_writes_nothing(tiny):
     result = support.callgrove("rehearse", "qwen-7b-8gpu", f"model={tiny}", "out=run")
     assert result.exit_code == 0
-    assert "replies of 24" in result.stdout
+    assert "replies of 48" in result.stdout
     assert "It fits" in result.stdout
     assert "No problem was found" in result.stdout
     assert not list(Path().iterdir())

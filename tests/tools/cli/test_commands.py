@@ -74,7 +74,7 @@ def test_a_dry_run_shows_the_prompt_and_writes_nothing(train, settings):
         ("optim.lr=nan", "optim.lr='nan' is not valid"),
         ("optim=3", "optim is a section"),
         ("steps", "key=value"),
-        ("algorithm=gpro", "Choose from: grpo"),
+        ("algorithm=gpro", "Choose from: guided_grpo, grpo"),
         ("group_size=1", "no other sample"),
         ("sampling.temperature=0", "greater than 0"),
         ("data.train=task.jsonl", "Did you mean 'tasks.jsonl'"),

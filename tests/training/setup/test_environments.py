@@ -94,7 +94,7 @@ def test_an_environment_that_gives_no_verdict_has_no_accuracy():
         ("rollout=[bandit,single_turn]", "single_turn has no tasks"),
         ("rollout=[bandit,shop] rollout.turns=3", "Write a mix as"),
         ("rollout=[bandit,shop] data.train=a.jsonl", "none would play data.train"),
-        ("rollout=bandit algorithm=sft", "needs replies to learn from"),
+        ("rollout=bandit algorithm=sft guidance=false", "plays no rollout"),
         ("rollout=sudoku rollout.box=7", "rollout.box=7 is not valid"),
         ("rollout=gym", "missing a required argument: 'env'"),
         ("rollout=tools rollout.functions=nowhere.py:f", "does not exist"),

@@ -51,6 +51,12 @@ CHANGES = {
     "steps": 2,
     "tasks_per_step": 3,
     "group_size": 3,
+    "guidance": True,
+    "optim.lr_factor": (3, {"optim.lr": None}),
+    "teacher.model": "other",
+    "teacher.hint": True,
+    "filter.solved": 0.01,
+    "data.built_in": (1, {"data.train": None}),
     "epochs": 2,
     "minibatches": 3,
     "staleness": 1,
@@ -165,6 +171,8 @@ CHANGES = {
 WEATHER = {"data.train": "weather.jsonl", "limits.unwinnable": 1}
 # Some effects show only in a certain situation, such as a file with a broken row.
 SITUATIONS = {
+    "guidance": {"data.train": "recordings.jsonl", "reward": "calls", "sampling.max_tokens": 8},
+    "filter.solved": {"reward": HERE + "passes_some", "steps": 3, "tasks_per_step": 10},
     "epochs": {"steps": None, "tasks_per_step": 10},
     "parser": {"data.train": "calls.jsonl", "limits.unwinnable": 1},
     "date": {"chat.template": "{{ strftime_now('%Y') }}" + support.CHATML},
@@ -222,6 +230,10 @@ async def slow(task, episode):
 
 def fails_for_a_few(task, episode):
     return None if episode.id.endswith("/1") else support.even_ids(task, episode)
+
+
+def passes_some(task, episode):
+    return cg.Reward(support.even_ids(task, episode).value, int(task.id) % 2 == 0)
 
 
 def doubled(inputs):

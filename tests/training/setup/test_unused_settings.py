@@ -20,7 +20,7 @@ from callgrove.training.setup.resolving import as_config, with_presets
     [
         ("lora.alpha=32", "lora.alpha=32 does nothing without lora.rank"),
         ("log.to=tensorboard log.project=mine", "without log.to=wandb"),
-        ("algorithm=sft data=d.jsonl rollout=shortlist", "callgrove eval RUN rollout="),
+        ("algorithm=sft data=d.jsonl rollout=shortlist guidance=false", "plays no rollout"),
         ("algorithm=sft data=d.jsonl eval.every=0 eval.samples=2", "samples nothing"),
         ("algorithm=dpo data=d.jsonl limits.turns=3", "means nothing to algorithm=dpo"),
         ("optimizer=torch.optim:SGD optim.weight_decay=0.3", "is for the built-in optimiser"),

@@ -19,7 +19,13 @@ from callgrove.config import Optim
 from callgrove.engine.learning import flat, mesh, optimizers, packing
 from callgrove.engine.learning.logits import gradients_in_place
 from callgrove.engine.learning.logprobs import Outputs, Pass, first_column, input_ids
-from callgrove.engine.learning.objective import Objective, StepMetrics, Totals, active
+from callgrove.engine.learning.objective import (
+    Objective,
+    StepMetrics,
+    Totals,
+    active,
+    for_the_guard,
+)
 from callgrove.engine.learning.passes import micro_batches, pass_budget, run_passes
 from callgrove.engine.learning.shared_prefix import SharedPrefix
 from callgrove.errors import CallgroveError, OutOfMemory
@@ -156,7 +162,7 @@ class TorchLearner:
             mesh.sum_gradients(model, model.ranks)
         # The guard on the sampler runs even with nothing to learn. Every rank must join in it.
         if not (needs.zero_advantages or model.scalar):
-            turns = examples[0].turns if examples and not learned else ()
+            turns = [turn for example in for_the_guard(examples, needs) for turn in example.turns]
             for places, rows, computed in _forward_only(model, turns, self._budget):
                 logprobs = first_column(rows)
                 objective.metrics.add_gaps([turns[p] for p in places], logprobs, self.version)

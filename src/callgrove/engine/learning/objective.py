@@ -46,6 +46,12 @@ def active(examples: Sequence[Example], needs: Needs) -> list[Example]:
     return [example for example in examples if needs.zero_advantages or any(example.advantages)]
 
 
+def for_the_guard(examples: Sequence[Example], needs: Needs) -> list[Example]:
+    """One sampled example to compare with the sampler, if no sampled one is learned from."""
+    sampled = [e for e in examples if not all(turn.given for turn in e.turns)]
+    return [] if active(sampled, needs) else sampled[:1]
+
+
 @dataclass
 class StepMetrics:
     """Running totals over the micro-batches of one optimiser step."""
@@ -149,7 +155,7 @@ class Objective:
         def padded(values_E: Tensor) -> Tensor:
             return pad_sequence(list(values_E.split(lengths)), batch_first=True)
 
-        def recorded(parts: list[tuple[float, ...] | None], if_missing: Any = None) -> Any:
+        def recorded(parts: Sequence[tuple[float, ...] | None], if_missing: Any = None) -> Any:
             if not all(parts):
                 return if_missing
             return padded(current_BT.new_tensor([value for part in parts for value in part or ()]))

@@ -4,7 +4,8 @@ The guide is learned in the same update as the samples, as in LUFFY (arXiv:2504.
 the tasks that the model fails, and by plain imitation, as in ReLIFT (arXiv:2506.07527).
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from callgrove.chat.messages import as_call, as_message, assistant_message
@@ -87,10 +88,13 @@ def why_unused(guide: Episode, samples: Sequence[Episode]) -> str | None:
     return None
 
 
-def with_guide(group: Group, guide: Episode) -> Group:
+def with_guide(group: Group, guide: Episode, warn: Callable[[str], None]) -> Group:
     """With no samples, as in SFT, a guide that is not used counts as an unscored episode."""
     if not (reason := why_unused(guide, group.episodes)):
         return replace(group, guide=guide)
-    if group.episodes:
-        return group
-    return replace(group, unscored=(replace(guide, reward=None, error=reason),))
+    if not group.episodes:
+        return replace(group, unscored=(replace(guide, reward=None, error=reason),))
+    if guide.error:  # Without its length and its traceback, so that each kind is said once.
+        cause = re.sub(r"has \d+ tokens", "is too long", guide.error.partition("\n")[0])
+        warn(f"A guide could not be played, so its group goes without. {cause}")
+    return group

@@ -1,10 +1,9 @@
 """Warnings about a rollout that runs, but probably does not do what its author meant."""
 
-import re
 from collections.abc import Callable
 
 from callgrove import rewards
-from callgrove.records import Episode, Group, images_in
+from callgrove.records import Episode, images_in
 
 _DEFAULT_REWARDS = (rewards.calls, rewards.calls_if_expected, rewards.gsm8k, rewards.math)
 """A run picks one when none is named, and stores it in its config, so these show no one's wish."""
@@ -16,13 +15,6 @@ def warn_if_image_unshown(episode: Episode, warn: Callable[[str], None]) -> None
             "A task has an image that its rollout never showed to the model. Pass "
             "task.messages to ctx.chat whole; the endpoint takes text alone."
         )
-
-
-def warn_if_guide_failed(guide: Episode, group: Group, warn: Callable[[str], None]) -> None:
-    if guide.error and group.episodes:
-        # Without its numbers and its traceback, so that each kind is said once.
-        cause = re.sub(r"has \d+ tokens", "is too long", guide.error.partition("\n")[0])
-        warn(f"A guide could not be played, so its group goes without. {cause}")
 
 
 def warn_if_reward_unused(episode: Episode, reward: object, warn: Callable[[str], None]) -> None:

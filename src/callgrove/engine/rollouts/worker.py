@@ -86,8 +86,7 @@ class RolloutWorker:
         # A reward that compares a group's episodes must see the guide among them.
         beside = played if self._scorer.compares else []
         *_, episode = await self._score_all(task, [*beside, await run(GUIDE)])
-        pitfalls.warn_if_guide_failed(episode, group, self._runtime.warn)
-        return with_guide(group, episode)
+        return with_guide(group, episode, self._runtime.warn)
 
     @contextmanager
     def _counted(self) -> Iterator[None]:

@@ -28,7 +28,7 @@ def seconds_for(config: Config, work: Workload, hardware: Hardware, loss: Loss) 
     # Work is counted in forward passes. A backward pass costs two, or one with frozen weights.
     backward = 1 if config.lora.rank else 2
     training = shape.epochs * (backward + (2 if config.recompute else 1))
-    passes = training + shape.old_logprob_passes
+    passes: float = training + shape.old_logprob_passes
     if config.shaping.kl or uses_reference(config, loss):
         passes += 1
     if config.teacher.in_use:

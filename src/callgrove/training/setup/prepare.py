@@ -13,12 +13,13 @@ from typing import Any
 
 from callgrove.chat.template import ChatTemplate
 from callgrove.cluster.placement import check_settings
-from callgrove.config import FUNCTION_KEYS, Config, Data
+from callgrove.config import FUNCTION_KEYS, Config, Data, merge
 from callgrove.data.reading import Purpose
 from callgrove.data.splits import Splits, read_splits
 from callgrove.envs import assistant
 from callgrove.errors import InputError
 from callgrove.records import Task
+from callgrove.rewards.function_calls import calls_in
 from callgrove.runs import earlier_stages
 from callgrove.runs.folder import RunFolder
 from callgrove.training.setup.combinations import (
@@ -34,7 +35,7 @@ from callgrove.training.setup.reopening import continued
 from callgrove.training.setup.resolving import resolve, with_reward_for
 from callgrove.training.setup.retriever import check_retriever
 from callgrove.training.setup.rewards import load_reward
-from callgrove.training.setup.winnable import AnswerCheck
+from callgrove.training.setup.winnable import SAMPLE, AnswerCheck
 from callgrove.training.updater import uses_reference
 from callgrove.util.lookup import check_not_importing
 
@@ -117,7 +118,7 @@ def prepare(
             )
     else:
         warn_of_idle_settings(config, own_loop=own_loop)
-        config = _with_steps(config, given, len(splits.train))
+        config = _with_lr_for_guides(_with_steps(config, given, len(splits.train)), splits)
     check_vocabularies(config)
     check_retriever(config, splits)
     # In a mix, `data.held_out` is the number for each rollout, so their sum cannot be stored.
@@ -173,6 +174,18 @@ def _with_steps(config: Config, given: Config, rows: int) -> Config:
         key = "epochs" if config.offline else "data.passes"
         _log.warning("steps=%d holds, though %s=%g is %d.", config.steps, key, passes, steps)
     return config
+
+
+def _with_lr_for_guides(config: Config, splits: Splits) -> Config:
+    """Guides bear larger steps than rewards do, so the rate starts higher and falls as they end.
+
+    Tasks that expect no calls keep RL's rate, so that there `guidance` changes little.
+    """
+    if not config.guidance or config.offline or config.optim.lr:
+        return config
+    if not any(calls_in(task.answer) for task in splits.train[:SAMPLE]):
+        return config
+    return Config(**merge({"optim": {"lr_factor": 3.3, "schedule": "linear"}}, config.given()))
 
 
 def load_functions(config: Config, roles: Sequence[str] = FUNCTION_KEYS) -> dict[str, Any]:
