@@ -1,6 +1,7 @@
 """Tiny models of real architectures, and records made by hand."""
 
 import asyncio
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -215,7 +216,8 @@ def document(*arguments):
 
 def weights(out):
     (file,) = Path(out).glob("model/*.safetensors")
-    return file.read_bytes()
+    # A digest, since pytest takes minutes to explain how two such files differ.
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def even_ids(task, episode):

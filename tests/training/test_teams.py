@@ -1,5 +1,7 @@
 """Several policies in one run."""
 
+import random
+import time
 from contextlib import contextmanager
 from functools import partial
 from statistics import fmean
@@ -13,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import callgrove as cg
 from callgrove.advantages.roles import by_role, has_signal
+from callgrove.engine.sampling.sampler import BuiltinSampler
 
 SGD = {"optimizer": "torch.optim:SGD", "optim": {"lr": 0.3}, "eval.every": 0}
 
@@ -190,3 +193,27 @@ def test_roles_are_compared_with_their_like():
     assert has_signal(group)
     slip = scripted.episode(partial(rollout, names=("a", "B")), lambda _: "1")
     assert "by_role has 'B', which had no turn, and lacks 'b'" in slip.error
+
+
+def test_two_policies_sample_the_same_batches_however_long_a_step_takes(settings, monkeypatch):
+    def batches(seed):
+        seen, delays, step = [], random.Random(seed), BuiltinSampler._step
+
+        def noted(sampler, jobs):
+            seen.append([(job.request.policy, job.request.seed) for job in jobs])
+            time.sleep(delays.choice([0, 0.004]))
+            step(sampler, jobs)
+
+        async def rollout(task, ctx):
+            for turn, policy in enumerate(ctx.policies * 2):
+                length = 1 + (ctx.seed + turn) % 5
+                await ctx.chat(task.messages, policy=policy, max_tokens=length)
+                time.sleep(delays.choice([0, 0.004]))
+
+        own = {"policies": {"critic": {}}, "out": settings["out"] / str(seed), "eval.every": 0}
+        with monkeypatch.context() as patch:
+            patch.setattr(BuiltinSampler, "_step", noted)
+            cg.train(settings | own, rollout=rollout, steps=2)
+        return seen
+
+    assert batches(0) == batches(1) == batches(2)

@@ -55,8 +55,16 @@ async def settle(requests: Callable[[], int]) -> None:
 class BuiltinSampler:
     """Continuous batching: at each token, finished requests leave and waiting ones join."""
 
-    def __init__(self, model: Model, cache_tokens: int, executor: Executor | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        cache_tokens: int,
+        executor: Executor | None = None,
+        turns: asyncio.Lock | None = None,
+    ) -> None:
+        """Samplers that share `turns` step in turn, so that timing cannot change their batches."""
         self._model, self._cache_tokens, self._executor = model, cache_tokens, executor
+        self._turns = turns or asyncio.Lock()
         self._waiting: list[_Job] = []
         self._running: list[_Job] = []
         self._pump: asyncio.Task[None] | None = None
@@ -92,13 +100,14 @@ class BuiltinSampler:
         loop = asyncio.get_running_loop()
         try:
             while self._waiting or self._running:
-                await settle(lambda: len(self._waiting))
-                self._admit()
-                if jobs := self._running:
-                    if await loop.run_in_executor(self._executor, self._try_step, jobs):
-                        self._retire()
-                    else:
-                        self._preempt()
+                async with self._turns:
+                    await settle(lambda: len(self._waiting))
+                    self._admit()
+                    if jobs := self._running:
+                        if await loop.run_in_executor(self._executor, self._try_step, jobs):
+                            self._retire()
+                        else:
+                            self._preempt()
         except Exception as error:
             for job in (*self._waiting, *self._running):
                 if not job.result.done():

@@ -1,5 +1,6 @@
 """Load a run's samplers and learners: in this process, or on workers if its settings need them."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -97,6 +98,7 @@ class InProcess:
         self.learners: dict[str, Learner] = {}
         self.samplers, self.layers = Samplers(), list[Any]()
         bases: dict[str, Model] = {}
+        turns = asyncio.Lock()
         for name in (MAIN, *config.policies):
             own, trained = spec.for_policy(name), name in config.trained
             trainable, base = training and trained, bases.get(own.config.model)
@@ -115,7 +117,7 @@ class InProcess:
                 self.facts = learner.model.facts
             self.samplers[name] = NoSampler()
             if config.samples and (cache := config.sampling.cache_tokens):
-                self.samplers[name] = BuiltinSampler(learner.model, cache, background)
+                self.samplers[name] = BuiltinSampler(learner.model, cache, background, turns)
         if training and config.critic.model:
             self.critic = critic = TorchLearner.load(
                 spec.for_critic(), trainable=True, checkpoint=weights.get(CRITIC)
