@@ -47,6 +47,17 @@ _PHRASINGS = {
         "Explain to {person} how {item} are grown.",
     ],
 }
+_PLACES = ["Naples", "Austin", "Manila", "Zurich", "Bristol", "Osaka", "Quito", "Calgary"]
+_NAMES = ["Olga", "Felix", "Irene", "Hugo", "Tina", "Walter", "Zoe", "Oscar"]
+_VALUES = {
+    **dict.fromkeys(["city", "origin", "destination"], _PLACES),
+    **dict.fromkeys(["to", "person"], _NAMES),
+    "text": ["be right back", "nice work", "buy some milk", "stay warm", "train is late"],
+    "item": ["melons", "forks", "radishes", "sponges", "mangoes", "bagels"],
+    "room": ["pantry", "porch", "den", "loft", "sauna"],
+    "word": ["forest", "candle", "summer", "teacher", "stone", "village"],
+    "language": ["Finnish", "Hebrew", "Thai", "Romanian", "Portuguese"],
+}
 _OTHER_SKILLS = [
     Skill(
         "reserve_table",
@@ -130,12 +141,17 @@ _OTHER_SKILLS = [
 
 
 def validation() -> list[Task]:
-    """The built-in tools and training values, in phrasings that neither split has."""
+    """The built-in tools, with phrasings and words that neither split has."""
+    trained = (skill.share(held_out=False) for skill in (*assistant.SKILLS, assistant.OUT_OF_SCOPE))
     *skills, others = (
-        replace(skill.share(held_out=False), phrasings=_PHRASINGS[skill.name])
-        for skill in (*assistant.SKILLS, assistant.OUT_OF_SCOPE)
+        replace(
+            skill,
+            values={key: _VALUES.get(key, pool) for key, pool in skill.values.items()},
+            phrasings=_PHRASINGS[skill.name],
+        )
+        for skill in trained
     )
-    return make_tasks("validation", TASKS, skills, others)
+    return make_tasks("validation", assistant.HELD_OUT_TASKS, skills, others)
 
 
 def other_tools(*, held_out: bool) -> list[Task]:

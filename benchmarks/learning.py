@@ -22,16 +22,10 @@ from typing import Any
 
 import callgrove as cg
 from callgrove.config.overrides import parse_overrides
+from callgrove.envs import assistant
 
 Episode = dict[str, Any]
-EASY_TASK = {
-    "algorithm": "grpo",
-    "data.built_in": 1,
-    "steps": 30,
-    "sampling": {"max_tokens": 24, "temperature": 0.8},
-    "reward": {"use": "calls", "exact_text": True},
-}
-"""Version 1 of the built-in task, whose descriptions have examples, so that RL needs no guide."""
+EASY_TASK = assistant.FIRST_SETTINGS
 
 
 def shuffled_grpo(groups: Sequence[cg.Group]) -> list[cg.Example]:

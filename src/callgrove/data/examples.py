@@ -144,6 +144,11 @@ def expected_reply(task: Task) -> Message | None:
         return None
 
 
+def expected_replies(task: Task) -> list[Message]:
+    """A recording's replies from here on, or else the one that the answer stands for."""
+    return [*task.recorded] or [*filter(None, [expected_reply(task)])]
+
+
 def is_bare_answer(task: Task) -> bool:
     """Whether its expected reply is one line with a result, and no call or working."""
     reply = expected_reply(task)

@@ -19,6 +19,14 @@ TRAIN_TASKS = 2400
 HELD_OUT_TASKS = 300
 SETTINGS: dict[str, Any] = {"steps": 60, "sampling": {"max_tokens": 48}}
 """What a run on this task starts from, beneath the user's settings."""
+FIRST_SETTINGS: dict[str, Any] = {
+    "algorithm": "grpo",
+    "data.built_in": 1,
+    "steps": 30,
+    "sampling": {"max_tokens": 24, "temperature": 0.8},
+    "reward": {"use": "calls", "exact_text": True},
+}
+"""The default run of version 1, whose descriptions have examples, so that RL needs no guide."""
 
 
 def _words(text: str) -> list[str]:

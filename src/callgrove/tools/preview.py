@@ -39,12 +39,11 @@ def _no_reward(task: Task, episode: Episode) -> None:
 
 
 def preview(setup: Setup) -> str:
-    from callgrove.models import pretrained  # Imports torch.
-    from callgrove.models.parallel.mesh_fit import check_mesh
+    from callgrove.models.parallel.mesh_fit import check_parallelism  # Imports torch.
 
     if setup.config.trains_retriever:
         return _describe_request(setup)
-    check_mesh(pretrained.load_architecture(setup.config.model), setup.config.mesh)
+    check_parallelism(setup.config, training=True)
     return _describe_prompts(setup) if setup.config.plays else _describe_example(setup)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from callgrove.chat.abilities import QUESTION
 from callgrove.chat.given import spell_given
 from callgrove.chat.template import ChatTemplate
-from callgrove.data.examples import expected_reply
+from callgrove.data.examples import expected_replies
 from callgrove.errors import InputError
 from callgrove.protocols import Needs
 from callgrove.records import MAIN, Episode, Group, Hint, Message, TopK, Turn
@@ -26,13 +26,18 @@ HINT = "hint"
 def with_hints(groups: Sequence[Group], engine: Engine) -> tuple[list[Group], dict[str, float]]:
     """Give each turn the prompt that its teacher reads. Also gives the share that have a hint."""
     hinted = []
+    by_prompt: dict[tuple[tuple[int, ...], str], Hint] = {}
 
     def with_hint(group: Group, episode: Episode) -> Episode:
         template, context_length = engine.chats[MAIN]
         hint, turns = _hint_for(group, episode, template), []
         for turn in episode.turns:
             if hint and turn.policy == MAIN:
-                shown = _shown(template, turn, hint)
+                first = turn
+                while first.parent:
+                    first = first.parent
+                key = first.prompt_ids, hint
+                shown = by_prompt[key] = by_prompt.get(key) or _shown(template, first, hint)
                 length = len(turn.prompt_ids + turn.sampled_ids) + len(shown.ids) - shown.replaces
                 turn = replace(turn, hint=shown if length <= (context_length or length) else None)
             turns.append(turn)
@@ -87,8 +92,6 @@ def _as_taught(turn: Turn) -> Turn:
 
 def _shown(template: ChatTemplate, turn: Turn, hint: str) -> Hint:
     """The hint goes into the first turn's request, so that later turns still share their ids."""
-    while turn.parent:
-        turn = turn.parent
     messages = list(turn.messages)
     plain = template.render(messages, turn.tools).ids
     asked = max((at for at, m in enumerate(messages) if m["role"] == "user"), default=-1)
@@ -101,8 +104,7 @@ def _hint_for(group: Group, episode: Episode, template: ChatTemplate) -> str | N
     task = group.task
     if own := task.extra.get(HINT):
         return str(own)
-    replies: Sequence[Message] = task.recorded or [*filter(None, [expected_reply(task)])]
-    texts = [_as_written(template, episode.last_turn, reply) for reply in replies]
+    texts = [_as_written(template, episode.last_turn, reply) for reply in expected_replies(task)]
     for right in (e for e in group.episodes if e.reward and e.reward.correct):
         texts = texts or [turn.reply.text for turn in right.trained_turns]
     if texts:

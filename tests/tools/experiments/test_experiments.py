@@ -1,5 +1,6 @@
 import json
 import statistics
+from pathlib import Path
 
 import pytest
 import support
@@ -121,3 +122,14 @@ def test_an_edited_reward_is_not_credited_to_the_model(settings, tmp_path):
         file.write_text(f"def reward(task, episode): return {value}")
         out = cg.train(settings, reward=file, steps=steps, resume=steps > 1).out
     assert support.document("compare", f"{out}@0", out, "--trust")["reward"]["difference"] == 0
+
+
+def test_runs_that_join_a_sweep_of_the_first_release_are_like_its_own(settings):
+    command = "sweep", *words(settings | {"steps": 1}), "--over", "optim.lr=0.01"
+    support.document(*command)
+    record = json.loads((file := settings["out"] / "sweep.json").read_text())
+    del record["defaults"]  # That release did not write them.
+    file.write_text(json.dumps(record))
+    for seeds in (2, 3):
+        (row,) = support.document(*command, "--seeds", seeds)["rows"]
+        assert 'algorithm = "grpo"' in Path(row["runs"][-1], "config.toml").read_text()

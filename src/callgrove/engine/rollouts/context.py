@@ -13,8 +13,13 @@ from callgrove.chat.constraints.plans import ReplyPlan
 from callgrove.chat.history import History
 from callgrove.chat.replies import Ids
 from callgrove.chat.tools import as_tool
-from callgrove.engine.rollouts.guides import GUIDE, Guide, as_reply_message
-from callgrove.engine.rollouts.requests import SamplingParams, check_characters, check_length
+from callgrove.engine.rollouts.guides import GUIDE, Guide
+from callgrove.engine.rollouts.requests import (
+    SamplingParams,
+    as_reply_message,
+    check_characters,
+    check_length,
+)
 from callgrove.engine.rollouts.runtime import Endpoint, EpisodeRuntime
 from callgrove.engine.rollouts.stop_strings import TextStreamer, cut_at_stop
 from callgrove.engine.rollouts.transcripts import Transcripts

@@ -5,16 +5,13 @@ the tasks that the model fails, and by plain imitation, as in ReLIFT (arXiv:2506
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from callgrove.chat.messages import as_call, as_message, assistant_message
+from callgrove.chat.messages import as_call
 from callgrove.chat.tools import tool_name
-from callgrove.data.examples import expected_reply, is_bare_answer
-from callgrove.data.matching import AcceptedCall
-from callgrove.errors import InputError
-from callgrove.records import Episode, GivenReply, Group, Message, Reply, Task, Tool
-from callgrove.util.values import brief
+from callgrove.data.examples import expected_replies, is_bare_answer
+from callgrove.records import Episode, Group, Message, Task, Tool
 
 GUIDE = -1
 """A guide's number among the episodes of its group."""
@@ -39,7 +36,7 @@ class Guide:
         # A bare "42" would teach a model that works its answers out to guess them.
         works_it_out = any("\n" in reply.content for reply in replies)
         if not (works_it_out and is_bare_answer(self._task)):
-            self._replies = [*self._task.recorded] or [*filter(None, [expected_reply(self._task)])]
+            self._replies = expected_replies(self._task)
         return self.has_solver or bool(self._replies) or not samples
 
     def next_reply(self, tools: Sequence[Tool]) -> Message | None:
@@ -50,29 +47,6 @@ class Guide:
         if not needed <= set(map(tool_name, tools)) or (self._task.tools and not tools):
             return None
         return self._replies.pop(0)
-
-
-def as_reply_message(given: GivenReply) -> Message:
-    if isinstance(given, str):
-        return assistant_message(given)
-    if isinstance(given, Reply):
-        return assistant_message(given.content, given.tool_calls, given.reasoning)
-    if isinstance(given, Mapping) and "name" not in given:
-        message = as_message({"role": "assistant", **given})
-        if message["role"] != "assistant":
-            raise InputError(f"ctx.chat's `reply` is the model's, not a {message['role']}'s.")
-        return message
-    listed = given if isinstance(given, list | tuple) else [given]
-    try:
-        calls = [one.first() if isinstance(one, AcceptedCall) else as_call(one) for one in listed]
-    except InputError:
-        calls = []
-    if not calls:
-        raise InputError(
-            "ctx.chat's `reply` takes text, one or more calls, a Reply or an assistant's message, "
-            f"but got {brief(given)}. To make no call, give the words to say."
-        )
-    return assistant_message("", calls)
 
 
 def why_unused(guide: Episode, samples: Sequence[Episode]) -> str | None:

@@ -1,12 +1,15 @@
 """A model call's sampling parameters, and the checks that its prompt fits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from callgrove.chat.constraints.options import OutputOptions
+from callgrove.chat.messages import as_call, as_message, assistant_message
 from callgrove.config import Config
+from callgrove.data.matching import AcceptedCall
 from callgrove.errors import ContextFull, InputError
-from callgrove.records import GivenReply
+from callgrove.records import GivenReply, Message, Reply
+from callgrove.util.values import brief
 
 _SHORTER = "Show fewer tools (rollout=shortlist rollout.k=8), shorten the messages"
 _LONGEST_TOKEN = 64
@@ -82,3 +85,26 @@ def check_length(prompt: int, reply: int, config: Config, context_length: int | 
             f"The prompt has {prompt} tokens, so a reply of {reply} does not fit the model's "
             f"context of {context_length}. {_SHORTER}, or lower sampling.max_tokens."
         )
+
+
+def as_reply_message(given: GivenReply) -> Message:
+    if isinstance(given, str):
+        return assistant_message(given)
+    if isinstance(given, Reply):
+        return assistant_message(given.content, given.tool_calls, given.reasoning)
+    if isinstance(given, Mapping) and "name" not in given:
+        message = as_message({"role": "assistant", **given})
+        if message["role"] != "assistant":
+            raise InputError(f"ctx.chat's `reply` is the model's, not a {message['role']}'s.")
+        return message
+    listed = given if isinstance(given, list | tuple) else [given]
+    try:
+        calls = [one.first() if isinstance(one, AcceptedCall) else as_call(one) for one in listed]
+    except InputError:
+        calls = []
+    if not calls:
+        raise InputError(
+            "ctx.chat's `reply` takes text, one or more calls, a Reply or an assistant's message, "
+            f"but got {brief(given)}. To make no call, give the words to say."
+        )
+    return assistant_message("", calls)

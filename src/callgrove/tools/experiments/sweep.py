@@ -15,6 +15,7 @@ from typing import Any
 from callgrove.config import Config, merge
 from callgrove.config.files import our_name
 from callgrove.config.overrides import flatten, parse_overrides
+from callgrove.envs import assistant
 from callgrove.errors import CallgroveError, InputError
 from callgrove.models.checksums import first_changed
 from callgrove.runs.checkpoints import run_at
@@ -32,14 +33,6 @@ from callgrove.util.tracebacks import describe
 
 MOST_RUNS = 1000
 _FORMAT = 1
-_FIRST_DEFAULTS = {
-    "algorithm": "grpo",
-    "data.built_in": 1,
-    "steps": 30,
-    "sampling": {"max_tokens": 24, "temperature": 0.8},
-    "reward": {"use": "calls", "exact_text": True},
-}
-"""The first release's default algorithm, and the settings of its built-in task."""
 _METRICS = ("eval/accuracy", "eval/reward", "eval/loss", "reward/mean", "loss")
 _ITEM = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
 
@@ -74,7 +67,7 @@ def sweep(base: Config, grid: Mapping[str, list[str]], seeds: int) -> dict[str, 
     shared = base.model_dump(mode="json", exclude_unset=True, exclude={"out", "seed"})
     stored = _check_same(folder, flatten(shared))
     commits, day = stored.get("commits", {}), stored.get("date", str(date.today()))
-    defaults = stored.get("defaults", _FIRST_DEFAULTS) if stored else {}
+    defaults = stored.get("defaults", assistant.FIRST_SETTINGS) if stored else {}
     code: dict[str | None, dict[str, str]] = {}
     for cell in cells:  # Every mistake shows now, and not after hours of other runs.
         try:

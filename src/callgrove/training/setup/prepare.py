@@ -24,7 +24,6 @@ from callgrove.runs import earlier_stages
 from callgrove.runs.folder import RunFolder
 from callgrove.training.setup.combinations import (
     check_combination,
-    check_vocabularies,
     warn_of_idle_settings,
 )
 from callgrove.training.setup.environments import brings_tasks, load_rollout, splits_of_environments
@@ -119,7 +118,7 @@ def prepare(
     else:
         warn_of_idle_settings(config, own_loop=own_loop)
         config = _with_lr_for_guides(_with_steps(config, given, len(splits.train)), splits)
-    check_vocabularies(config)
+    _check_vocabularies(config)
     check_retriever(config, splits)
     # In a mix, `data.held_out` is the number for each rollout, so their sum cannot be stored.
     splits_one_source = config.data.train and not config.data.eval and not brings_tasks(config)
@@ -174,6 +173,20 @@ def _with_steps(config: Config, given: Config, rows: int) -> Config:
         key = "epochs" if config.offline else "data.passes"
         _log.warning("steps=%d holds, though %s=%g is %d.", config.steps, key, passes, steps)
     return config
+
+
+def _check_vocabularies(config: Config) -> None:
+    for role, model in (("critic", config.critic.model), ("teacher", config.teacher.model)):
+        if not model:
+            continue
+        from callgrove.models.pretrained import load_tokenizer  # Imports torch.
+
+        ours, theirs = (load_tokenizer(name).get_vocab() for name in (config.model, model))
+        if not ours.items() <= theirs.items():
+            raise InputError(
+                f"The {role} reads the policy's ids, and {model} has another vocabulary than "
+                f"{config.model}. Set {role}.model to a model with the policy's tokenizer."
+            )
 
 
 def _with_lr_for_guides(config: Config, splits: Splits) -> Config:
