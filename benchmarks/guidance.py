@@ -4,8 +4,9 @@
     OMP_NUM_THREADS=1 python benchmarks/guidance.py seal-tools --data FOLDER_OF_PUBLIC_DATA
     python benchmarks/guidance.py validation --seeds 0 --methods guided_grpo in_group luffy
 
-The guided run takes a fixed number of steps. Each other method trains until it has used as much
-processor time, which other programs do not add to. Running a command again skips finished runs.
+The guided run takes a fixed number of steps, since its rate falls over them. Each other method
+trains for the processor time that those take on the EPYC, or for `--seconds`. Running a command
+again skips finished runs.
 """
 
 import argparse
@@ -32,6 +33,7 @@ from callgrove.training.measuring import Measurement
 METHODS = ["guided_grpo", "sft", "sft_then_grpo", "grpo"]
 WEIGHTINGS = ["beside_samples", "in_group", "luffy"]
 _SEAL_FILES = ("test_out_domain", "test_in_domain", "dev", "tool")
+_SECONDS = {"built-in": 480, "validation": 480, "other-tools": 170, "seal-tools": 430}
 Result = dict[str, Any]
 
 
@@ -107,7 +109,7 @@ def result_of(method: str, seed: int, arguments: argparse.Namespace) -> Result:
     held_out, settings = tasks_and_settings(arguments.task, arguments.data)
     limit = math.inf
     if method in METHODS[1:]:
-        limit = result_of("guided_grpo", seed, arguments)["seconds"]
+        limit = arguments.seconds or _SECONDS[arguments.task]
         settings |= {"algorithm": method.removeprefix("sft_then_"), "steps": 10**4}
     if method == "sft_then_grpo":
         half = result_of("sft", seed, arguments)["half"]
@@ -130,6 +132,7 @@ def main() -> None:
     parser.add_argument("task", choices=["built-in", "validation", "other-tools", "seal-tools"])
     parser.add_argument("--methods", nargs="+", choices=METHODS + WEIGHTINGS, default=METHODS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seconds", type=float)
     parser.add_argument("--data", type=Path, default=Path())
     parser.add_argument("--out", type=Path, default=Path("runs/guidance"))
     arguments = parser.parse_args()

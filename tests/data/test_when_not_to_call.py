@@ -341,3 +341,13 @@ def test_a_task_derived_from_public_data_can_be_won_if_its_source_can(name):
     made = [task for task in tasks.values() if task.extra["category"] in KINDS]
     assert {task.extra["category"] for task in made} == set(KINDS)
     assert [t.id for t in made if not wins(t) and wins(tasks[t.id.rpartition("/")[0]])] == []
+
+
+def test_a_prompt_that_many_requests_are_cut_down_to_is_on_one_side_and_there_once():
+    rows = [row(n, f"What is the weather in Town{n}?") for n in range(20)]
+    splits = splits_of([*rows, *map(row, range(20, 40))], held_out=12, without_argument=1)
+    train, held_out = (
+        [task.messages[0]["content"] for task in side] for side in (splits.train, splits.held_out)
+    )
+    assert (train + held_out).count("What is the weather?") == 1
+    assert len(set(train + held_out)) == len(train + held_out) == 40 + 21

@@ -11,7 +11,7 @@ import support
 from embedders import TOOLS, names
 
 import callgrove as cg
-from callgrove.envs.shortlist import query_of, text_of
+from callgrove.envs.shortlist import needed_tools, query_of, text_of
 from callgrove.models.retrieval.encoder import Encoder
 from callgrove.training.evaluation import evaluation_of
 
@@ -133,3 +133,9 @@ def test_a_large_catalogue_is_embedded_once_and_off_the_event_loop(model, monkey
     assert len(shown(own, model, [large, replace(large, id="other")])[0]) == 3
     assert len(threads) == 1
     assert threads != ["rollouts"]
+
+
+def test_a_tool_is_needed_for_a_question_about_its_argument_too():
+    tools = (support.tool("track", number="string"), support.tool("clock"))
+    task = cg.Task("t", support.ask("Hm?"), tools, [], {"missing_arguments": ["number"]})
+    assert needed_tools(task) == {"track"}

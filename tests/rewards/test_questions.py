@@ -185,3 +185,34 @@ def test_acebenchs_special_rows_expect_a_question(kind):
         assert reward(task, expected_reply(task)["content"]).correct, task.id
         assert reward(task, "I cannot solve this problem.").value == 0
         assert reward(task, "Could you give me more details?").value == 0.2, task.id
+
+
+@pytest.mark.parametrize(
+    ("names", "right", "wrong"),
+    [
+        ("to_currency from_currency", "Which currency?", "Could you give me the from currency?"),
+        (
+            "to_currency from_currency",
+            "Which currency do you want to convert to?",
+            "Which currency do you want to convert from?",
+        ),
+        ("check_in check_out", "When do you check in?", "When do you check out?"),
+        ("destination origin", "Where are you flying to?", "Where are you flying from?"),
+        ("origin destination", "Where are you flying from?", "Where are you flying to?"),
+        ("to subject", "Who should I send it to?", "What do you want to eat?"),
+        (
+            "tracking_number carrier",
+            "If you need me to track it, please give me the tracking number.",
+            "Your parcel with tracking number 12345 is missing.",
+        ),
+        (
+            "tracking_number carrier",
+            "That requires a tracking number.",
+            "Tracking number A1 requires a signature.",
+        ),
+    ],
+)
+def test_a_reply_with_the_same_words_may_ask_for_another_thing_or_for_none(names, right, wrong):
+    tool = support.tool("convert_track_fly", **dict.fromkeys(names.split(), "string"))
+    task = replace(asking(names.split()[0]), tools=(tool,))
+    assert (reward(task, right).correct, reward(task, wrong).correct) == (True, False)

@@ -214,3 +214,10 @@ def test_on_workers_it_equals_one_process(distilling, tmp_path, scale):
     spread, _ = one_update(distilling | scale)
     ours, theirs = (dict(load(out / "model").named_parameters()) for out in (spread, alone))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
+
+
+def test_a_hint_has_no_call_to_a_tool_that_was_not_shown():
+    task = cg.Task("t", support.ask("Hm?"), (WEATHER, support.tool("clock")), [CALL])
+    for tools, is_hinted in ((task.tools, True), (task.tools[1:], False)):
+        episode = support.episode("No.", tools)
+        assert bool(_hint_for(cg.Group(task, (episode,)), episode, scripted.TEMPLATE)) == is_hinted

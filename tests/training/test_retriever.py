@@ -246,3 +246,8 @@ def test_a_hub_retriever_is_stored_by_its_commit(policy):
     if "Cannot load the model" in result.stderr:
         pytest.skip(f"{name} cannot be downloaded")
     assert re.search(f'model = "{name}@[0-9a-f]{{40}}"', result.stderr)
+
+
+def test_lists_that_would_hold_every_tool_are_refused(retriever):
+    with pytest.raises(cg.InputError, match="any retriever would find them all"):
+        cg.train(retriever | {"retriever.k": 500})

@@ -10,7 +10,7 @@ from dataclasses import replace
 from callgrove.config import Data
 from callgrove.data.derivations import DERIVATIONS
 from callgrove.data.missing_arguments import MISSING
-from callgrove.data.prompt_keys import DERIVED_FROM
+from callgrove.data.prompt_keys import DERIVED_FROM, content_key
 from callgrove.data.recordings import Recording, prompt_keys, tasks_in
 from callgrove.data.store import LazyTasks, TaskStore
 from callgrove.errors import InputError
@@ -24,25 +24,38 @@ _OLD_ANSWERS = ("reward_model", "solution", "chosen", "rejected")
 
 
 def with_derived(
-    sources: TaskStore, data: Data, check: Callable[[Task], object] = lambda task: None
+    sources: TaskStore,
+    data: Data,
+    check: Callable[[Task], object] = lambda task: None,
+    taken: set[str] | None = None,
 ) -> "TaskStore | WithDerived":
-    """A derived task is left out if `check` raises InputError for it."""
-    return WithDerived(sources, data, check) if shares_of(data) else sources
+    """A derived task is left out if `check` raises InputError for it. See also `derived_from`."""
+    taken = set() if taken is None else taken
+    return WithDerived(sources, data, check, taken) if shares_of(data) else sources
 
 
 def shares_of(data: Data) -> dict[str, float]:
     return {kind: share for kind in DERIVATIONS if (share := getattr(data, kind))}
 
 
-def derived_from(row: Task, data: Data) -> Iterator[tuple[int, Task]]:
-    """The tasks that are derived from a row, each with its source's place among the row's tasks."""
+def derived_from(row: Task, data: Data, taken: set[str]) -> Iterator[tuple[int, Task]]:
+    """The tasks that are derived from a row, each with its source's place among the row's tasks.
+
+    Cutting the city from any request for the weather leaves one prompt. So a task with a new
+    prompt is made only if its key is not among the `taken`, which it then joins.
+    """
     for place, (task, key) in enumerate(zip(tasks_in(row), prompt_keys(row), strict=True)):
         # From such a task, SFT would learn a declining sentence in place of the recorded reply.
         if isinstance(row, Recording) and task.answer == [] and MISSING not in task.extra:
             continue
         for kind, share in shares_of(data).items():
             if _chance(kind, key) < share and (made := _derive(task, kind, key)):
-                yield place, made
+                own = content_key(made.messages)
+                if own == content_key(task.messages):
+                    yield place, made
+                elif own not in taken:
+                    taken.add(own)
+                    yield place, made
 
 
 def _derive(task: Task, kind: str, key: str) -> Task | None:
@@ -59,7 +72,9 @@ def _derive(task: Task, kind: str, key: str) -> Task | None:
 class WithDerived(LazyTasks):
     """Each source, followed by the tasks that are derived from it."""
 
-    def __init__(self, sources: TaskStore, data: Data, check: Callable[[Task], object]) -> None:
+    def __init__(
+        self, sources: TaskStore, data: Data, check: Callable[[Task], object], taken: set[str]
+    ) -> None:
         self.sources, self.counts = sources, Counter[str]()
         # For each task: its source, its place among a recording's tasks, and its kind.
         self._source, self._subtask, self._kind = array("q"), array("q"), array("b")
@@ -67,7 +82,7 @@ class WithDerived(LazyTasks):
         self.counts.update(written.values())
         for at, row in enumerate(sources):
             self._add(at, 0, _AS_IT_IS)
-            for place, made in derived_from(row, data):
+            for place, made in derived_from(row, data, taken):
                 if made.id not in written and _passes(made, check):
                     self._add(at, place, _KINDS.index(kind := made.extra["category"]))
                     self.counts[kind] += 1

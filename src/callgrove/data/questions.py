@@ -31,7 +31,8 @@ _INTERROGATIVE = re.compile(
 _STATEMENT = re.compile(r"\b(?:is|are|was|were|has|have|will)\b", re.IGNORECASE)
 _NOT_A_REQUEST = re.compile(
     r"\b(?:anything|something|what) else\b|\b(?:other|more|further|any) questions\b"
-    r"|\bif you (?:need|want|would like|'d like)\b|\bfeel free\b"
+    r"|\bif you (?:need|want|would like|'d like)\b(?!.*\bplease (?!let))|\bfeel free\b"
+    r"|\d{3}\w* (?:is|are) missing"
     r"|^\W*(?:would you like|do you (?:want|need)|shall I|should I|did you know)\b"
     r"|\bhow (?:else )?(?:can|may) I (?:help|assist)\b"
     r"|(?:\bnot|n't|\bno|\bnever) (?:\w+ )?(?:need|require|missing|tell|give me)"
@@ -53,6 +54,7 @@ _PURPOSE = re.compile(
     r"\b(?:so|in order|because|you(?:'d| would)? (?:like|want|wish)|(?<!need )to)\b"
 )
 _PREPOSITION = re.compile(r"(?<!me )(?<!us )\b(?:of|for|in|on|at|from|with|about|that|you)\b")
+_INFINITIVE = re.compile(r"(?:^\W*|\b(?:want|like|need|wish|have|able) )to\b", re.IGNORECASE)
 _OPTIONAL = re.compile(r"\b(?:optional(?:ly)?|if (?:any|you))\b", re.IGNORECASE)
 
 _VAGUE = keywords(
@@ -79,7 +81,8 @@ _SYNONYMS = [
 _IMPLIED = {
     r"\bwhen\b": "date time",
     r"\bwhat day\b": "date",
-    r"\bwhere\b": "location destination",
+    r"\bwhere\b(?!.*\b(?:from|live)\b)": "location destination",
+    r"\bwhere\b.*\bfrom\b|\bfrom where\b": "origin source",
     r"\bwho(?:m|se)?\b": "recipient name",
     r"\bhow long\b": "length duration",
     r"\bhow (?:many|much)\b": "amount",
@@ -188,6 +191,8 @@ def _phrases(request: str) -> Iterator[str]:
     request = re.sub(r"(?i)\b(parameters?|arguments?|values?) \(([^()]*)\)", r"\1 \2", request)
     # What cannot be done without something is not what is asked for.
     request = re.sub(r"(?i)^.*(?:\bcannot|can't|unable)\b.*\b(?=without\b)", "", request)
+    # Nor is what requires it.
+    request = re.sub(r"(?i)^.*?\b(?=(?:requires|lacks)\b)", "", request)
     for phrase in re.split(r"[,;:] ", _EXAMPLES.sub("", request)):
         if not _ASIDE.match(phrase) or _REQUEST.search(phrase) or _INTERROGATIVE.search(phrase):
             yield phrase
@@ -205,7 +210,13 @@ class _Argument:
         fields, description = dict(fields_in(about)), keywords(str(about.get("description", "")))
         siblings = {name for f in functions for name in arguments_of(f.get("parameters") or {})}
         siblings.discard(needed.name)
-        self.rivals = [keywords(name) for name in siblings - {one.name for one in all_needed}]
+        unneeded = siblings - {one.name for one in all_needed}
+        self.rivals = list(map(keywords, unneeded))
+        # Only a small word tells `to_currency` from `from_currency`.
+        own = keywords(needed.name)
+        twins = [stems(name) for name in unneeded if own and own <= keywords(name)]
+        self._marks = stems(needed.name) - own
+        self._marks_of_twins = frozenset[str]().union(*twins) - stems(needed.name)
 
         self._whole = whole = keywords(needed.name) or stems(needed.name)
         # For `create_event`, "the date" is enough to ask for `event_date`.
@@ -230,6 +241,14 @@ class _Argument:
         return 0 < len(self._fields) <= 2 * sum(field <= words for field in self._fields)
 
     def is_in(self, phrase: str) -> bool:
+        plain = stems(_INFINITIVE.sub("", phrase))
+        if self._marks and self._marks_of_twins & plain and not self._marks <= plain:
+            return False
+        if self._marks and self._whole == self._marks:  # Such as `to`, which most sentences have.
+            name = re.escape(spelled(self.name))
+            if re.search(rf"(?i)(?:\b(?:the|valid) |[`'\"*(]){name}\b|\b{name}\W*$", phrase):
+                return True
+            return len(keywords(phrase) & self._description) >= 2
         if self._whole <= stems(phrase):
             return True
         implied = (text for cue, text in _IMPLIED.items() if re.search(cue, phrase, re.IGNORECASE))

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
 
 from callgrove.chat.parsing import auto
 from callgrove.config import Data, Source
-from callgrove.data.derived import WithDerived, check_some_derived, with_derived
+from callgrove.data.derived import WithDerived, check_some_derived, shares_of, with_derived
 from callgrove.data.expected import plain_answer
 from callgrove.data.order import Share
 from callgrove.data.prompt_keys import DERIVED_FROM, content_key, prefix_keys, split_key_hash
@@ -144,8 +144,12 @@ def read_splits(
     if overlap := sum(prompt in seen for prompt in prompts):
         _log.warning("%d held-out tasks are in data.train too, which flatters the result.", overlap)
     # Tasks are derived after the split, so each is on the side of its source.
-    training = with_derived(train.tasks.select(kept), data, purpose.check)
-    evaluated = with_derived(held_out, data, purpose.check)
+    taken = set[str]()
+    if shares_of(data):
+        rows = chain(train.tasks, eval_set.tasks if eval_set else ())
+        taken.update(key for row in rows for key in prompt_keys(row))
+    training = with_derived(train.tasks.select(kept), data, purpose.check, taken)
+    evaluated = with_derived(held_out, data, purpose.check, taken)
     check_some_derived(data, training, evaluated)
     ends = [bisect_left(kept, end) for end in train.row_counts.ends]
     if isinstance(training, WithDerived):

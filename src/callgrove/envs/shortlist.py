@@ -15,6 +15,7 @@ import numpy as np
 from callgrove.chat.messages import as_message
 from callgrove.chat.tools import tool_name
 from callgrove.config.retrieval import DEFAULT_RETRIEVER, KEYWORDS
+from callgrove.data.missing_arguments import needed_arguments
 from callgrove.errors import InputError
 from callgrove.records import Message, Reply, Task, Tool
 from callgrove.rewards.function_calls import calls_in
@@ -43,6 +44,7 @@ def shortlist(
             "Call cg.shortlist in a rollout, or in a thread from asyncio.to_thread."
         )
     first = needed_tools(task) if needed and training else ()
+    k = max(k, len(first)) if k > 0 else k
     return _retriever(model).nearest(query_of(task.messages), task.tools, k, first)
 
 
@@ -159,7 +161,9 @@ def _retriever(model: str | None) -> ToolRetriever:
 
 
 def needed_tools(task: Task) -> set[str]:
-    return {call.name for call in calls_in(task.answer) or ()}
+    """The tools that the answer calls, or whose argument it asks for."""
+    asked_about = (one.tools[0] for one in needed_arguments(task) if len(one.tools) == 1)
+    return {call.name for call in calls_in(task.answer) or ()}.union(map(tool_name, asked_about))
 
 
 def recall(task: Task, shown: Iterable[Tool]) -> float:

@@ -57,10 +57,11 @@ def inspect_data(source: Source, config: Config) -> Inspection:
     sample: list[_Numbered] = []
     longest: list[tuple[int, int, _Numbered]] = []
     rng = random.Random(0)
-    derived = Counter(dict.fromkeys(shares_of(config.data), 0))
+    derived, taken = Counter(dict.fromkeys(shares_of(config.data), 0)), set[str]()
     for row in reader.tolerant():
         if derived:
-            derived.update(task.extra["category"] for _, task in derived_from(row, config.data))
+            made = derived_from(row, config.data, taken)
+            derived.update(task.extra["category"] for _, task in made)
         keys = [content_key(row.messages)] if purpose.recordings else prompt_keys(row)
         seen.update(int(key, 16) for key in keys)
         for task in [row] if purpose.recordings else tasks_in(row):

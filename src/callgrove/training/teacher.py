@@ -14,6 +14,7 @@ from callgrove.chat.abilities import QUESTION
 from callgrove.chat.given import spell_given
 from callgrove.chat.template import ChatTemplate
 from callgrove.data.examples import expected_replies
+from callgrove.engine.rollouts.guides import can_make
 from callgrove.errors import InputError
 from callgrove.protocols import Needs
 from callgrove.records import MAIN, Episode, Group, Hint, Message, TopK, Turn
@@ -104,7 +105,10 @@ def _hint_for(group: Group, episode: Episode, template: ChatTemplate) -> str | N
     task = group.task
     if own := task.extra.get(HINT):
         return str(own)
-    texts = [_as_written(template, episode.last_turn, reply) for reply in expected_replies(task)]
+    replies, shown = expected_replies(task), [t for turn in episode.turns for t in turn.tools]
+    if not all(can_make(reply, shown) for reply in replies):  # It would teach inventing tools.
+        replies = []
+    texts = [_as_written(template, episode.last_turn, reply) for reply in replies]
     for right in (e for e in group.episodes if e.reward and e.reward.correct):
         texts = texts or [turn.reply.text for turn in right.trained_turns]
     if texts:

@@ -275,3 +275,23 @@ def test_published_tools_get_valid_calls_and_their_expected_calls_are_admitted(l
             message = assistant_message("", calls)
             assert admits(template, message, task.tools, tool_choice="required"), calls
     assert checked > 10
+
+
+def test_a_generated_schemas_formats_and_widest_bounds_admit_real_answers(load):
+    properties = {
+        "at": {"type": "string", "format": "date-time"},
+        "id": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        "size": {"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308},
+    }
+    tools = [as_tool({"name": "go", "parameters": {"type": "object", "properties": properties}})]
+    for size in (1.5, -1.5):
+        call = cg.ToolCall("go", {"at": "2024-05-01T10:00:00", "id": 7, "size": size})
+        message = assistant_message("", [call])
+        assert admits(load("qwen2.5"), message, tools, tool_choice="required") == (size > 0)
+
+
+def test_a_pattern_that_cannot_be_enforced_is_quoted(load):
+    schema = {"type": "object", "properties": {"key": {"type": "string", "pattern": "^(?=.*Z).+$"}}}
+    tools = [as_tool({"name": "go", "parameters": schema})]
+    with pytest.raises(cg.InputError, match=r"\(\?=\.\*Z\)"):
+        plan_for(load("qwen2.5"), tools, tool_choice="required")

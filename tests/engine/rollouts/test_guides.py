@@ -10,6 +10,7 @@ import torch
 from scripted import Actor
 
 import callgrove as cg
+from callgrove.chat.constraints.options import OutputOptions
 from callgrove.chat.customising import customise
 from callgrove.chat.messages import assistant_message
 from callgrove.chat.replies import encode
@@ -17,6 +18,7 @@ from callgrove.chat.template import ChatTemplate
 from callgrove.config import Chat
 from callgrove.engine.rollouts.background import Background
 from callgrove.engine.rollouts.collector import Collector
+from callgrove.engine.rollouts.guides import Guide
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
 from callgrove.engine.rollouts.worker import RolloutWorker
 from callgrove.envs import single_turn
@@ -270,3 +272,28 @@ def test_a_thinking_model_keeps_its_own_thinking_and_learns_only_the_call(name, 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-no-thinking"])
 def test_an_empty_block_of_thinking_is_never_learned(name):
     assert "think>" not in guide_in(name, "No.")[2]
+
+
+def test_a_rollout_that_only_reads_guiding_still_gets_the_tasks_reply():
+    effects = []
+
+    async def rollout(task, ctx):
+        await ctx.chat(task.messages, task.tools)
+        if not ctx.guiding:
+            effects.append("sent")
+
+    assert guide_of(rollout=rollout).reply.tool_calls == [CALL]
+    assert len(effects) == 3
+
+
+def test_a_call_waits_for_a_turn_that_allows_it():
+    guide = Guide(TASK)
+    assert guide.is_needed([])
+    assert not guide.next_reply(TASK.tools, OutputOptions(tool_choice="none"))
+    assert not guide.next_reply(TASK.tools, OutputOptions(tool_choice="clock"))
+    assert guide.next_reply(TASK.tools, OutputOptions(tool_choice="required"))["tool_calls"]
+
+
+def test_an_expected_reply_that_the_reward_rejects_is_reported(caplog):
+    assert guide_of(reward=lambda task, episode: False) is None
+    assert "task '0' is not used. The reward finds the expected reply wrong" in caplog.text

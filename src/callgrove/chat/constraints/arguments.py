@@ -18,7 +18,6 @@ _MOST_KEYS = 64
 """A rule's parameter has one bit for each key that has been written."""
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()
 _SPLIT_UP = """
     type enum const properties required additionalProperties items minItems maxItems minLength
     maxLength pattern""".split()
@@ -136,7 +135,9 @@ class Arguments:
             return self._constants({"enum": [None] if kind == "null" else [True, False]}, outer)
         if kind in ("integer", "number"):
             rule = f"/{_INTEGER if kind == 'integer' else _NUMBER}/"
-            if bounds := {key: schema[key] for key in _BOUNDS if key in schema}:
+            # A generated schema often gives the limits of int64, or of a double.
+            given = {key: schema[key] for key in _BOUNDS if key in schema}
+            if bounds := {k: v for k, v in given.items() if abs(v) < _FINITE["maximum"]}:
                 rule = json_rule(self._rules, {"type": kind, **_FINITE, **bounds})
         elif kind == "string":
             rule = self._string(schema)
@@ -152,8 +153,8 @@ class Arguments:
         if self._inner is not JSON:
             text = self._rules.until(_raw_text(schema), GEMMA_QUOTE)
             return f"{self._rules.literal(GEMMA_QUOTE)} {text}"
+        # `format` is left out, since real answers often break it, as a time with no offset does.
         kept = {key: schema[key] for key in ("minLength", "maxLength", "pattern") if key in schema}
-        kept |= {"format": schema["format"]} if schema.get("format") in _FORMATS else {}
         return json_rule(self._rules, {"type": "string", **kept})
 
     def _array(self, schema: Schema) -> str:

@@ -120,7 +120,7 @@ class ReplyPlan:
         """A matcher that has read the prefill."""
         matcher = self._lexicon.matcher(self._grammar.lark)
         if matcher.is_error():
-            cause = matcher.get_error().partition("\n")[0]
+            cause = " ".join(matcher.get_error().split())
             raise InputError(f"A schema cannot be enforced: {cause:.300}. Simplify it.")
         if not matcher.consume_tokens(list(self.lead)):
             raise InputError(

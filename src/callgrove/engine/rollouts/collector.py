@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from callgrove.config import Config
 from callgrove.engine.rollouts.background import Background
+from callgrove.engine.rollouts.pitfalls import kind_of
 from callgrove.engine.rollouts.worker import (
     RolloutWorkers,
     episode_limit,
@@ -133,7 +134,7 @@ class Collector:
     def _report(self, failures: Sequence[tuple[Task, Episode]]) -> None:
         """Show each kind of failure once. Every one is counted and stored."""
         for task, episode in failures:
-            kind = "".join(filter(str.isalpha, episode.error or ""))[:40]
+            kind = kind_of(episode.error or "")
             if kind not in self._reported:
                 self._reported.add(kind)
                 _log.warning("An episode of task %r is left out. %s", task.id, episode.error)

@@ -259,13 +259,14 @@ class EpisodeContext:
     def _given_reply(
         self, params: SamplingParams, policy: str, tools: Sequence[Tool]
     ) -> Message | None:
+        guide = self._guide if self._sample == GUIDE and policy == MAIN else None
         if params.reply is not None:
             message = as_reply_message(params.reply)
+            if guide:
+                guide.note_given()
             # An evaluation must measure the model, whatever the rollout offers it.
             return message if self.training or policy not in self._config.trained else None
-        if self._guide and self._sample == GUIDE and policy == MAIN:
-            return self._guide.next_reply(tools)
-        return None
+        return guide.next_reply(tools, params.output) if guide else None
 
     async def _play(
         self, reply: Message, shown: Sequence[Message], plan: ReplyPlan, request: Request

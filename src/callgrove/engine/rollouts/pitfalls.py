@@ -24,3 +24,8 @@ def warn_if_reward_unused(episode: Episode, reward: object, warn: Callable[[str]
             "A rollout returned its own reward, so the `reward` setting is not used for its "
             "episodes. Remove the setting, or have the rollout return None or await ctx.score."
         )
+
+
+def kind_of(error: str) -> str:
+    """Errors that differ only in their numbers or their later words are shown once."""
+    return "".join(filter(str.isalpha, error))[:40]

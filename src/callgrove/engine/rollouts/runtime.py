@@ -4,7 +4,6 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
 from typing import Any, ClassVar, Protocol
 
 from callgrove.chat.template import ChatTemplate
@@ -45,10 +44,15 @@ class EpisodeRuntime:
         self.sampler, self.chats, self.config = sampler, chats, config
         self.resources = Resources(CLOSING_SECONDS)
         self.retriever = ToolRetriever(config.retriever.model)
-        self.warn: Callable[[str], None] = lru_cache(1024)(partial(_log.warning, "%s"))
-        """Logs each distinct message once."""
+        self._warned: set[str] = set()
         self._endpoint: Endpoint | None = None
         self._lock = threading.Lock()
+
+    def warn(self, message: str, kind: str = "") -> None:
+        """Log each distinct message once, or only the first of its `kind`."""
+        if (kind := kind or message) not in self._warned:
+            self._warned.add(kind)
+            _log.warning("%s", message)
 
     @property
     def endpoint(self) -> Endpoint:

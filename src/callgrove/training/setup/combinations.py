@@ -58,7 +58,7 @@ def warn_of_idle_settings(config: Config, *, own_loop: bool) -> None:
         )
     # As when one run's stored config is used again with another `algorithm`.
     present = changed(config)
-    is_adjustable = config.algorithm in (DEFAULTS["algorithm"], *WITH_TEACHER)
+    is_adjustable = config.algorithm in (DEFAULTS["algorithm"], "retriever", *WITH_TEACHER)
     preset = {} if is_adjustable else PRESETS[config.algorithm]
     for key, value in flatten(long_form(preset)).items():
         if key not in present and value != DEFAULTS.get(key):

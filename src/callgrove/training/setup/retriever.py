@@ -37,6 +37,12 @@ def _check_tasks(config: Config, splits: Splits) -> None:
                     f"The {side} task {task.id!r} expects a call, and has no tools to choose "
                     "from. Give the row `tools`, or set data.tools=FILE."
                 )
+    sizes = [len(task.tools) for task in splits.held_out if needed_tools(task)]
+    if sizes and max(sizes) <= config.retriever.k:
+        raise InputError(
+            f"No held-out task has more than retriever.k={config.retriever.k} tools, so any "
+            "retriever would find them all. Lower it, or give a catalogue with data.tools=FILE."
+        )
     kept_out = tools_kept_out(config, splits)
     calling = filter(needed_tools, splits.train)
     if not any(set(map(tool_name, t.tools)) - needed_tools(t) - kept_out for t in calling):
