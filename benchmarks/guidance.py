@@ -14,6 +14,7 @@ import json
 import math
 import shutil
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -30,10 +31,11 @@ from callgrove.losses.policy import ONLY_ADVANTAGES
 from callgrove.training.evaluation import evaluation_of, paired_interval
 from callgrove.training.measuring import Measurement
 
-METHODS = ["guided_grpo", "sft", "sft_then_grpo", "grpo"]
+METHODS = ["guided_grpo", "no_warm_start", "sft", "sft_then_grpo", "grpo"]
 WEIGHTINGS = ["beside_samples", "in_group", "luffy"]
 _SEAL_FILES = ("test_out_domain", "test_in_domain", "dev", "tool")
 _SECONDS = {"built-in": 480, "validation": 480, "other-tools": 170, "seal-tools": 430}
+_STEPS_WITH_NO_WARM_START = {"built-in": 60, "validation": 40, "other-tools": 30, "seal-tools": 15}
 Result = dict[str, Any]
 
 
@@ -59,7 +61,7 @@ def tasks_and_settings(name: str, data: Path) -> tuple[list[cg.Task], dict[str, 
         train, held_out = (assistants.other_tools(held_out=side) for side in (False, True))
         return held_out, {"data": train, "steps": 30, "sampling.max_tokens": 24}
     train, held_out = seal_tools(data)
-    return held_out, {"data": train, "steps": 15, "sampling.max_tokens": 80}
+    return held_out, {"data": train, "steps": 6, "sampling.max_tokens": 80}
 
 
 @cg.losses.policy_loss
@@ -74,10 +76,17 @@ def examples_of(groups: list[cg.Group], method: str) -> list[cg.Example]:
     plain = [replace(group, guide=None) for group in groups]
     if method == "beside_samples":  # The samples keep their own advantages.
         return cg.advantages.grpo(plain) + cg.advantages.with_guides(groups, [])
-    if method in WEIGHTINGS:  # The guide is one more episode in the comparison.
-        pairs = zip(plain, (filter(None, [group.guide]) for group in groups), strict=True)
-        groups = [replace(group, episodes=(*group.episodes, *guide)) for group, guide in pairs]
-    return cg.advantages.grpo(groups)
+    # The guide is one more episode in the comparison.
+    pairs = zip(plain, (filter(None, [group.guide]) for group in groups), strict=True)
+    return cg.advantages.grpo([replace(g, episodes=(*g.episodes, *guide)) for g, guide in pairs])
+
+
+def steps_of(run: cg.Run, method: str) -> Iterator[object]:
+    if method == "sft":
+        return map(run.update, run.batches())
+    if method in WEIGHTINGS:
+        return (run.update(examples_of(groups, method)) for groups in run.rollouts())
+    return (run.train_step() for _ in run.steps())
 
 
 def train(settings: dict[str, Any], held_out: list[cg.Task], method: str, limit: float) -> Result:
@@ -85,8 +94,7 @@ def train(settings: dict[str, Any], held_out: list[cg.Task], method: str, limit:
     seconds, half = 0.0, None
     with cg.Run(settings, eval={"every": 0}, checkpoint={"every": 0}) as run:
         started = time.process_time()
-        for batch in run.batches() if method == "sft" else run.rollouts():
-            run.update(batch if method == "sft" else examples_of(batch, method))
+        for _ in steps_of(run, method):
             seconds = time.process_time() - started
             if method == "sft" and not half and seconds >= limit / 2:
                 half = {"step": run.step + 1, "seconds": seconds}
@@ -108,15 +116,15 @@ def result_of(method: str, seed: int, arguments: argparse.Namespace) -> Result:
         return json.loads(file.read_text())
     held_out, settings = tasks_and_settings(arguments.task, arguments.data)
     limit = math.inf
-    if method in METHODS[1:]:
+    if method in METHODS[2:]:
         limit = arguments.seconds or _SECONDS[arguments.task]
         settings |= {"algorithm": method.removeprefix("sft_then_"), "steps": 10**4}
     if method == "sft_then_grpo":
         half = result_of("sft", seed, arguments)["half"]
         settings["model"] = f"{str(out).replace(method, 'sft')}@{half['step']}"
         limit -= half["seconds"]
-    if arguments.task == "validation":
-        settings["steps"] = 40
+    if method in ("no_warm_start", *WEIGHTINGS):
+        settings |= {"warm_start": 0, "steps": _STEPS_WITH_NO_WARM_START[arguments.task]}
     if method == "luffy":
         settings["loss"] = luffy
     shutil.rmtree(out, ignore_errors=True)  # Its time cannot be resumed.

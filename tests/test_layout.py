@@ -55,7 +55,8 @@ def test_the_reading_order_lists_all_the_core_that_a_step_runs(tiny, tmp_path):
             called.add(Path(file).relative_to(SOURCE).as_posix())
 
     # The entropy bonus gives a random model a gradient, though all of its rewards are equal.
-    settings = {"steps": 2, "tasks_per_step": 2, "loss.entropy": 0.01, "sampling.max_tokens": 4}
+    settings = {"steps": 2, "tasks_per_step": 2, "loss.entropy": 0.01, "sampling.max_tokens": 128}
+    settings |= {"group_size": 2}
     try:
         threading.setprofile(note)
         sys.setprofile(note)

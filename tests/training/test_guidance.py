@@ -130,3 +130,52 @@ def test_a_resumed_run_draws_the_same_tasks(repeating, tmp_path, ahead):
     resumed = cg.train(settings, resume=True).out
     assert drawn(resumed) == drawn(whole)
     assert ahead or support.weights(resumed) == support.weights(whole)
+
+
+@pytest.fixture
+def untuned(calling):
+    del calling["optim"]
+    return calling | {"eval.every": 0, "limits.unwinnable": 1}
+
+
+def warm_steps(out):
+    lines = support.read_lines(out / "metrics.jsonl")
+    return [line["step"] for line in lines if "time/warm_start" in line]
+
+
+def test_a_model_at_a_loss_learns_more_guides_in_its_first_step_alone(untuned, tmp_path):
+    whole = cg.train(untuned, out=tmp_path / "whole").out
+    # Every step has samples, and so a reward, though the first has six batches without.
+    assert [line["episodes/scored"] for line in support.training_lines(whole)] == [8, 8, 8]
+    assert warm_steps(whole) == [1]
+    guides = [row["task"] for row in episodes_of(whole) if row.get("guide")]
+    assert len(guides) == len(set(guides)) == 2 * (3 + 6)
+
+    def stop(line):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cg.train(untuned, on_step=stop)
+    assert support.weights(cg.train(untuned, resume=True).out) == support.weights(whole)
+    cold = cg.train(untuned, warm_start=0, out=tmp_path / "cold").out
+    assert len([row for row in episodes_of(cold) if row.get("guide")]) == 2 * 3
+    assert support.weights(cold) != support.weights(whole)
+
+
+def test_a_model_that_gets_some_right_has_no_warm_start(untuned):
+    out = cg.train(untuned, reward=lambda task, episode: episode.id.endswith(("/0", "/guide"))).out
+    assert warm_steps(out) == []
+
+
+def test_a_warm_start_goes_on_past_tasks_that_have_no_guide(untuned):
+    def reward(task, episode):
+        return episode.is_guide and (episode.id.startswith("1.1/") or int(task.id) % 2 == 0)
+
+    out = cg.train(untuned, reward=reward).out
+    assert (support.training_lines(out)[0]["episodes/unscored"], warm_steps(out)) == (0, [1])
+
+
+def test_a_warm_start_is_not_for_batches_that_are_sampled_ahead(untuned):
+    assert prepare(as_config(untuned, {"staleness": 1})).config.warm_start == 0
+    with pytest.raises(cg.InputError, match="warm_start=2 needs guidance=true, and does not go"):
+        cg.train(untuned, staleness=1, warm_start=2)

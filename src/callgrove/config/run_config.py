@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, ValidationError
 
 from callgrove.config.hardware import Cluster, Mesh, Reference, Sampler
 from callgrove.config.presets import PRESETS
@@ -96,6 +96,9 @@ class Config(Section):
     guidance: bool = False
     """Where no sample of a group is right, play the task's expected reply through the rollout, and
     learn that too. `guided_grpo` sets this. See docs/algorithms.md#guided-groups."""
+    warm_start: NonNegativeInt = 0
+    """If three quarters of the first step's groups need a guide, it goes on to learn so many more
+    batches of guides, with no sampling. See docs/algorithms.md#a-warm-start for the default."""
     epochs: Count = 1
     """The passes over each step's batch (PPO epochs), or over the data in offline training."""
     minibatches: Count = 1

@@ -110,7 +110,7 @@ class StepPrinter:
     def show(self, line: Mapping[str, float]) -> None:
         self._recent = [*self._recent, line][-_RECENT_STEPS:]
         step, total = int(line["step"]), self._config.steps
-        pace = fmean(recent["time/step"] for recent in self._recent)
+        pace = fmean(one["time/step"] - one.get("time/warm_start", 0) for one in self._recent)
         minutes, seconds = divmod(round(pace * max(0, total - step)), 60)
         parts = [f"step {step}" if self._endless else f"step {step:>{len(str(total))}}/{total}"]
         shown = {"reward/mean": "reward {:.3f}", "reward/correct": "correct {:4.0%}"}

@@ -30,6 +30,7 @@ from callgrove.training.sources import RolloutSource
 from callgrove.training.step_log import StepLog, StepState
 from callgrove.training.teacher import with_hints
 from callgrove.training.updater import Plan, Updater, check_examples, with_model_outputs
+from callgrove.training.warm_start import warm_start
 from callgrove.util.signals import StopRequest
 from callgrove.util.tracebacks import describe
 
@@ -105,6 +106,7 @@ class Run:
         plan = Plan.of(self.config, self.step + 1, self._source.epochs)
         self._optimise(examples, None, plan)
         self._publish(plan)
+        self._warm_start(plan, sample)
         metrics = self._current.line()
         if not self._looping:  # In a loop these wait for its body, which may log or change `state`.
             self._log_step()
@@ -290,6 +292,13 @@ class Run:
         current.examples += examples
         current.updated = True
         return combine(results)
+
+    def _warm_start(self, plan: Plan, sample: Sample | None) -> None:
+        if sample and plan.step == 1 and self.config.warm_start:
+            rollout, step = self._functions.last_rollout(), self._current
+            for guides in warm_start(self.engine, self._setup, rollout, step, self.check_stop):
+                self._optimise(guides, None, plan)
+                self._publish(plan)
 
     def _publish(self, plan: Plan) -> dict[str, float]:
         with self._current.timing("time/update"):

@@ -52,6 +52,7 @@ CHANGES = {
     "tasks_per_step": 3,
     "group_size": 3,
     "guidance": True,
+    "warm_start": 2,
     "optim.lr_factor": (3, {"optim.lr": None}),
     "teacher.model": "other",
     "teacher.hint": True,
@@ -172,6 +173,7 @@ WEATHER = {"data.train": "weather.jsonl", "limits.unwinnable": 1}
 # Some effects show only in a certain situation, such as a file with a broken row.
 SITUATIONS = {
     "guidance": {"data.train": "recordings.jsonl", "reward": "calls", "sampling.max_tokens": 8},
+    "warm_start": {"data.train": "calls.jsonl", "reward": "calls", "sampling.max_tokens": 24},
     "filter.solved": {"reward": HERE + "passes_some", "steps": 3, "tasks_per_step": 10},
     "epochs": {"steps": None, "tasks_per_step": 10},
     "parser": {"data.train": "calls.jsonl", "limits.unwinnable": 1},

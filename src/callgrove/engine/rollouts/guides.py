@@ -74,11 +74,13 @@ def why_unused(guide: Episode, samples: Sequence[Episode]) -> str | None:
     return None
 
 
-def with_guide(group: Group, guide: Episode, warn: Callable[[str, str], None]) -> Group:
-    """With no samples, as in SFT, a guide that is not used counts as an unscored episode."""
+def with_guide(
+    group: Group, guide: Episode, warn: Callable[[str, str], None], *, is_required: bool
+) -> Group:
+    """Where it `is_required`, as in SFT, a guide that is not used counts as an unscored episode."""
     if not (reason := why_unused(guide, group.episodes)):
         return replace(group, guide=guide)
-    if not group.episodes:
+    if is_required:
         return replace(group, unscored=(replace(guide, reward=None, error=reason),))
     # A guide that sampled some turns may well be wrong. One that was given all should not be.
     is_rejected = guide.reward and guide.reward.correct is False

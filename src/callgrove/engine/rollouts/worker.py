@@ -21,6 +21,8 @@ from callgrove.util.tracebacks import describe
 
 Play = Callable[[Task, str | None, int], Coroutine[Any, Any, Group]]
 """Runs a task's group, given its batch's name (None evaluates) and its position in that batch."""
+UNSAMPLED = "-guides"
+"""A batch whose name ends so has no samples, and plays each task's guide alone."""
 _CLEANUP_SECONDS = 10.0
 _MIN_EPISODES = 1024
 _EPISODES_PER_REPLICA = 512
@@ -86,7 +88,7 @@ class RolloutWorker:
         # A reward that compares a group's episodes must see the guide among them.
         beside = played if self._scorer.compares else []
         *_, episode = await self._score_all(task, [*beside, await run(GUIDE)])
-        return with_guide(group, episode, self._runtime.warn)
+        return with_guide(group, episode, self._runtime.warn, is_required=self._config.offline)
 
     @contextmanager
     def _counted(self) -> Iterator[None]:
@@ -170,7 +172,7 @@ def group_size(config: Config, batch: str | None) -> int:
 
 def samples_of(config: Config, batch: str | None) -> list[int | None]:
     """Number the episodes of a group. None stands for the greedy baseline."""
-    if batch and config.offline:  # SFT plays the guide alone.
+    if batch and (config.offline or batch.endswith(UNSAMPLED)):  # SFT plays the guide alone.
         return []
     samples: list[int | None] = [*range(group_size(config, batch))]
     if batch and config.sampling.baseline:

@@ -34,12 +34,14 @@ from callgrove.training.setup.reopening import continued
 from callgrove.training.setup.resolving import resolve, with_reward_for
 from callgrove.training.setup.retriever import check_retriever
 from callgrove.training.setup.rewards import load_reward
+from callgrove.training.setup.unused_settings import allows_warm_start
 from callgrove.training.setup.winnable import SAMPLE, AnswerCheck
 from callgrove.training.updater import uses_reference
 from callgrove.util.lookup import check_not_importing
 
 BUILT_IN_LOOP, OWN_LOOP, SERVICE_LOOP = "built-in", "own", "service"
 """A run is resumed only by the kind of loop that began it. A service's has no tasks."""
+_LONGEST_WARM_START = 100
 _RUNS = Path("runs")
 _log = logging.getLogger(__name__)
 
@@ -117,7 +119,7 @@ def prepare(
             )
     else:
         warn_of_idle_settings(config, own_loop=own_loop)
-        config = _with_lr_for_guides(_with_steps(config, given, len(splits.train)), splits)
+        config = _suited_to_guides(_with_steps(config, given, len(splits.train)), splits)
     _check_vocabularies(config)
     check_retriever(config, splits)
     # In a mix, `data.held_out` is the number for each rollout, so their sum cannot be stored.
@@ -189,7 +191,7 @@ def _check_vocabularies(config: Config) -> None:
             )
 
 
-def _with_lr_for_guides(config: Config, splits: Splits) -> Config:
+def _suited_to_guides(config: Config, splits: Splits) -> Config:
     """Guides bear larger steps than rewards do, so the rate starts higher and falls as they end.
 
     Tasks that expect no calls keep RL's rate, so that there `guidance` changes little.
@@ -198,7 +200,11 @@ def _with_lr_for_guides(config: Config, splits: Splits) -> Config:
         return config
     if not any(calls_in(task.answer) for task in splits.train[:SAMPLE]):
         return config
-    return Config(**merge({"optim": {"lr_factor": 3.3, "schedule": "linear"}}, config.given()))
+    own: dict[str, Any] = {"optim": {"lr_factor": 3.3, "schedule": "linear"}}
+    if allows_warm_start(config):
+        epoch = math.ceil(len(splits.train) / config.tasks_per_step)
+        own["warm_start"] = min(2 * config.steps, epoch, _LONGEST_WARM_START)
+    return Config(**merge(own, config.given()))
 
 
 def load_functions(config: Config, roles: Sequence[str] = FUNCTION_KEYS) -> dict[str, Any]:

@@ -25,7 +25,7 @@ DEFAULTS = flatten(storable(Config()))
 _FOR_RL = (
     *("group_size", "minibatches", "staleness", "sampling.baseline", "data.passes"),
     *("advantage", "filter", "shaping", "critic", "teacher", "policies", "limits.logprob_gap"),
-    "partial_rollouts",
+    *("partial_rollouts", "warm_start"),
 )
 _FOR_THE_ENDPOINT = ("limits.requests", "limits.request_bytes")
 _FOR_SAMPLING = (
@@ -50,6 +50,7 @@ _NOT_FOR_A_SERVICE = (
     *("sampling.baseline", "filter.rounds", "limits.unscored", "limits.unwinnable"),
     *("cluster.rollout_workers", "cluster.rollout_gpus"),
     *("partial_rollouts", "limits.concurrent_episodes", "guidance", "filter.solved"),
+    "warm_start",
 )
 _FOR_TRAINING = (
     *(
@@ -79,12 +80,18 @@ _DEPENDS_ON = {
     "shaping.kl_target": "shaping.kl",
     "shaping.kl_horizon": "shaping.kl_target",
 }
-_FILLED_IN = ("kept_tokens", "sampling.cache_tokens", "data.held_out", "reward.use")
+_FILLED_IN = ("kept_tokens", "sampling.cache_tokens", "data.held_out", "reward.use", "warm_start")
 """A run works these out, so its config.toml has them though nobody asked for them."""
 
 
 def unused(config: Config, own_loop: bool) -> Iterator[str]:
     return _refusals(config, list(_rules(config, own_loop)))
+
+
+def allows_warm_start(config: Config) -> bool:
+    """Batches that were sampled ahead would go stale, and the others learn from samples alone."""
+    others = config.critic.model or config.teacher.in_use or len(config.trained) > 1
+    return config.guidance and not (config.staleness or others)
 
 
 def unused_by_a_service(config: Config, *, trains: bool, collects: bool) -> Iterator[str]:
@@ -156,6 +163,9 @@ def _rules(config: Config, own_loop: bool) -> Iterator[Rule]:
 def _of_the_algorithm(config: Config, own_loop: bool) -> Iterator[Rule]:
     to_it = f"means nothing to algorithm={config.algorithm}"
     yield (_FOR_RL if config.offline else _FOR_OFFLINE), f"{to_it}. Remove it."
+    if not allows_warm_start(config):
+        others = "staleness, a critic, a teacher or a second trained policy"
+        yield ("warm_start",), f"needs guidance=true, and does not go with {others}. Remove it."
     if config.algorithm == "reward_model":
         yield ("parser",), f"{to_it}, which writes no reply. Remove it."
     if config.on_pairs:

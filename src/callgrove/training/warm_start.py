@@ -1,0 +1,55 @@
+"""A model that cannot do its tasks at all learns faster from guides alone, with no sampling.
+
+So the first step finds out whether it can, and if not, goes on to imitate more guides. One that
+already calls tools is left to its own samples, since imitation makes such a model forget.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from callgrove.advantages import with_guides
+from callgrove.engine.rollouts.worker import UNSAMPLED
+from callgrove.protocols import Rollout
+from callgrove.records import Example, Group
+from callgrove.rewards.function_calls import calls_in
+from callgrove.training import console
+from callgrove.training.engine import Engine
+from callgrove.training.setup.prepare import Setup
+from callgrove.training.step_log import StepState
+
+_GUIDED_SHARE = 0.75
+
+
+def is_at_a_loss(groups: Sequence[Group]) -> bool:
+    """A model that thinks is left out, since each guide would wait for its thinking."""
+    replies = (t.reply for group in groups for e in group.episodes for t in e.trained_turns)
+    guided = sum(group.guide is not None for group in groups)
+    return guided >= _GUIDED_SHARE * len(groups) > 0 and not any(r.reasoning for r in replies)
+
+
+def warm_start(
+    engine: Engine, setup: Setup, rollout: Rollout, step: StepState, check_stop: Callable[[], None]
+) -> Iterator[list[Example]]:
+    """The guides of each of the next `warm_start` batches of tasks, if the model needs them."""
+    config = engine.config
+    if not is_at_a_loss(step.groups):
+        return
+    console.say(
+        f"The model gets almost nothing right, so step 1 also learns {config.warm_start} batches "
+        "of guides alone (warm_start)."
+    )
+    progress = console.progress_bar("Learning guides", config.warm_start)
+    with step.timing("time/warm_start"), progress as advance:
+        for number in range(1, config.warm_start + 1):
+            places = range(step.tasks_taken, step.tasks_taken + config.tasks_per_step)
+            step.tasks_taken = places.stop
+            # With no samples, it is not known whether an answer in words would teach guessing.
+            tasks = setup.tasks_at(places, step.metrics)
+            tasks = [task for task in tasks if calls_in(task.answer) is not None]
+            with step.timing("time/rollouts"):
+                groups = engine.collector.collect(
+                    rollout, tasks, batch=f"1.{number}{UNSAMPLED}", poll=lambda done: check_stop()
+                )
+            if guided := [group for group in groups if group.guide]:
+                step.groups += guided
+                yield with_guides(guided, [])
+            advance(number)
