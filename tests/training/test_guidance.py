@@ -179,3 +179,12 @@ def test_a_warm_start_is_not_for_batches_that_are_sampled_ahead(untuned):
     assert prepare(as_config(untuned, {"staleness": 1})).config.warm_start == 0
     with pytest.raises(cg.InputError, match="warm_start=2 needs guidance=true, and does not go"):
         cg.train(untuned, staleness=1, warm_start=2)
+
+
+def test_a_warm_start_ends_once_the_guides_are_learned(calling):
+    out = cg.train(calling, warm_start=200, steps=2, eval={"every": 0}).out
+    guides = [
+        row for row in support.read_lines(out / "episodes/step-000001.jsonl") if "guide" in row
+    ]
+    assert 2 * 4 < len(guides) < 2 * 100
+    assert support.training_lines(out)[1]["reward/correct"] > 0.5

@@ -97,7 +97,7 @@ class Config(Section):
     """Where no sample of a group is right, play the task's expected reply through the rollout, and
     learn that too. `guided_grpo` sets this. See docs/algorithms.md#guided-groups."""
     warm_start: NonNegativeInt = 0
-    """If three quarters of the first step's groups need a guide, it goes on to learn so many more
+    """If three quarters of the first step's groups need a guide, it goes on to learn up to so many
     batches of guides, with no sampling. See docs/algorithms.md#a-warm-start for the default."""
     epochs: Count = 1
     """The passes over each step's batch (PPO epochs), or over the data in offline training."""

@@ -17,7 +17,7 @@ from callgrove.records import Task, Tool, ToolCall
 
 TRAIN_TASKS = 2400
 HELD_OUT_TASKS = 300
-SETTINGS: dict[str, Any] = {"steps": 36, "sampling": {"max_tokens": 48}}
+SETTINGS: dict[str, Any] = {"steps": 60, "sampling": {"max_tokens": 48}}
 """What a run on this task starts from, beneath the user's settings."""
 FIRST_SETTINGS: dict[str, Any] = {
     "algorithm": "grpo",

@@ -4,7 +4,9 @@ So the first step finds out whether it can, and if not, goes on to imitate more 
 already calls tools is left to its own samples, since imitation makes such a model forget.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
 
 from callgrove.advantages import with_guides
 from callgrove.engine.rollouts.worker import UNSAMPLED
@@ -15,8 +17,13 @@ from callgrove.training import console
 from callgrove.training.engine import Engine
 from callgrove.training.setup.prepare import Setup
 from callgrove.training.step_log import StepState
+from callgrove.training.updater import with_model_outputs
 
 _GUIDED_SHARE = 0.75
+_LEARNED = 0.8
+"""The chance of writing a new task's guide at which RL takes over, with something left to learn."""
+_CHECK_EVERY = 4
+"""Each check costs a forward pass."""
 
 
 def is_at_a_loss(groups: Sequence[Group]) -> bool:
@@ -29,13 +36,13 @@ def is_at_a_loss(groups: Sequence[Group]) -> bool:
 def warm_start(
     engine: Engine, setup: Setup, rollout: Rollout, step: StepState, check_stop: Callable[[], None]
 ) -> Iterator[list[Example]]:
-    """The guides of each of the next `warm_start` batches of tasks, if the model needs them."""
+    """The guides of up to `warm_start` batches of tasks, for as long as the model needs them."""
     config = engine.config
     if not is_at_a_loss(step.groups):
         return
     console.say(
-        f"The model gets almost nothing right, so step 1 also learns {config.warm_start} batches "
-        "of guides alone (warm_start)."
+        f"The model gets almost nothing right, so step 1 also learns up to {config.warm_start} "
+        "batches of guides alone (warm_start)."
     )
     progress = console.progress_bar("Learning guides", config.warm_start)
     with step.timing("time/warm_start"), progress as advance:
@@ -50,6 +57,15 @@ def warm_start(
                     rollout, tasks, batch=f"1.{number}{UNSAMPLED}", poll=lambda done: check_stop()
                 )
             if guided := [group for group in groups if group.guide]:
+                examples = with_guides(guided, [])
+                if number % _CHECK_EVERY == 0 and _chance_of(examples, engine) >= _LEARNED:
+                    return
                 step.groups += guided
-                yield with_guides(guided, [])
+                yield examples
             advance(number)
+
+
+def _chance_of(examples: Sequence[Example], engine: Engine) -> float:
+    """The mean chance that the model would write a guide exactly."""
+    scored = with_model_outputs(engine, examples, ["old"])
+    return fmean(math.exp(sum(sum(t.old_logprobs or ()) for t in e.turns)) for e in scored)
