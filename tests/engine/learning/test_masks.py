@@ -148,7 +148,7 @@ def test_a_guide_is_played_under_the_constraint_after_the_models_own_thinking(na
 
     row = {"prompt": "Oslo, 2 days", "tools": [TOOL], "answer": [vars(call) | {"id": None}]}
     small = {"steps": 1, "tasks_per_step": 1, "group_size": 3, "sampling.max_tokens": 110}
-    small |= {"precision": "fp32"}
+    small |= {"precision": "fp32", "warm_start": 0}
     out = cg.train(small, model=tmp_path, data=[row], rollout=rollout, out=tmp_path / "run").out
     (line,) = support.training_lines(out)
     assert (line["groups/guided"] > 0, line["grad_norm"] > 0) == (True, True)
