@@ -48,6 +48,8 @@ class Abilities:
         self.tools = shows(QUESTION, tool=TOOL)
         self.bare_tools = shows(QUESTION, tool=as_tool({"name": MARK}))
         """Whether it takes tools with no description or properties."""
+        self.whole_tools = shows(QUESTION, tool={**unmarked["function"], MARK: 1})
+        """Whether it prints a tool as it is, whatever its keys."""
         self.calls = shows_in_reply(assistant_message("", [marked]))
         self.parallel_calls = shows_in_reply(assistant_message("", [CALL, marked]))
         self.lone_results = shows(QUESTION, plain, result, plain, QUESTION, tool=unmarked)

@@ -10,6 +10,7 @@ from callgrove.chat.abilities import Abilities
 from callgrove.chat.messages import call_id
 from callgrove.chat.parsing import split_thinking
 from callgrove.chat.tool_prompt import result_as_text, with_tool_prompt
+from callgrove.chat.tools import VerbatimTool
 from callgrove.errors import InputError
 from callgrove.records import Message, Tool
 
@@ -47,7 +48,7 @@ def fit(
     ends_in_result = fitted[-1]["role"] == "tool"
     if fitted[0]["role"] == "system" and ends_in_result and not can.system_after_results:
         fitted = _system_in_last_request(fitted)
-    return fitted, [tool if can.bare_tools else _filled(tool) for tool in tools]
+    return fitted, [_fit_tool(tool, can) for tool in tools]
 
 
 def _results_in_order(messages: list[Message]) -> Iterator[Message]:
@@ -160,6 +161,12 @@ def _system_in_last_request(messages: list[Message]) -> list[Message]:
     last = max((at for at, message in enumerate(rest) if message["role"] == "user"), default=0)
     rest[last] = {**rest[last], "content": f"{system['content']}\n\n{rest[last]['content']}"}
     return rest
+
+
+def _fit_tool(tool: Tool, can: Abilities) -> Tool:
+    if can.whole_tools and isinstance(tool, VerbatimTool):
+        return tool.written
+    return tool if can.bare_tools else _filled(tool)
 
 
 def _filled(tool: Tool) -> Tool:

@@ -26,7 +26,24 @@ _INNER = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "all
 _NAMED_INNER = ("properties", "$defs", "definitions")
 
 
+class VerbatimTool(dict[str, Any]):
+    """A tool in the usual shape, which a template that prints tools whole shows as it was written.
+
+    A model's replies can depend on the spelling, such as `dict` for `object`, so a published score
+    is repeated only with the published one.
+    """
+
+    def __init__(self, written: Mapping[str, Any]) -> None:
+        super().__init__(as_tool(written))
+        self.written = written
+
+    def __repr__(self) -> str:  # Rendered prompts are cached by it.
+        return f"VerbatimTool({self.written!r})"
+
+
 def as_tool(tool: object) -> Tool:
+    if isinstance(tool, VerbatimTool):
+        return tool
     outer = tool if isinstance(tool, Mapping) else {}
     function = decoded(outer.get("function") or outer)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):

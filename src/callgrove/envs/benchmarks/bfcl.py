@@ -4,9 +4,10 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from callgrove.chat.parsing import auto, split_thinking
-from callgrove.chat.tools import as_tool
+from callgrove.chat.tools import VerbatimTool, as_tool
 from callgrove.data.matching import AcceptedCall, Expected
 from callgrove.data.prompt_keys import SPLIT_KEY
 from callgrove.data.task_columns import column
@@ -61,6 +62,7 @@ async def bfcl(task: Task, ctx: Context, *, folder: str | None = None) -> Reward
     """
     source = await ctx.resource(package, folder)
     entry = source.entries(column(task, "category", str))[column(task, "entry", str)]
+    task = replace(task, tools=tuple(map(VerbatimTool, entry.row["function"])))
     if entry.category in MULTI_TURN:
         reward = await _converse(task, ctx, source, entry)
     else:
