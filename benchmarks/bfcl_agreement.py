@@ -9,14 +9,12 @@ where no call is expected, BFCL counts those as right, and `calls` does not.
 """
 
 import argparse
-import copy
 import json
 import random
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from workloads import DATA
@@ -24,6 +22,7 @@ from workloads import DATA
 import callgrove as cg
 from callgrove.chat.parsing import auto
 from callgrove.data.splits import read_tasks
+from callgrove.envs.benchmarks.bfcl_package import Entry, package
 
 Calls = list[dict[str, Any]]
 CATEGORIES = ("simple_python", "multiple", "parallel", "live_simple", "irrelevance")
@@ -31,29 +30,15 @@ ROUNDS = 2
 
 
 def load_checker() -> Callable[[cg.Task, Calls], bool]:
-    # This table only says whether a model may write dots in names, and imports every vendor's SDK.
-    models = defaultdict(lambda: SimpleNamespace(underscore_to_dot=False))
-    table: Any = SimpleNamespace(MODEL_CONFIG_MAPPING=models)
-    sys.modules["bfcl_eval.constants.model_config"] = table
-    try:
-        from bfcl_eval.constants.enums import Language
-        from bfcl_eval.eval_checker.ast_eval.ast_checker import ast_checker
-    except ImportError:
-        sys.exit("BFCL's checker is not installed: pip install --no-deps bfcl-eval")
+    source = package()
 
     def check(task: cg.Task, calls: Calls) -> bool:
         category = task.extra["category"]
         if category == "irrelevance":  # BFCL's runner asks only whether any call was decoded.
             return not calls
-        made = [{call["name"]: call["arguments"]} for call in copy.deepcopy(calls)]
         truth = [{call.name: call.arguments} for call in task.answer]
-        try:
-            result = ast_checker(
-                task.row["function"], made, truth, Language.PYTHON, category, "any"
-            )
-        except (TypeError, AttributeError):  # It fails on some values of the wrong shape.
-            return False
-        return bool(result["valid"])
+        entry = Entry(category, task.row, task.row["function"], truth)
+        return source.accepts(entry, [cg.ToolCall(**call) for call in calls])
 
     return check
 

@@ -19,7 +19,6 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from itertools import chain, count
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import callgrove as cg
@@ -28,7 +27,7 @@ from callgrove.chat.parsing import parse_reply
 from callgrove.data.matching import AcceptedCall
 from callgrove.envs.benchmarks.bfcl import CATEGORIES, MULTI_TURN, bfcl, in_steps, tasks
 from callgrove.envs.benchmarks.bfcl_apis import Apis
-from callgrove.envs.benchmarks.bfcl_package import Entry, package
+from callgrove.envs.benchmarks.bfcl_package import Entry, import_checking, package
 from callgrove.runs.folder import RunFolder
 
 Texts = list[list[str]]
@@ -56,12 +55,8 @@ class Replay:
 def official() -> tuple[Callable[[Entry, Texts], bool], Callable[[str], bool]]:
     """BFCL's verdict on a task, and whether it would go on after a reply."""
     package()
-    # This table imports every vendor's SDK, and says only whether names may have dots.
-    models = defaultdict(lambda: SimpleNamespace(underscore_to_dot=False))
-    table: Any = SimpleNamespace(MODEL_CONFIG_MAPPING=models)
-    sys.modules["bfcl_eval.constants.model_config"] = table
+    runner = import_checking("eval_checker.eval_runner")
     from bfcl_eval.constants.enums import Language, ReturnFormat
-    from bfcl_eval.eval_checker import eval_runner as runner
     from bfcl_eval.model_handler.local_inference.granite_4 import Granite4FCHandler
 
     handler, trials = object.__new__(Granite4FCHandler), count()

@@ -351,3 +351,46 @@ def test_a_prompt_that_many_requests_are_cut_down_to_is_on_one_side_and_there_on
     )
     assert (train + held_out).count("What is the weather?") == 1
     assert len(set(train + held_out)) == len(train + held_out) == 40 + 21
+
+
+def with_its_own(name, description, text):
+    answer = [{"name": name, "arguments": {}}]
+    tools = [support.tool(name, description)]
+    return {"id": name, "messages": support.ask(text), "tools": tools, "answer": answer}
+
+
+SINGLES = [
+    *(with_its_own(f"filler{n}", f"Makes part {n}.", f"Make part {n}.") for n in range(6)),
+    with_its_own("refund_order", "Pay an order back.", "Refund my order."),
+    with_its_own("refundOrderNow", "Return the money.", "I want my money back."),
+    with_its_own("track_refund", "Say how far a refund has got.", "Where is my refund?"),
+]
+
+
+def test_borrowed_tools_sound_right_and_do_something_else():
+    tasks = {task.id: task for task in tasks_in(SINGLES, borrowed_tools=1)}
+    made = tasks["refund_order/borrowed_tools"]
+    names = list(map(tool_name, made.tools))
+    assert (made.answer, made.messages) == ([], tasks["refund_order"].messages)
+    assert names[0] == "track_refund"
+    assert {"refund_order", "refundOrderNow"}.isdisjoint(names)
+
+
+def test_a_request_for_two_tools_borrows_none():
+    both = row(answer=[{"name": name, "arguments": {}} for name in map(tool_name, TOOLS)])
+    assert "t0/borrowed_tools" not in [t.id for t in tasks_in([both, *SINGLES], borrowed_tools=1)]
+
+
+def test_unrelated_requests_get_the_nearest_tools_and_a_weight(tmp_path):
+    talk = [*support.ask("Write a poem on how far we have got."), assistant_message("Roses.")]
+    rows = [{"messages": [*talk, *support.ask("Again."), assistant_message("Violets.")]}]
+    chat = str(support.write_lines(tmp_path / "chat.jsonl", rows))
+    splits = splits_of(SINGLES, unrelated=chat, weights=[1, 3], held_out=0)
+    drawn = take(splits.train, 0, range(40), splits.shares)
+    (added,) = {task.id: task for task in drawn if task.answer == []}.values()
+    assert (drawn.count(added), added.extra["category"]) == (30, "unrelated")
+    assert (list(added.messages), tool_name(added.tools[0])) == (talk[:1], "track_refund")
+    with pytest.raises(InputError, match=r"and then data\.unrelated"):
+        splits_of(SINGLES, unrelated=chat, weights=[1])
+    with pytest.raises(InputError, match="needs tasks with tools"):
+        splits_of([{"prompt": "Hello"}], unrelated=chat)

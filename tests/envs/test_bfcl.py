@@ -142,3 +142,13 @@ def test_other_languages_take_their_arguments_as_source_code(category):
     typed = {key: value == "true" or value for key, value in call.arguments.items()}
     assert played(task, [calling(call.name, **call.arguments)]).reward.correct
     assert not played(task, [calling(call.name, **typed)]).reward.correct
+
+
+def test_tools_are_spelled_as_the_leaderboard_shows_them(monkeypatch):
+    listing = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+    template = ChatTemplate(support.tokenizer(listing + support.CHATML), parser=lambda *_: [])
+    monkeypatch.setattr(scripted, "TEMPLATE", template)
+    task = task_named("irrelevance_4")
+    published = json.dumps(entry_of(task).row["function"][0])
+    assert '"type": "dict"' in published
+    assert template.decode(played(task, ["No."]).last_turn.prompt_ids).startswith(published)

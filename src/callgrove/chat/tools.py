@@ -77,6 +77,23 @@ def as_tool(tool: object) -> Tool:
     return {"type": "function", "function": function | {"parameters": schema}}
 
 
+def in_python_terms(tool: Tool) -> VerbatimTool:
+    """The tool with no wrapper, and with `dict` and `float` as types, as many datasets write it."""
+
+    def respelled(schema: Any) -> Any:
+        if not isinstance(schema, Mapping):
+            return schema
+        result = {key: respelled(v) if key in _INNER else v for key, v in schema.items()}
+        if isinstance(named := schema.get("properties"), Mapping):
+            result["properties"] = {name: respelled(inner) for name, inner in named.items()}
+        if isinstance(kind := schema.get("type"), str):
+            result["type"] = {"object": "dict", "number": "float"}.get(kind, kind)
+        return result
+
+    function = tool["function"]
+    return VerbatimTool({**function, "parameters": respelled(function["parameters"])})
+
+
 def tool_name(tool: Tool) -> str:
     return str(tool["function"]["name"])
 

@@ -92,6 +92,12 @@ class Data(Section):
     clarifications: bool = False
     """Where a recorded reply asks the user for a tool's arguments, make a task that expects a
     question about those."""
+    grounded: bool = False
+    """Leave out a row of `data.train` if an expected call has a value that its prompt does not
+    give."""
+    exclude: SourceSetting = None
+    """Leave out a row of `data.train` if its request is among these tasks, or shares 13 words in a
+    row with one. `bfcl` stands for all of the installed BFCL."""
     without_tool: Fraction = 0.0
     """The share of tasks that also give one with the needed tools removed, which expects no
     call."""
@@ -100,6 +106,12 @@ class Data(Section):
     without_argument: Fraction = 0.0
     """The share of tasks that also give one with a required value cut from the request, which
     expects a question about it."""
+    borrowed_tools: Fraction = 0.0
+    """The share of tasks that also give one with other tasks' tools, which only sound as if they
+    would serve. It expects no call."""
+    unrelated: SourceSetting = None
+    """Requests that need no tool, such as a chat dataset. Each is added to `data.train` with the
+    tools that share most of its words, and expects no call."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """The files' text encoding, such as `cp1252`. By default, UTF-8 and UTF-16 are read."""
     skip_broken: bool = False

@@ -12,7 +12,7 @@ from callgrove.chat.schemas import followed
 from callgrove.chat.tools import parameters_of, tool_name
 from callgrove.data.matching import AcceptedCall, Expected
 from callgrove.data.missing_arguments import MISSING, needed_arguments
-from callgrove.data.neighbours import MOST_TOOLS, description_of, does_the_same, nearest
+from callgrove.data.neighbours import MOST_TOOLS, ToolPool, description_of, does_the_same, nearest
 from callgrove.data.prompt_keys import content_key
 from callgrove.data.task_columns import column
 from callgrove.data.tasks import TaskWithReply
@@ -36,6 +36,22 @@ def without_tool(task: Task) -> Task | None:
     if not kept or any(_mentions(message, removed) for message in task.messages):
         return None
     return Task(task.id, task.messages, kept, [], task.extra)
+
+
+def borrowed_tools(task: Task, pool: ToolPool) -> Task | None:
+    """Replace the tools with other tasks' that sound as if they would serve, but do other things.
+
+    A request for several things is skipped, since one of them would too often be served.
+    """
+    *earlier, request = task.messages
+    called = {call.name for call in _calls(task)}
+    needed = [tool for tool in task.tools if tool_name(tool) in called]
+    if len(needed) != 1 or request["role"] != "user" or any(map(_called_in, earlier)):
+        return None
+    if any(_mentions(message, called) for message in task.messages):
+        return None
+    tools = pool.near(f"{request['content']} {description_of(needed[0])}", unlike=needed)
+    return Task(task.id, task.messages, tools, [], task.extra) if tools else None
 
 
 def renamed_tools(task: Task) -> Task | None:
@@ -105,20 +121,25 @@ def without_argument(task: Task) -> Task | None:
 
 @dataclass(frozen=True)
 class Derivation:
-    derive: Callable[[Task], Task | None]
+    derive: Callable[[Task, ToolPool], Task | None]
     needs: str
 
 
 DERIVATIONS = {
     "without_tool": Derivation(
-        without_tool, "tasks that expect a call, and also have a tool that does something else"
+        lambda task, _: without_tool(task),
+        "tasks that expect a call, and also have a tool that does something else",
     ),
     "renamed_tools": Derivation(
-        renamed_tools, "tasks about calls, whose tools have descriptions that tell them apart"
+        lambda task, _: renamed_tools(task),
+        "tasks about calls, whose tools have descriptions that tell them apart",
     ),
     "without_argument": Derivation(
-        without_argument,
+        lambda task, _: without_argument(task),
         'tasks that expect one call, and give a required value in a phrase such as "in Oslo"',
+    ),
+    "borrowed_tools": Derivation(
+        borrowed_tools, "tasks that call one tool, and others whose tools do something else"
     ),
 }
 """By the name of its `data.*` setting, which is also the category of its tasks."""

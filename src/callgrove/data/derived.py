@@ -10,6 +10,7 @@ from dataclasses import replace
 from callgrove.config import Data
 from callgrove.data.derivations import DERIVATIONS
 from callgrove.data.missing_arguments import MISSING
+from callgrove.data.neighbours import ToolPool
 from callgrove.data.prompt_keys import DERIVED_FROM, content_key
 from callgrove.data.recordings import Recording, prompt_keys, tasks_in
 from callgrove.data.store import LazyTasks, TaskStore
@@ -38,7 +39,9 @@ def shares_of(data: Data) -> dict[str, float]:
     return {kind: share for kind in DERIVATIONS if (share := getattr(data, kind))}
 
 
-def derived_from(row: Task, data: Data, taken: set[str]) -> Iterator[tuple[int, Task]]:
+def derived_from(
+    row: Task, data: Data, taken: set[str], pool: ToolPool
+) -> Iterator[tuple[int, Task]]:
     """The tasks that are derived from a row, each with its source's place among the row's tasks.
 
     Cutting the city from any request for the weather leaves one prompt. So a task with a new
@@ -49,7 +52,7 @@ def derived_from(row: Task, data: Data, taken: set[str]) -> Iterator[tuple[int, 
         if isinstance(row, Recording) and task.answer == [] and MISSING not in task.extra:
             continue
         for kind, share in shares_of(data).items():
-            if _chance(kind, key) < share and (made := _derive(task, kind, key)):
+            if _chance(kind, key) < share and (made := _derive(task, kind, key, pool)):
                 own = content_key(made.messages)
                 if own == content_key(task.messages):
                     yield place, made
@@ -58,9 +61,9 @@ def derived_from(row: Task, data: Data, taken: set[str]) -> Iterator[tuple[int, 
                     yield place, made
 
 
-def _derive(task: Task, kind: str, key: str) -> Task | None:
+def _derive(task: Task, kind: str, key: str, pool: ToolPool) -> Task | None:
     """`key` is that of the task's prompt. A task that was itself derived gives no other."""
-    if DERIVED_FROM in task.extra or not (made := DERIVATIONS[kind].derive(task)):
+    if DERIVED_FROM in task.extra or not (made := DERIVATIONS[kind].derive(task, pool)):
         return None
     extra = {name: value for name, value in made.extra.items() if name not in _OLD_ANSWERS}
     extra |= {"category": kind, DERIVED_FROM: key}
@@ -80,9 +83,12 @@ class WithDerived(LazyTasks):
         self._source, self._subtask, self._kind = array("q"), array("q"), array("b")
         written = {task.id: task.extra["category"] for task in sources if _is_derived(task)}
         self.counts.update(written.values())
+        self._pool = ToolPool()
+        for row in sources if data.borrowed_tools else ():
+            self._pool.add(row.tools)
         for at, row in enumerate(sources):
             self._add(at, 0, _AS_IT_IS)
-            for place, made in derived_from(row, data, taken):
+            for place, made in derived_from(row, data, taken, self._pool):
                 if made.id not in written and _passes(made, check):
                     self._add(at, place, _KINDS.index(kind := made.extra["category"]))
                     self.counts[kind] += 1
@@ -103,7 +109,7 @@ class WithDerived(LazyTasks):
         if self._kind[index] == _AS_IT_IS:
             return _with_category(row)
         task = row.task(row.subtasks[place]) if isinstance(row, Recording) else row
-        made = _derive(task, _KINDS[self._kind[index]], prompt_keys(task)[0])
+        made = _derive(task, _KINDS[self._kind[index]], prompt_keys(task)[0], self._pool)
         assert made
         return made
 

@@ -1,5 +1,6 @@
 """Which tools are near to others, by the words of their names and descriptions."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import chain, islice, zip_longest
@@ -10,6 +11,7 @@ from callgrove.records import Tool
 
 MOST_TOOLS = 64
 """A derived task that changes the tools of a larger catalogue keeps this many of the nearest."""
+_POOL_SIZE, _BORROWED = 20_000, 4
 _READING = keywords("get fetch retrieve find search lookup look query check show list view read")
 _FILLER = keywords("info information detail data api tool function given specific specified based")
 
@@ -60,6 +62,33 @@ class _Index:
             chain.from_iterable(map(self._having.__getitem__, _words(self.tools[place])))
         )
         return [at for at, _ in shared.most_common(MOST_TOOLS)]
+
+
+class ToolPool:
+    """The tools of some tasks, from which another borrows those that look as if they might help."""
+
+    def __init__(self) -> None:
+        self._tools: dict[str, Tool] = {}
+        self._having: dict[str, list[str]] = defaultdict(list)
+        self._last: Sequence[Tool] = ()
+
+    def add(self, tools: Sequence[Tool]) -> None:
+        for tool in () if tools is self._last else tools:  # Tasks may share a whole catalogue.
+            if (name := tool_name(tool)) not in self._tools and len(self._tools) < _POOL_SIZE:
+                self._tools[name] = tool
+                for word in _words(tool):
+                    self._having[word].append(name)
+        self._last = tools
+
+    def near(self, request: str, unlike: Sequence[Tool] = ()) -> tuple[Tool, ...]:
+        """Those that share the rarest words with the request, and do nothing that `unlike` do."""
+        scores = dict.fromkeys(islice(self._tools, MOST_TOOLS), 0.0)
+        for word in sorted(keywords(request)):
+            for name in (having := self._having.get(word, [])):
+                scores[name] = scores.get(name, 0) + math.log1p(len(self._tools) / len(having))
+        ranked = map(self._tools.__getitem__, sorted(scores, key=lambda name: -scores[name]))
+        others = (tool for tool in ranked if not any(does_the_same(tool, one) for one in unlike))
+        return tuple(islice(others, _BORROWED))
 
 
 def _words(tool: Tool) -> list[str]:

@@ -2,27 +2,32 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from callgrove.chat.images import looks_like_image
 from callgrove.chat.parsing import auto
-from callgrove.config import Data, Source
+from callgrove.config import Data, Rows, Source
 from callgrove.data.catalogue import Catalogue
 from callgrove.data.columns import canonical
+from callgrove.data.grounding import is_grounded
 from callgrove.data.layouts.content import Content
 from callgrove.data.layouts.conversations import USED
 from callgrove.data.layouts.detection import KNOWN_COLUMNS
+from callgrove.data.neighbours import ToolPool
+from callgrove.data.overlap import BFCL, Requests, bfcl_conversations
 from callgrove.data.recordings import Recording, tasks_in
 from callgrove.data.sources import describe_source, entries, origins
 from callgrove.data.tasks import RowReader
 from callgrove.errors import InputError, LeftOut, UnreadableFile
 from callgrove.protocols import Parser
-from callgrove.records import Task, images_in
+from callgrove.records import Message, Task, images_in
 from callgrove.util.files import Row
 from callgrove.util.values import TOO_DEEP
 
 PROBLEMS_KEPT = 1000
+UNRELATED = "unrelated"
 _PROMPT_PARTS = set("body context document history input instruction passage story".split())
 _ROW_ERRORS = (InputError, RecursionError, ValueError, TypeError, AttributeError, LookupError)
 _log = logging.getLogger(__name__)
@@ -109,7 +114,10 @@ class TaskReader:
     ) -> None:
         self.row_counts, self._purpose = RowCounts(), purpose or Purpose()
         self.catalogue = Catalogue(data.tools, data.encoding)
+        self.pool = ToolPool()
         self._source, self._data, self._split = source, data, split
+        self._grounded = split == "train" and data.grounded
+        self._excluded = _requests_in(data.exclude) if split == "train" and data.exclude else None
         self._ids: dict[str, int] = {}
         self._files = 0
 
@@ -187,6 +195,22 @@ class TaskReader:
                 reader = RowReader(self._data, self.catalogue, origin.path, self._purpose.parser)
                 yield from ((reader, origin.name, row) for row in origin.rows)
             self.row_counts.ends.append(self.row_counts.tasks)
+        if self._split == "train" and self._data.unrelated:
+            self._files += 1
+            reader = RowReader(Data(system=self._data.system), self.catalogue, None, auto)
+            yield from ((reader, UNRELATED, row) for row in self._unrelated(self._data.unrelated))
+            self.row_counts.ends.append(self.row_counts.tasks)
+
+    def _unrelated(self, source: Source) -> Iterator[Row]:
+        """The first request of each row, with tools of the rows that were read before."""
+        for other in _all_rows(source):
+            for request in [m for m in other.messages if m["role"] == "user"][:1]:
+                if not (tools := self.pool.near(request["content"])):
+                    raise InputError("data.unrelated needs tasks with tools in data.train.")
+                task = Task(
+                    f"{UNRELATED}/{other.id}", (request,), tools, [], {"category": UNRELATED}
+                )
+                yield Row(f"data.unrelated, id {other.id}", task)
 
     def _ids_in(self, row: Task) -> list[str]:
         """The ids of the tasks that a row gives."""
@@ -212,14 +236,33 @@ class TaskReader:
         content, whole = reader.read(row.value, self.row_counts.rows - 1)
         whole = self._with_own_ids(whole, file)
         ids = self._ids_in(whole)
+        if self._excluded and self._excluded.overlap(whole.messages):
+            raise LeftOut("they overlap a task of data.exclude")
+        if self._grounded and not all(map(is_grounded, tasks_in(whole))):
+            raise LeftOut("their answer has a value that the prompt does not give")
         for task in tasks_in(whole) if ids and not self._purpose.recordings else [whole]:
             self._purpose.check(task)
         for name in ids:
             if name in self._ids:
                 raise InputError(f"an earlier row already has the id {name!r}")
         self._ids.update(dict.fromkeys(ids, self._files))
+        if self._data.unrelated or self._data.borrowed_tools:
+            self.pool.add(whole.tools)
         self.row_counts.add_row(whole, content, len(ids))
         return whole
+
+
+def _all_rows(source: Source) -> Iterator[Task]:
+    return TaskReader(source, Data(abstentions=True), "test", Purpose(recordings=True)).checked()
+
+
+def _requests_in(source: Source) -> Requests:
+    def conversations(entry: str | Rows) -> Iterator[Sequence[Message]]:
+        if entry == BFCL:
+            return bfcl_conversations()
+        return (row.messages for row in _all_rows(entry))
+
+    return Requests(chain.from_iterable(map(conversations, entries(source))))
 
 
 def _cause(error: Exception) -> str:

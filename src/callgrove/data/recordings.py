@@ -1,6 +1,6 @@
 """A recorded conversation, which has a task for each of its calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,13 @@ from callgrove.data.expected import read_answer
 from callgrove.data.layouts.call_text import check_makes_no_call, read_text, with_calls_read
 from callgrove.data.layouts.conversations import is_learned, with_replies_joined
 from callgrove.data.missing_arguments import MISSING
-from callgrove.data.prompt_keys import DERIVED_FROM, SPLIT_KEY, content_key, prefix_keys
+from callgrove.data.prompt_keys import (
+    DERIVED_FROM,
+    SPLIT_KEY,
+    content_key,
+    prefix_keys,
+    split_key_hash,
+)
 from callgrove.data.questions import arguments_asked_for
 from callgrove.errors import InputError
 from callgrove.protocols import Parser
@@ -64,6 +70,11 @@ def prompt_keys(row: Task) -> list[str]:
         return [str(source)]
     keys = list(prefix_keys(row.messages))
     return [keys[one.at] for one in row.subtasks] if isinstance(row, Recording) else keys[-1:]
+
+
+def is_among(task: Task, keys: Collection[str]) -> bool:
+    """Whether these keys hold its prompt, or the `split_key` that joins it to other versions."""
+    return any(key in keys for key in (*prompt_keys(task), split_key_hash(task)))
 
 
 def with_history_read(

@@ -37,9 +37,11 @@ def describe_source(source: Source) -> str:
     return ", ".join("Rows from Python" if isinstance(e, Rows) else e for e in entries(source))
 
 
-def absolute(source: Source) -> Source:
+def absolute(source: Source, names: Collection[str] = (PYTHON_ROWS,)) -> Source:
+    """`names` are the entries that stand for something other than a path."""
+
     def one(entry: str) -> str:
-        local = entry != PYTHON_ROWS and not entry.startswith(HUB)
+        local = entry not in names and not entry.startswith(HUB)
         return str(as_path(entry).absolute()) if local else entry
 
     if isinstance(source, Rows):

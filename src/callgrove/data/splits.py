@@ -244,10 +244,11 @@ def _shares(data: Data, ends: list[int]) -> list[Share]:
     if len(data.weights) != len(ends):
         raise InputError(
             f"data.weights has {len(data.weights)} numbers for the {len(ends)} entries of "
-            "data.train. Give one each, as in data.train=[a.jsonl,b.jsonl] data.weights=[3,1]."
+            f"data.train{' and then data.unrelated' if data.unrelated else ''}. Give one each, as "
+            "in data.train=[a.jsonl,b.jsonl] data.weights=[3,1]."
         )
     shares = list(map(Share, map(range, [0, *ends], ends), data.weights))
-    for entry, share in zip(entries(data.train), shares, strict=True):
+    for entry, share in zip([*entries(data.train), "data.unrelated"], shares, strict=False):
         if not share.tasks:
             raise InputError(f"{entry} has a weight, but no task to train on. Take it out.")
     return shares

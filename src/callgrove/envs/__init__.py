@@ -26,7 +26,7 @@ from callgrove.envs.built_in.sokoban import sokoban
 from callgrove.envs.built_in.sql import sql
 from callgrove.envs.built_in.sudoku import sudoku
 from callgrove.envs.memory import summary, window
-from callgrove.envs.rollouts import shortlisted, single_turn, tools
+from callgrove.envs.rollouts import shortlisted, single_turn, tools, varied
 from callgrove.envs.shortlist import by_keywords, by_retriever
 from callgrove.envs.workflows import chain, debate, mixture, tree_search
 from callgrove.util.sandbox import Sandbox
@@ -65,6 +65,7 @@ __all__ = [
     "textarena",
     "tools",
     "tree_search",
+    "varied",
     "verifiers",
     "window",
 ]

@@ -1,13 +1,16 @@
 """Rollouts that leave the scoring to the run's reward."""
 
+import random
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
-from callgrove.config import Count
+from callgrove.chat.tools import in_python_terms
+from callgrove.config import Count, CountOrZero
+from callgrove.config.retrieval import KEYWORDS
 from callgrove.envs.adapters.mcp_client import mcp_server
 from callgrove.envs.memory import recent
-from callgrove.envs.shortlist import by_retriever, shortlist
+from callgrove.envs.shortlist import ToolRetriever, by_retriever, needed_tools, query_of, shortlist
 from callgrove.envs.tool_loop import use_tools
 from callgrove.errors import InputError
 from callgrove.protocols import Context
@@ -26,6 +29,25 @@ async def shortlisted(task: Task, ctx: Context, *, k: Count = 8, needed: bool = 
     With `needed`, training shows the tools that the answer calls, and the nearest others.
     """
     await ctx.chat(task.messages, tools=shortlist(task, k, needed=needed))
+
+
+async def varied(task: Task, ctx: Context, *, others: CountOrZero = 3) -> None:
+    """Ask once, with the tools that are needed and up to `others` that look most alike.
+
+    Their number, order and spelling differ from group to group, so that what is learned does not
+    hang on any of those.
+    """
+    chance = random.Random(ctx.seed)
+    calls = (call for message in task.messages for call in message.get("tool_calls", ()))
+    needed = needed_tools(task) | {call["function"]["name"] for call in calls}
+    count = max(1, len(needed)) + chance.randint(0, others)
+    shown = ToolRetriever(KEYWORDS).nearest(query_of(task.messages), task.tools, count, needed)
+    chance.shuffle(shown)
+    await ctx.chat(task.messages, chance.choice([shown, list(map(in_python_terms, shown))]))
+
+
+ASK_ONCE = (single_turn, shortlisted, varied)
+"""These show the task's own messages, and take one reply."""
 
 
 async def tools(

@@ -16,7 +16,7 @@ from callgrove.chat.messages import as_message
 from callgrove.chat.tools import tool_name
 from callgrove.config.retrieval import DEFAULT_RETRIEVER, KEYWORDS
 from callgrove.data.missing_arguments import needed_arguments
-from callgrove.data.recordings import prompt_keys
+from callgrove.data.recordings import is_among
 from callgrove.errors import InputError
 from callgrove.records import Message, Reply, Task, Tool
 from callgrove.rewards.function_calls import calls_in
@@ -144,7 +144,7 @@ class ToolRetriever:
 
     def check_is_new(self, task: Task) -> None:
         """The run's split knows only of `retriever.model`, and not of one that a rollout names."""
-        if not self._trained_on.isdisjoint(prompt_keys(task)):
+        if is_among(task, self._trained_on):
             raise InputError(
                 f"The retriever {self.model} was trained on this held-out task, which would "
                 f"flatter the result. Set retriever.model={self.model}, so that no such task is "

@@ -144,13 +144,14 @@ def by_set(measured: Mapping[str, float], prefix: str = "") -> dict[str, dict[st
 
 def describe_change(figures: Mapping[str, float]) -> str:
     """A set's change since step 0: in points of accuracy, or else in reward."""
-    form = "+.1%" if "accuracy" in figures else "+.3f"
-    change, *ends = (
-        format(figures[key], form).removesuffix("%")
-        for key in ("change", "low", "high")
-        if key in figures
-    )
-    text = f"{change} {'points' if 'accuracy' in figures else 'in reward'}"
+    interval = [figures[key] for key in ("low", "high") if key in figures]
+    return describe_gain(figures["change"], interval, of_accuracy="accuracy" in figures)
+
+
+def describe_gain(gain: float, interval: Sequence[float] | None, *, of_accuracy: bool) -> str:
+    form = "+.1%" if of_accuracy else "+.3f"
+    change, *ends = (format(value, form).removesuffix("%") for value in (gain, *(interval or ())))
+    text = f"{change} {'points' if of_accuracy else 'in reward'}"
     return f"{text} (paired 95%: {ends[0]} to {ends[1]})" if ends else text
 
 

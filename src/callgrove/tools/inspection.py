@@ -60,7 +60,7 @@ def inspect_data(source: Source, config: Config) -> Inspection:
     derived, taken = Counter(dict.fromkeys(shares_of(config.data), 0)), set[str]()
     for row in reader.tolerant():
         if derived:
-            made = derived_from(row, config.data, taken)
+            made = derived_from(row, config.data, taken, reader.pool)
             derived.update(task.extra["category"] for _, task in made)
         keys = [content_key(row.messages)] if purpose.recordings else prompt_keys(row)
         seen.update(int(key, 16) for key in keys)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from callgrove.config import Config, Data, Function
 from callgrove.data.reading import Purpose
-from callgrove.data.recordings import prompt_keys
+from callgrove.data.recordings import is_among
 from callgrove.data.splits import Splits, read_splits
 from callgrove.engine.rollouts.collector import Collector
 from callgrove.engine.rollouts.rewarding import Scorer
@@ -52,7 +52,7 @@ def read_sets(config: Config, parser: Parser, trained: Collection[str]) -> dict[
     for name, source in config.eval.sets.items():
         data = Data(eval=source, skip_broken=config.data.skip_broken)
         found = read_splits(data, evaluates=True, purpose=Purpose(parser=parser))
-        tasks = [task for task in found.held_out if not _is_among(task, trained)]
+        tasks = [task for task in found.held_out if not is_among(task, trained)]
         if not tasks:
             raise InputError(f"The model is trained on every task of eval.sets.{name}. Remove it.")
         if left_out := len(found.held_out) - len(tasks):
@@ -119,7 +119,3 @@ def _by_task(rows: Iterable[Mapping[str, Any]], judged: bool) -> dict[int, float
         mark = bool(row["reward"]["correct"]) if judged else row["reward"]["value"]
         marks.setdefault(row["group"], []).append(mark)
     return {task: fmean(own) for task, own in marks.items()}
-
-
-def _is_among(task: Task, keys: Collection[str]) -> bool:
-    return any(key in keys for key in prompt_keys(task))

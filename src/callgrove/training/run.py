@@ -340,9 +340,10 @@ class Run:
     def _evaluate_if_due(self, *, final: bool = False) -> None:
         if self._setup.splits.held_out and self._log.evaluation_is_due(self.step, final=final):
             evaluation, groups = self._evaluate(None, None)
-            with self._evaluating():
-                sets = self._setup.sets
-                others = evaluate_sets(sets, self.engine.collector, self.config, self.check_stop)
+            others, collector = {}, self.engine.collector
+            if sets := self._setup.sets:
+                with self._evaluating():
+                    others = evaluate_sets(sets, collector, self.config, self.check_stop)
             self._log.write_evaluation(self.step, evaluation, groups, others)
             if self.step == self._log.best_step:
                 self._saver.save(self._progress)

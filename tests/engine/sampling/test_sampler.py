@@ -19,6 +19,7 @@ from callgrove.engine.sampling.sampler import BuiltinSampler
 from callgrove.models.kernels import matmul
 from callgrove.models.kernels.matmul import speed_up_linears
 from callgrove.models.loading import ModelSpec, load_model
+from callgrove.models.memory.free_memory import Memory
 from callgrove.protocols import Request
 
 prompts = st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=9), min_size=1, max_size=6)
@@ -150,6 +151,17 @@ def test_packed_weights_give_the_same_replies(monkeypatch):
     replies = (support.generate(one, requests) for one in (subject, model("qwen2")))
     for ours, plain in zip(*replies, strict=True):
         assert (ours.ids, ours.logprobs) == (plain.ids, pytest.approx(plain.logprobs, abs=1e-4))
+
+
+@pytest.mark.parametrize(("memory", "is_copied"), [(2**34, True), (2**16, False)])
+def test_frozen_weights_are_packed_only_where_memory_is_plentiful(monkeypatch, memory, is_copied):
+    monkeypatch.setattr(matmul, "memory_of", lambda device: Memory(memory, memory))
+    layer = torch.nn.Linear(256, 256).requires_grad_(False)
+    speed_up_linears(layer)
+    with matmul.keeping_copies(copies := matmul.Copies(layer)):
+        outputs = layer(inputs := torch.randn(2, 256))
+    assert bool(copies) == is_copied
+    torch.testing.assert_close(outputs, inputs @ layer.weight.T + layer.bias)
 
 
 def test_new_weights_drop_the_cache_and_the_packed_weights(monkeypatch):

@@ -8,6 +8,7 @@ import support
 import transformers
 
 import callgrove as cg
+from callgrove.data.recordings import is_among
 from callgrove.data.splits import Splits
 from callgrove.engine.rollouts.collector import Collector
 from callgrove.envs.benchmarks.bfcl import CATEGORIES, tasks
@@ -101,12 +102,13 @@ def test_a_reply_gets_the_room_that_the_context_leaves(tiny):
 
 def test_every_version_of_a_trained_conversation_is_marked():
     keys = Splits(list(tasks("multi_turn_base")), []).trained_keys()
-    assert all(bench._is_among(task, keys) for task in tasks("multi_turn_miss_param"))
+    assert all(is_among(task, keys) for task in tasks("multi_turn_miss_param"))
 
 
 def test_a_prompt_that_does_not_fit_counts_as_wrong(roomy):
     found = scored(roomy, "sampling.max_prompt_tokens=10")
     assert (found["too_long"], found["categories"]["irrelevance"]["accuracy"]) == (6, 0)
+    assert len(support.document("compare", found["out"], scored(roomy)["out"])["fixed"]) == 3
 
 
 def calls_always(text, tools):

@@ -85,6 +85,10 @@ CHANGES = {
     "data.without_tool": 1,
     "data.renamed_tools": 1,
     "data.without_argument": 1,
+    "data.borrowed_tools": 1,
+    "data.unrelated": "more.jsonl",
+    "data.grounded": True,
+    "data.exclude": "first.jsonl",
     "data.encoding": "cp1252",
     "data.skip_broken": True,
     "data.max_tokens": 4,
@@ -189,6 +193,9 @@ SITUATIONS = {
     "data.without_tool": WEATHER,
     "data.renamed_tools": WEATHER,
     "data.without_argument": WEATHER,
+    "data.borrowed_tools": WEATHER,
+    "data.unrelated": WEATHER,
+    "data.grounded": WEATHER,
     "data.encoding": {"data.train": "accented.jsonl"},
     "data.skip_broken": {"data.train": "broken.jsonl"},
     "data.truncate": {"data.max_tokens": 17},
@@ -271,13 +278,14 @@ def write_inputs(tiny):
 
     def weather(n):
         tools = [support.tool("f", "Weather.", city="string"), support.tool("g", "Rooms.")]
-        call = {"name": "f", "arguments": {"city": f"c{n}"}}
+        call = {"name": "f", "arguments": {"city": f"c{n}" if n else "Oslo"}}
         reply = {"content": "Which city?"} if n % 2 else {"tool_calls": [call]}
         messages = [*support.ask(f"hello in c{n}"), {"role": "assistant", **reply}]
         return {"messages": messages, "tools": tools}
 
     support.write_lines(Path("weather.jsonl"), map(weather, range(12)))
     support.write_lines(Path("rows.jsonl"), pairs("hello"))
+    support.write_lines(Path("first.jsonl"), pairs("hello")[:4])
     support.write_lines(Path("more.jsonl"), pairs("there"))
     support.write_lines(Path("recordings.jsonl"), map(recording, range(12)))
     calling = {"chosen": recording(1)["messages"][1:], "tools": [support.tool("f")]}

@@ -130,7 +130,7 @@ class Collector:
         else:
             groups = [replace(g, episodes=tuple(map(as_evaluated, g.episodes))) for g in groups]
         for task, episode in failures:  # Every one is counted and stored.
-            message = f"An episode of task {task.id!r} is left out. {episode.error}"
+            message = f"An episode of task {task.id!r} is unscored. {episode.error}"
             self._warn(message, kind_of(episode.error or ""))
         return groups
 

@@ -141,7 +141,7 @@ class BuiltinSampler:
     def _start_afresh(self) -> None:
         decoder = TreeDecoder if self._model.on_tree else FlatDecoder
         self._decoder: TreeDecoder | FlatDecoder = decoder(self._model, self._cache_tokens)
-        self._copies: Copies = {}
+        self._copies = Copies(self._model.network)
         self._outdated = False
 
     @torch.inference_mode()

@@ -51,7 +51,8 @@ def tasks(
             extra = {"category": category, "entry": name}
             if category in MULTI_TURN:  # The four categories vary the same 200 conversations.
                 extra[SPLIT_KEY] = f"multi_turn_{name.rpartition('_')[2]}"
-            yield Task(name, entry.row["question"][0], _tools(entry), _expected(entry), extra)
+            tools = tuple(map(as_tool, entry.row["function"]))
+            yield Task(name, entry.row["question"][0], tools, _expected(entry), extra)
 
 
 @with_tasks(tasks)
@@ -62,7 +63,7 @@ async def bfcl(task: Task, ctx: Context, *, folder: str | None = None) -> Reward
     """
     source = await ctx.resource(package, folder)
     entry = source.entries(column(task, "category", str))[column(task, "entry", str)]
-    task = replace(task, tools=tuple(map(VerbatimTool, entry.row["function"])))
+    task = replace(task, tools=_as_published(task.tools, entry))
     if entry.category in MULTI_TURN:
         reward = await _converse(task, ctx, source, entry)
     else:
@@ -164,5 +165,7 @@ def _as_source(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _tools(entry: Entry) -> tuple[Tool, ...]:
-    return tuple(map(as_tool, entry.row["function"]))
+def _as_published(tools: Sequence[Tool], entry: Entry) -> tuple[Tool, ...]:
+    """The leaderboard shows a local model BFCL's own spelling. An edited tool stays as it is."""
+    published = list(map(VerbatimTool, entry.row["function"]))
+    return tuple(next((one for one in published if one == tool), tool) for tool in tools)

@@ -19,14 +19,14 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
+from callgrove.data.overlap import BFCL_INSTALL as INSTALL
+from callgrove.data.overlap import installed_bfcl
 from callgrove.envs.benchmarks import with_variable
 from callgrove.errors import InputError
 from callgrove.records import ToolCall
 from callgrove.util.private_apis import import_without
 
 NAME = "bfcl_eval"
-INSTALL = "pip install --no-deps bfcl-eval"
-"""Its dependencies pin numpy, and are those of its handlers."""
 _LANGUAGES = {"simple_java": "JAVA", "simple_javascript": "JAVASCRIPT"}
 _importing = threading.Lock()
 
@@ -50,7 +50,8 @@ class Package:
         try:
             with with_variable("BFCL_PROJECT_ROOT", self._scratch.name):
                 _import_from(folder)
-                self._files, self._checker = _module("utils"), _import_checker()
+                self._files = _module("utils")
+                self._checker = import_checking("eval_checker.ast_eval.ast_checker")
             self._backends = _module("constants.executable_backend_config")
         except ImportError as error:
             raise InputError(f"{folder} is not whole ({error}). Run {INSTALL} --upgrade.") from None
@@ -109,9 +110,7 @@ def _package_at(folder: Path) -> Package:
 
 def _located(folder: str | None) -> Path:
     if folder is None:
-        if not ((spec := importlib.util.find_spec(NAME)) and spec.origin):
-            raise InputError(f"BFCL's tasks and checker are not installed. Run {INSTALL}.")
-        return Path(spec.origin).resolve().parent
+        return installed_bfcl()
     for path in (given := Path(folder).expanduser().resolve(), given / NAME):
         if (path / "eval_checker").is_dir() and (path / "data").is_dir():
             return path
@@ -132,12 +131,11 @@ def _import_from(folder: Path) -> None:
     sys.modules[NAME] = importlib.util.module_from_spec(spec)
 
 
-def _import_checker() -> Any:
-    """It reads from the table of models only whether one may write dots in a tool's name."""
+def import_checking(name: str) -> Any:
+    """A checker reads from the table of models only whether one may write dots in a tool's name."""
     models: Any = defaultdict(lambda: SimpleNamespace(underscore_to_dot=False))
     table = {"MODEL_CONFIG_MAPPING": models}
-    checker = f"{NAME}.eval_checker.ast_eval.ast_checker"
-    return import_without(checker, f"{NAME}.constants.model_config", table)
+    return import_without(f"{NAME}.{name}", f"{NAME}.constants.model_config", table)
 
 
 def _module(name: str) -> Any:

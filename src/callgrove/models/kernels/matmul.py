@@ -13,13 +13,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from callgrove.models.memory.free_memory import memory_of
 from callgrove.util import private_apis
 
 HAS_ONEDNN: bool = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 MKL_IS_FAST = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 SMALLEST = 2**14
 """Elements of the right side. oneDNN compiles each new shape, which smaller ones never repay."""
-Copies = dict[nn.Module, Tensor]
+_SHARE_FOR_COPIES = 1 / 16
+"""Frozen matrices are copied only for a model that takes no more of the machine's memory."""
+
+
+class Copies(dict[nn.Module, Tensor]):
+    """A network's packed matrices. A few rows are multiplied by one in half the time."""
+
+    def __init__(self, network: nn.Module) -> None:
+        size = sum(parameter.nbytes for parameter in network.parameters())
+        self._of_frozen = size <= _SHARE_FOR_COPIES * memory_of(torch.device("cpu")).total
+
+    def is_for(self, weight: Tensor) -> bool:
+        return weight.requires_grad or (self._of_frozen and weight.is_cpu)
+
+
 _copies: ContextVar[Copies | None] = ContextVar("copies", default=None)
 
 
@@ -60,9 +75,9 @@ def speed_up_linears(network: nn.Module) -> None:
 
 @contextmanager
 def keeping_copies(copies: Copies) -> Iterator[None]:
-    """While sampling, cast and pack each trained matrix once, and not for every token.
+    """While sampling, cast and pack each matrix once, and not for every token.
 
-    The copies use the memory that gradients use later. Drop them when the weights change.
+    Trained ones use the memory that gradients use later. Drop them when the weights change.
     """
     token = _copies.set(copies)
     try:
@@ -76,7 +91,7 @@ def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
     device = "cpu" if inputs.is_meta else inputs.device.type  # The meta device has no autocast.
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     if type(weight) is nn.Parameter:  # Not one that tensor parallelism has split.
-        if weight.requires_grad and (copies := _copies.get()) is not None:
+        if (copies := _copies.get()) is not None and copies.is_for(weight):
             if module not in copies:
                 copies[module] = packed(weight, dtype)
             cast_bias = None if bias is None else bias.to(dtype)

@@ -20,6 +20,8 @@ from callgrove.tools.preview import first_prompts
 from callgrove.training.setup.prepare import Setup
 from callgrove.util.storage import to_json
 
+_ASKING_ONCE = (None, "single_turn", "shortlist", "varied")
+
 _ROWS = 200
 
 
@@ -88,7 +90,7 @@ class Workload:
             prompts, template, note = first_prompts(setup)
             rows = [[prompt] for prompt in prompts]
             thinks = _thinks(template, prompts[0])
-            is_single_turn = setup.config.rollout.use in (None, "single_turn", "shortlist")
+            is_single_turn = setup.config.rollout.use in _ASKING_ONCE
             if not thinks and all(calls_in(task.answer) for task in tasks):
                 answers = (to_json(plain_answer(task.answer)) for task in tasks)
                 calls = max(len(encode(template.tokenizer, answer)) for answer in answers)

@@ -14,7 +14,7 @@ from callgrove.tools.experiments.bench import Suite, bench, handicaps
 from callgrove.tools.experiments.scores import scores_of
 
 Sample = Annotated[int | None, Option(min=1, help="Take a fixed sample of each category.")]
-_USER = "The model that plays the customer. Telecom can do without one."
+_USER = "The customer's model: a local one, or one at --url. Telecom can do without."
 _FROM = "A bfcl_eval folder, whose code is run. The default is the installed one."
 _CATEGORIES = "Names with commas between them. non_live, live and multi_turn stand for theirs."
 

@@ -15,6 +15,7 @@ from callgrove.data.splits import read_tasks
 from callgrove.engine.rollouts.rewarding import Scorer
 from callgrove.errors import InputError
 from callgrove.records import Episode, Task
+from callgrove.runs.metrics import describe_gain
 from callgrove.tools.cli.arguments import MODEL_HELP, AsJson, Model, Overrides, Trust
 from callgrove.tools.cli.output import Document, show, table
 from callgrove.tools.experiments import compare as comparing
@@ -72,17 +73,12 @@ def compare(
 
 
 def _difference(found: dict[str, Any], form: str) -> str:
-    def change(value: float) -> str:
-        return f"{value:+{form}}".removesuffix("%")
-
-    text = f"{found['a']:{form}} to {found['b']:{form}}, {change(found['difference'])}"
-    if form.endswith("%"):
-        text += " points"
+    gain = describe_gain(found["difference"], found["interval"], of_accuracy=form.endswith("%"))
+    text = f"{found['a']:{form}} to {found['b']:{form}}, {gain}"
     if not found["interval"]:
         return f"{text}, on too few tasks for an interval."
     low, high = found["interval"]
-    doubt = ", which may be chance" if low <= 0 <= high else ""
-    return f"{text} (paired 95%: {change(low)} to {change(high)}){doubt}."
+    return f"{text}, which may be chance." if low <= 0 <= high else f"{text}."
 
 
 def _errors(counts: Counter[str]) -> str:

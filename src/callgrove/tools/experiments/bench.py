@@ -7,7 +7,7 @@ import hashlib
 import logging
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import date
@@ -17,8 +17,7 @@ from typing import Any
 
 from callgrove.config import SCALE_KEYS, Config, merge
 from callgrove.config.overrides import flatten
-from callgrove.data.prompt_keys import split_key_hash
-from callgrove.data.recordings import prompt_keys
+from callgrove.data.recordings import is_among
 from callgrove.data.splits import Splits
 from callgrove.errors import InputError
 from callgrove.records import Group, Task
@@ -179,7 +178,7 @@ def _record(suite: Suite, config: Config, key: Key) -> dict[str, Any]:
         "key": key,
         "tasks": {name: [task.id for task in own] for name, own in groupby(suite.tasks, _category)},
         "sizes": suite.sizes,
-        "trained_on": sum(_is_among(task, trained) for task in suite.tasks),
+        "trained_on": sum(is_among(task, trained) for task in suite.tasks),
         "done": 0,
         "bytes": 0,
     }
@@ -202,11 +201,6 @@ def _check_scored(groups: Sequence[Group]) -> None:
 
 def _category(task: Task) -> str:
     return str(task.extra["category"])
-
-
-def _is_among(task: Task, keys: Collection[str]) -> bool:
-    """A `split_key` joins the versions of one conversation, which may begin differently."""
-    return any(key in keys for key in (*prompt_keys(task), split_key_hash(task)))
 
 
 def _hash(value: object) -> str:

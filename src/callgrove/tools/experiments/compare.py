@@ -78,9 +78,14 @@ def _of_benches(folders: Sequence[RunFolder], given: Mapping[str, Any]) -> dict[
         key for key in changed if not key.startswith(("model", "weights", *OF_THE_MODEL))
     ]:
         _log.warning("The two differ in more than the model: %s.", ", ".join(others))
-    by_task = paired(*(folder.each_episode("eval", 0) for folder in folders))
+    by_task = paired(*(map(_with_verdict, folder.each_episode("eval", 0)) for folder in folders))
     # A mean over tasks would say mostly how large each category is.
     return by_task | {"accuracy": None, "reward": None} | differences(*folders)
+
+
+def _with_verdict(row: Row) -> Row:
+    """A leaderboard counts an episode with no score as wrong."""
+    return {**row, "reward": row["reward"] or {"value": 0.0, "correct": False}}
 
 
 def _stored_evaluation(name: str) -> tuple[object, Iterable[Row]] | None:
@@ -190,11 +195,13 @@ def _outcomes(rows: Iterable[Row]) -> dict[str, _Outcome]:
             own.verdicts.append(reward["correct"])
             if not reward["correct"]:
                 own.errors.append(_error(turns, expected))
-            own.reply = own.reply or turns[-1]["reply"]["text"][:_EXCERPT]
+            own.reply = own.reply or (turns[-1]["reply"]["text"][:_EXCERPT] if turns else "")
     return outcomes
 
 
 def _error(turns: list[Row], expected: list[str]) -> str:
+    if not turns:
+        return "too long"
     called = [call["name"] for turn in turns for call in turn["reply"]["tool_calls"]]
     if not called:
         if turns[-1]["finish_reason"] == "length":

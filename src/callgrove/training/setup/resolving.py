@@ -8,6 +8,7 @@ from typing import Any
 from callgrove.config import COMBINED, FUNCTION_KEYS, NULL, Config, Function, long_form, merge
 from callgrove.config.files import is_recipe, read_settings
 from callgrove.config.presets import PRESETS, WITH_CRITIC, WITH_TEACHER
+from callgrove.data.overlap import BFCL
 from callgrove.data.sources import absolute
 from callgrove.envs import assistant
 from callgrove.errors import InputError
@@ -75,8 +76,10 @@ def with_reward_for(config: Config, layouts_own: str | None) -> Config:
 def with_absolute_paths(config: Config) -> Config:
     """Make every path absolute, and read template files, so that the config stands alone."""
     config = with_models(config, locate_model)
-    paths = {key: getattr(config.data, key) for key in ("train", "eval", "tools")}
+    paths = {key: getattr(config.data, key) for key in ("train", "eval", "tools", "unrelated")}
     changes: dict[str, Any] = {"data": {key: absolute(path) for key, path in paths.items() if path}}
+    if config.data.exclude:
+        changes["data"]["exclude"] = absolute(config.data.exclude, [BFCL])
     changes |= {f"eval.sets.{name}": absolute(path) for name, path in config.eval.sets.items()}
     if config.rollout.use == COMBINED["rollout"]:
         changes["rollout"] = with_data_located(config.rollout)

@@ -34,17 +34,19 @@ _FOR_SAMPLING = (
     *("limits.rollout_seconds", "limits.reward_seconds", "limits.turns", "limits.unscored"),
     "limits.concurrent_episodes",
 )
+_SCREENING = ("data.grounded", "data.exclude")
 _FOR_A_RETRIEVER = (
     *("model", "algorithm", "loss", "optimizer", "parser", "steps", "tasks_per_step", "epochs"),
     *("seed", "date", "out", "device", "precision", "recompute", "eval.every", "eval.patience"),
     *("data.train", "data.weights", "data.eval", "data.held_out", "data.tools", "data.columns"),
     *("data.abstentions", "data.encoding", "data.skip_broken", "data.built_in"),
+    *_SCREENING,
     *("retriever", "optim", "checkpoint", "log"),
 )
 """All that `algorithm=retriever` uses."""
 _FOR_OFFLINE = ("data.max_tokens", "data.truncate")
 _DERIVING = tuple(f"data.{kind}" for kind in DERIVATIONS)
-_FOR_CALLS = ("data.abstentions", "data.clarifications", *_DERIVING)
+_FOR_CALLS = ("data.abstentions", "data.clarifications", "data.unrelated", *_DERIVING)
 _FOR_FILES = ("data.columns", "data.encoding", "data.weights", *_FOR_CALLS)
 _NOT_FOR_A_SERVICE = (
     *("sampling.baseline", "filter.rounds", "limits.unscored", "limits.unwinnable"),
@@ -217,6 +219,8 @@ def _of_the_data(config: Config) -> Iterator[Rule]:
         yield _DERIVING, "is not for a mix of rollouts. Derive the tasks with `data convert` first."
     if data.train:
         yield ("data.built_in",), "is for the built-in task, which data.train replaces. Remove one."
+    else:
+        yield (*_SCREENING, "data.unrelated"), _without("data.train")
     if data.eval:
         yield ("data.held_out",), "does nothing, since data.eval names those tasks. Remove one."
     elif has_the_built_in_task(config):

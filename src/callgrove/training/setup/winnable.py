@@ -28,7 +28,7 @@ from callgrove.data.splits import Splits
 from callgrove.data.unused_columns import check_all_learned, check_all_shown
 from callgrove.engine.rollouts.background import Background
 from callgrove.engine.rollouts.rewarding import Scorer, functions_in
-from callgrove.envs.rollouts import shortlisted, single_turn
+from callgrove.envs.rollouts import ASK_ONCE
 from callgrove.errors import InputError
 from callgrove.protocols import RewardFunction
 from callgrove.records import Episode, Reply, Task, ToolCall
@@ -78,7 +78,7 @@ class AnswerCheck:
         self._own_parser = functions["parser"] is not auto
         # Any other rollout may show more than the task's messages, and give the reward itself.
         rollout = _unbound(functions["rollout"])
-        self._asks_once = not own_loop and rollout in (single_turn, shortlisted)
+        self._asks_once = not own_loop and rollout in ASK_ONCE
         scores = self._asks_once and config.plays
         components = functions_in(functions["reward"]) if scores else []
         self._built_in = [t for t in components if _unbound(t) in [*_RIGHT_TEXT, rewards.schema]]

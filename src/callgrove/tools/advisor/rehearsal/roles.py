@@ -131,7 +131,7 @@ def _decode(model: Model, slots: int, samples: int, length: int) -> None:
     """Prefill one prompt, and decode a few tokens for each sample of it."""
     decoder = TreeDecoder(model, slots) if model.on_tree else FlatDecoder(model, slots)
     waiting, rows = [Row([0] * length, length + 3) for _ in range(samples)], list[Row]()
-    copies: Copies = {}
+    copies = Copies(model.network)
     for _ in range(3):  # The flat path admits one row first, to see how large its state is.
         admitted = decoder.admit(waiting, rows)
         rows, waiting = rows + waiting[:admitted], waiting[admitted:]
