@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import scripted
@@ -10,6 +11,7 @@ import support
 import callgrove as cg
 from callgrove.chat.parsing import auto
 from callgrove.chat.template import ChatTemplate
+from callgrove.chat.tools import tool_name
 from callgrove.envs.benchmarks.bfcl import MULTI_TURN, in_steps, tasks
 from callgrove.envs.benchmarks.bfcl_apis import Apis
 from callgrove.envs.benchmarks.bfcl_package import package
@@ -152,3 +154,16 @@ def test_tools_are_spelled_as_the_leaderboard_shows_them(monkeypatch):
     published = json.dumps(entry_of(task).row["function"][0])
     assert '"type": "dict"' in published
     assert template.decode(played(task, ["No."]).last_turn.prompt_ids).startswith(published)
+
+
+def test_only_training_is_shown_fewer_tools():
+    task = task_named("multi_turn_base_0")
+    needed = {call.partition("(")[0] for calls in entry_of(task).truth for call in calls}
+
+    def shown(batch):
+        rollout, actor = partial(cg.envs.bfcl, others=2), scripted.Actor(lambda prompt: "No.")
+        (group,) = scripted.collected(rollout, actor, [task], cg.Config(group_size=1), batch=batch)
+        return set(map(tool_name, group.episodes[0].last_turn.tools))
+
+    assert (needed <= shown("1"), len(shown("1"))) == (True, len(needed) + 2)
+    assert len(shown(None)) == len(task.tools)

@@ -101,6 +101,13 @@ def test_sft_follows_a_rollout(calling):
     assert all(row["guide"] and row["turns"][0]["tools"] == TOOLS[:1] for row in rows)
 
 
+def test_sft_of_an_environment_has_a_dry_run(tiny):
+    words = f"model={tiny}", "algorithm=sft", "rollout=household", "rollout.count=20"
+    shown = support.callgrove("train", *words, "--dry-run")
+    assert shown.exit_code == 0, shown.stderr
+    assert all(part in shown.output for part in ("The first prompt", "sft with loss nll"))
+
+
 def test_sft_follows_an_environments_solver(settings):
     chores = {"rollout": {"use": "household", "count": 12}, "sampling": {"max_tokens": 40}}
     own = {key: settings[key] for key in ("model", "out", "tasks_per_step")}

@@ -122,6 +122,8 @@ def first_prompts(setup: Setup) -> tuple[list[tuple[int, ...]], ChatTemplate, st
     from callgrove.models import loading  # Imports torch.
 
     config = setup.config.updated({"group_size": 1, "limits": {"unscored": 1.0}})
+    if config.offline:  # SFT plays only guides, which ask the sampler for nothing.
+        config = config.model_copy(update={"algorithm": "grpo"})
     tasks, sampler, errors = setup.splits.train[:_TASKS_TRIED], _RecordingSampler(), []
     chats = loading.load_chats(config, setup.functions["parser"])
     with ExitStack() as stack:

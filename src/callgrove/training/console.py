@@ -47,7 +47,7 @@ def describe_data(config: Config, splits: Splits) -> str:
     is_program = name_of("rollout", config.rollout.use) == "program"
     has_check = is_program and "check" in dict(config.rollout)
     if has_check or (brings_tasks(config) and "reward" not in config.model_fields_set):
-        roles = roles[1:]  # An environment scores itself.
+        roles = [role for role in roles if role != "reward"]  # An environment scores itself.
     functions = ", ".join(f"{role} {name_of(role, getattr(config, role).use)}" for role in roles)
     return f"{source}: {counts}; {config.algorithm} with {functions}"
 

@@ -1,13 +1,15 @@
 """BFCL's tasks, and the rules by which each category is played and judged."""
 
 import json
+import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from callgrove.chat.parsing import auto, split_thinking
-from callgrove.chat.tools import VerbatimTool, as_tool
+from callgrove.chat.tools import VerbatimTool, as_tool, tool_name
+from callgrove.config import CountOrZero
 from callgrove.data.matching import AcceptedCall, Expected
 from callgrove.data.prompt_keys import SPLIT_KEY
 from callgrove.data.task_columns import column
@@ -56,15 +58,20 @@ def tasks(
 
 
 @with_tasks(tasks)
-async def bfcl(task: Task, ctx: Context, *, folder: str | None = None) -> Reward:
+async def bfcl(
+    task: Task, ctx: Context, *, folder: str | None = None, others: CountOrZero | None = None
+) -> Reward:
     """A model that is trained here has no BFCL score that compares with the leaderboard's.
 
-    `categories` are BFCL's, and `folder` is a `bfcl_eval` other than the installed one.
+    `categories` are BFCL's, and `folder` is a `bfcl_eval` other than the installed one. With
+    `others`, training shows a conversation only the tools that it needs and so many more.
     """
     source = await ctx.resource(package, folder)
     entry = source.entries(column(task, "category", str))[column(task, "entry", str)]
     task = replace(task, tools=_as_published(task.tools, entry))
     if entry.category in MULTI_TURN:
+        if ctx.training and others is not None:
+            task = replace(task, tools=_fewer(task.tools, entry, others, ctx.seed))
         reward = await _converse(task, ctx, source, entry)
     else:
         calls = calls_read(await ctx.chat(task.messages, task.tools))
@@ -163,6 +170,13 @@ def _expected(entry: Entry) -> list[Expected] | None:
 
 def _as_source(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def _fewer(tools: Sequence[Tool], entry: Entry, others: int, seed: int) -> tuple[Tool, ...]:
+    needed = {call.partition("(")[0] for calls in entry.truth for call in calls}
+    rest = [name for name in map(tool_name, tools) if name not in needed]
+    needed.update(random.Random(seed).sample(rest, min(others, len(rest))))
+    return tuple(tool for tool in tools if tool_name(tool) in needed)
 
 
 def _as_published(tools: Sequence[Tool], entry: Entry) -> tuple[Tool, ...]:
