@@ -1,5 +1,6 @@
 """Random weights of a real size and a tokenizer, for where no model can be fetched."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,10 @@ SIZES = {  # Qwen2.5's: hidden, feed-forward, layers, heads, key-value heads.
     "0.5b": (896, 4864, 24, 14, 2),
     "1.5b": (1536, 8960, 28, 12, 2),
     "7b": (3584, 18944, 28, 28, 4),
+    "hybrid": (512, 1792, 16, 4, 2),
 }
+HYBRID = {"head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
+"""A Qwen3.5 of about 150M parameters. Three layers in four are gated delta nets."""
 VOCABULARY = 151_936
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
@@ -38,7 +42,8 @@ def save_random_model(
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     shape = dict(zip((*names, "num_key_value_heads"), SIZES[size], strict=True))
     # As a Llama, since transformers gives every Qwen model Qwen's own tokenizer.
-    config = transformers.LlamaConfig(
+    kind = partial(transformers.Qwen3_5TextConfig, **HYBRID) if size == "hybrid" else None
+    config = (kind or transformers.LlamaConfig)(
         vocab_size=vocabulary,
         tie_word_embeddings=size != "7b",
         eos_token_id=tokenizer.eos_token_id,

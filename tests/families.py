@@ -31,7 +31,6 @@ class Family:
     """The key of a message's thinking."""
     calls: int = 2
     """How many it makes at once. 0 stands for a template with no tools."""
-    on_tree: bool = True
     vocabulary: str | None = None
     shape: dict = field(default_factory=dict)
 
@@ -51,7 +50,7 @@ FAMILIES = {
     "qwen2.5": Family("qwen2", "qwen2_5"),
     "qwen3": Family("qwen3", "qwen3", thinks=THINKS),
     "qwen3-no-thinking": Family("qwen3", "qwen3", options=NO_THINKING),
-    "qwen3.5": Family("qwen3_5_text", "qwen3_5_think", thinks=THINKS, on_tree=False, shape=HYBRID),
+    "qwen3.5": Family("qwen3_5_text", "qwen3_5_think", thinks=THINKS, shape=HYBRID),
     "qwen3-coder": Family(
         "qwen3_moe", "qwen3_coder", shape=EXPERTS | {"moe_intermediate_size": 16}
     ),
@@ -65,12 +64,10 @@ FAMILIES = {
     "mistral-args": Family("mistral3", "mistral_medium_3_5", "</s>"),
     "llama3.1": Family("llama", "llama3_1", "<|end_of_text|>", calls=1),
     "llama3.2": Family("llama", "llama3_2", "<|end_of_text|>", calls=1),
-    "gemma2": Family("gemma2", "gemma", "<eos>", calls=0, on_tree=False),
+    "gemma2": Family("gemma2", "gemma", "<eos>", calls=0),
     "gemma3": Family("gemma3", "gemma3", "<eos>", calls=0, shape={"sliding_window": 16}),
     "gemma4": Family("gemma4_text", "gemma4_v5", "<eos>", thinks=THINKS, shape=GEMMA_4),
-    "gpt-oss": Family(
-        "gpt_oss", "gptoss", "<|return|>", thinks="thinking", calls=1, on_tree=False, shape=EXPERTS
-    ),
+    "gpt-oss": Family("gpt_oss", "gptoss", "<|return|>", thinks="thinking", calls=1, shape=EXPERTS),
     "no-tools": Family("llama", "smollm2", calls=0),
 }
 SPECIAL = r'<\|[\w"]+\|?>|<\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]'

@@ -183,9 +183,7 @@ def test_a_tiny_model_takes_a_step_and_is_saved_with_its_chat_options(load, name
     (line,) = support.training_lines(result.out)
     assert (line["episodes/unscored"], line["grad_norm"] > 0) == (0, True)
     assert line["logprob_gap/max"] < 1e-3
-    assert (json.loads((tmp_path / "run.json").read_text())["path"] == "tree") == FAMILIES[
-        name
-    ].on_tree
+    assert json.loads((tmp_path / "run.json").read_text())["path"] == "tree"
     served = transformers.AutoTokenizer.from_pretrained(tmp_path / "model", mistral_format=False)
     asked = served.apply_chat_template(support.ask("Hi"), add_generation_prompt=True)
     assert tuple(asked["input_ids"]) == template.render(support.ask("Hi"), []).ids

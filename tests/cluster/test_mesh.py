@@ -4,12 +4,12 @@ import random
 from dataclasses import replace
 from functools import cache, partial
 
-import flat_models
 import meshes
 import pytest
 import support
 import torch
 import transformers
+import unusual_models
 from peft import PeftModel
 from torch.distributed.fsdp import fully_shard
 
@@ -27,24 +27,28 @@ MODELS = {
     "qwen3-moe": ("qwen3_moe", MOE),
     "one-expert": ("mixtral", {"num_local_experts": 1, "num_experts_per_tok": 1}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
-    "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}),  # It runs flat.
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),  # So do these.
-    "phi3-longrope": ("phi3", flat_models.LONGROPE),
-    "falcon-h1": ("falcon_h1", flat_models.FALCON_H1),
+    "phi3-longrope": ("phi3", unusual_models.LONGROPE),  # It runs flat.
+    "not-plain": ("llama", {"logit_scale": 3.0}),  # So does this, with its own forward's head.
 }
+# With larger weights, three steps of a delta net magnify rounding past the tolerance.
+MODELS |= {k: (k, own | {"initializer_range": 0.1}) for k, own in unusual_models.ON_TREE.items()}
 LORA = {"lora": {"rank": 2, "targets": ["q_proj", "v_proj", "o_proj"]}}
 NEEDS = Needs(reference=False)
-FLAT = {"shard": 2}, "gpt-oss"
+FLAT = {"shard": 2}, "phi3-longrope"
 FEW_EXPERTS = {"shard": 2}, "one-expert"
 CASES = [
     *(({axis: 2}, name) for axis in ("replicate", "shard") for name in ("llama", "qwen3-moe")),
     *(({"tensor": 2}, name) for name in ("llama", "qwen2", "qwen3")),
     *(({"pipeline": 2}, name) for name in ("llama", "qwen3", "mistral", "granite")),
     *(({"context": 2}, name) for name in ("llama", "mistral")),
-    *(({"expert": 2}, name) for name in ("qwen3-moe", "mixtral", "gpt-oss")),
+    *(({"expert": 2}, name) for name in ("qwen3-moe", "mixtral", "gpt_oss")),
     FEW_EXPERTS,
     FLAT,
-    *(({"shard": 2}, name) for name in ("lfm2", "phi3-longrope", "falcon-h1")),
+    *(({"shard": 2}, name) for name in ("not-plain", *unusual_models.ON_TREE)),
+    ({"pipeline": 2}, "qwen3_5_text"),
+    ({"tensor": 2}, "qwen3_5_text"),
+    ({"tensor": 2}, "gpt_oss"),
+    ({"context": 2}, "gpt_oss"),
     ({"shard": 2, "offload": True}, "qwen2"),
     ({"shard": 2, "tensor": 2}, "llama"),
     ({"shard": 2, "tensor": 2}, "qwen3"),
@@ -294,11 +298,20 @@ def test_scores_come_back_in_order_and_the_guard_runs_with_nothing_to_learn(
 
 def test_a_flat_rank_takes_several_sequences_in_each_pass(ranks, folder):
     group = ranks(mesh := {"shard": 2})
-    learner, _ = meshes.load(group, folder("lfm2"), mesh=mesh)
+    learner, _ = meshes.load(group, folder("not-plain"), mesh=mesh)
     turns = [support.turn([n] * 8, [1, 2, 3]) for n in range(16)]
     group.all("count_passes")
     learner.accumulate([cg.Example((turn,), (1.0,) * 3) for turn in turns], per_token, NEEDS)
     assert group.all("count_passes") == [[(4, 10), (4, 10)]] * 2
+
+
+def test_recurrent_layers_are_not_split_by_context(folder):
+    group = meshes.start(2)
+    try:
+        with pytest.raises(cg.CallgroveError, match="cannot split recurrent layers"):
+            meshes.load(group, folder("lfm2"), mesh={"context": 2})
+    finally:
+        meshes.stop(group)
 
 
 def momentum(parameters):

@@ -1,7 +1,9 @@
 import pytest
 import support
 import torch
+import unusual_models
 
+from callgrove.models import probe
 from callgrove.models.model import Model
 from callgrove.models.probe import probe_head, switch_to_tree
 from callgrove.protocols import Request
@@ -22,10 +24,15 @@ HYBRID = {"layer_types": ["conv", "full_attention"]}
     [
         ("llama", {"rope_parameters": DYNAMIC}, "depends on the sequence's length"),
         ("phimoe", {"rope_parameters": STEPPED}, "depends on the sequence's length"),
-        ("lfm2", HYBRID, "conv layers"),
-        ("mamba", {"state_size": 4}, "linear_attention layers"),
-        ("recurrent_gemma", {"block_types": ["recurrent", "attention"]}, "linear_attention layers"),
-        ("gemma2", {"attn_implementation": "eager"}, "softcap"),
+        ("lfm2", HYBRID, None),
+        ("mamba", {"state_size": 4}, "its recurrent layers"),
+        ("recurrent_gemma", {"block_types": ["recurrent", "attention"]}, ""),
+        (
+            "minimax",
+            {"layer_types": ["linear_attention", "full_attention"]},
+            "its recurrent layers",
+        ),
+        ("gemma2", {}, None),
         ("llama", {"sliding_window": 64}, "do not attend as its config says"),
         ("llama", {"logit_scale": 3.0}, "logits differ"),
         ("hrm_text", {"num_key_value_heads": 4}, "a layer more than once"),
@@ -46,6 +53,14 @@ def test_a_model_takes_the_path_that_is_right_for_it(kind, options, reason):
     (scored,) = support.learner(model).compute_logprobs([support.turn(prompt, completion.ids)])
     assert completion.logprobs == pytest.approx(expected, abs=1e-4)
     assert scored == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_layer_that_ignores_its_state_is_caught_though_the_logits_are_close(monkeypatch):
+    model = Model(support.network("qwen3_5_text", **unusual_models.ON_TREE["qwen3_5_text"]))
+    monkeypatch.setattr(probe, "_close", lambda *_: True)
+    monkeypatch.setattr(probe.Carried, "get_recurrent_state", lambda *_, **__: None)
+    switch_to_tree(model)
+    assert "cannot go on from a state" in model.flat_reason
 
 
 class Normalised(torch.nn.Linear):

@@ -215,6 +215,8 @@ def load_model(
             "mesh.pipeline and mesh.context need the token tree, which this model is not on "
             f"({model.flat_reason}). Use mesh.shard."
         )
+    if ranks and ranks.shape.context > 1 and any(ranks.gather(model.state_bytes)):
+        raise InputError("mesh.context cannot split recurrent layers. Use mesh.shard.")
     if not model.scalar:
         if preprocessor := preprocessor_of(config.model, network.config, config.vision):
             model.images = ImageEncoder(network, preprocessor)

@@ -17,6 +17,9 @@ from callgrove.models.quantised import import_bitsandbytes
 from callgrove.models.revisions import split_revision
 from callgrove.models.scalar_head import HEAD
 
+_FUSED_OUTPUTS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""peft refuses to adapt these models' `out_proj`, which Mamba's own kernel would not call."""
+
 
 def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks | None) -> Any:
     """Add LoRA layers to the network in place, and return peft's wrapper around it."""
@@ -27,6 +30,8 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
     network.name_or_path, revision = split_revision(config.model)  # peft stores the two.
     scalar = hasattr(network, HEAD)
     unadapted = [rf"model\.{part}\..*" for part in IMAGE_PARTS if hasattr(network.base_model, part)]
+    if network.config.model_type in _FUSED_OUTPUTS:
+        unadapted.append(r".*\.out_proj")
     if scalar:
         unadapted.append(HEAD)
     settings = LoraConfig(

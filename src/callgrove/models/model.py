@@ -64,6 +64,8 @@ class Model:
     """On the flat path: whether `head` was found to give the model's own logits."""
     pads_exactly: bool = False
     """On the flat path: whether a sequence was found to give the same in a padded batch."""
+    state_bytes: int = 0
+    """On the tree: the size of one sequence's state in this rank's recurrent layers."""
     kept_tokens: int = 0
     """How many tokens' activations a pass keeps, in spite of `recompute`."""
 
@@ -143,8 +145,9 @@ class Model:
     def adjusted(self, logits_NV: Tensor) -> Tensor:
         """Scale or cap the head's outputs, for the models that do."""
         config = self.network.config.get_text_config()
-        if scale := getattr(config, "logit_scale", None):
-            logits_NV = logits_NV * scale
+        for name in ("logit_scale", "lm_head_multiplier"):
+            if scale := getattr(config, name, None):
+                logits_NV = logits_NV * scale
         if divisor := getattr(config, "logits_scaling", None):
             logits_NV = logits_NV / divisor
         if cap := getattr(config, "final_logit_softcapping", None):

@@ -1,13 +1,13 @@
 """Start-up probes: the tree, our head and padding are used only if they give the model's logits."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from callgrove.errors import CallgroveError
 from callgrove.models.model import TOLERANCE, Model
@@ -19,11 +19,21 @@ from callgrove.models.tree.attention import (
     UnsupportedAttention,
     tree_layout,
 )
-from callgrove.models.tree.trie import Ids, build_tree
+from callgrove.models.tree.recurrent import (
+    Carried,
+    Mix,
+    Recurrence,
+    keepers_of_state,
+    put_mixers_on_tree,
+    runs_of,
+)
+from callgrove.models.tree.trie import Ids, TokenTree, build_tree
 from callgrove.util import private_apis
 from callgrove.util.tracebacks import describe
 
 _PROBE_TOKENS = 48
+_ATTENDING = ("full_attention", "sliding_attention", "hybrid")
+_RECURRING = ("linear_attention", "conv", "hybrid")
 _log = logging.getLogger(__name__)
 
 
@@ -109,12 +119,13 @@ def _ruled_out_by(network: Any) -> str | None:
     """A reason to run flat that the config shows and a short probe could miss."""
     config = network.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or ())
-    if others := layers - {"full_attention", "sliding_attention"}:
+    if others := layers - {*_ATTENDING, *_RECURRING, "mlp", "moe"}:
         return f"it has {', '.join(sorted(others))} layers"
     limits = rope_limits(network.config)
     if limits.steps or limits.fixed_until:
         return "its position encoding depends on the sequence's length"
-    if not network.is_backend_compatible():
+    # Hybrids say no for vLLM's sake, though their attention does use it. The probe will tell.
+    if not network.is_backend_compatible() and layers.isdisjoint(_RECURRING):
         return "it does not use transformers' attention interface"
     return None
 
@@ -145,6 +156,7 @@ def _probe(model: Model) -> str | None:
 
     model.network.set_attn_implementation(TREE_ATTENTION)
     tree = build_tree(sequences)
+    mixers = put_mixers_on_tree(model.network) if _layers_of(model, _RECURRING) else []
 
     def agrees(layout: Layout) -> bool:
         logits = head(model.tree_hidden(tree.tokens, tree.positions, layout))
@@ -152,14 +164,59 @@ def _probe(model: Model) -> str | None:
 
     # The model is judged without the compiler, so that a fault of that is never taken for its own.
     layout = tree_layout(tree, model.device)
-    plain = replace(layout, flex=None, windows=[])
-    reason: str | None = model.with_root_weights(lambda: _flat_reason(model, plain, agrees))
+    watch = _MixerWatch(tree, model.device)
+    plain = replace(layout, flex=None, windows=[], recur=watch)
+    reason: str | None = model.with_root_weights(
+        lambda: _flat_reason(model, plain, agrees, lambda: watch.fault(model, mixers))
+    )
+    model.state_bytes = 0 if reason else sum(watch.sizes.values())
     if reason is None and layout.flex:
         model.with_root_weights(lambda: _check_kernel(layout, agrees))
     return reason
 
 
-def _flat_reason(model: Model, layout: Layout, agrees: Callable[[Layout], bool]) -> str | None:
+class _MixerWatch:
+    """Runs the probe's recurrent layers, and notes what close logits could hide."""
+
+    def __init__(self, tree: TokenTree, device: torch.device) -> None:
+        self._runs = list(runs_of(tree, range(len(tree.tokens)), least=0))
+        self._device, self._forgets = device, False
+        self.sizes: dict[nn.Module, int] = {}
+
+    def __call__(self, mixer: nn.Module, mix: Mix, hidden_1ND: Tensor) -> Tensor:
+        mix(hidden_1ND, cache := Carried({}))
+        self.sizes[mixer] = sum(part.nbytes for part in cache.state.values())
+        if not hidden_1ND.is_meta:
+            usual = mix(hidden_1ND, Carried(cache.state))
+            for key, part in cache.state.items():
+                changed = mix(hidden_1ND, Carried(cache.state | {key: part + 1}))
+                self._forgets |= torch.equal(changed, usual) and bool(usual.any())
+        return Recurrence(self._runs, self._device, {})(mixer, mix, hidden_1ND)
+
+    def fault(self, model: Model, mixers: Sequence[nn.Module]) -> str | None:
+        if self._forgets:
+            return "its recurrent layers cannot go on from a state with several tokens"
+        if len(self.sizes) < max(len(mixers), len(_layers_of(model, _RECURRING))):
+            return "the tree does not reach its recurrent layers"
+        others = set(keepers_of_state(model.network)) - set(mixers) if mixers else ()
+        if names := {type(one).__name__ for one in others if not hasattr(one, "is_causal")}:
+            return f"its {min(names)} keeps a state of its own"
+        return None
+
+
+def _layers_of(model: Model, kinds: Collection[str]) -> list[int]:
+    """This rank's layers of these kinds."""
+    config = model.network.config.get_text_config()
+    layers = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    return [layer for layer in held_layers(model.network) if layers[layer] in kinds]
+
+
+def _flat_reason(
+    model: Model,
+    layout: Layout,
+    agrees: Callable[[Layout], bool],
+    fault: Callable[[], str | None],
+) -> str | None:
     """Why the tree fails, if it does. Errors are caught here so that FSDP's pass ends as usual."""
     attended = []
 
@@ -179,9 +236,9 @@ def _flat_reason(model: Model, layout: Layout, agrees: Callable[[Layout], bool])
     if len(set(attended)) < len(attended):  # Keys and values are stored by the layer's number.
         return "it runs a layer more than once"
     windows = _windows(model.network.config.get_text_config())
-    if layout.windows != [windows[layer] for layer in held_layers(model.network)]:
+    if layout.windows != [windows[layer] for layer in _layers_of(model, _ATTENDING)]:
         return "its layers do not attend as its config says"
-    return None if is_equal else "on a small tree its logits differ from its own"
+    return fault() or (None if is_equal else "on a small tree its logits differ from its own")
 
 
 def _check_kernel(layout: Layout, agrees: Callable[[Layout], bool]) -> None:

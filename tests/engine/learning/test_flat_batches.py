@@ -1,10 +1,10 @@
 """On the flat path, a padded batch gives what transformers gives for one sequence at a time."""
 
-import flat_models
 import meshes
 import pytest
 import support
 import torch
+import unusual_models
 
 import callgrove as cg
 from callgrove.models.model import Model
@@ -59,7 +59,14 @@ def learned(learner, examples):
     return {"logprobs": torch.tensor(sum(scores, ())), **support.gradients(learner.model)}
 
 
-@pytest.mark.parametrize(("kind", "options"), flat_models.ARCHITECTURES.items())
+UNUSUAL = {kind: unusual_models.ON_TREE[kind] for kind in ("qwen3_5_text", "gpt_oss")}
+NOT_PLAIN = {"logit_scale": 3.0}
+"""Llama ignores this setting, so only its forward gives its logits."""
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), (UNUSUAL | unusual_models.FLAT | {"llama": NOT_PLAIN}).items()
+)
 def test_batches_equal_one_sequence_at_a_time(kind, options):
     examples = [*meshes.examples(0), example(*episode(1, 4))]
     expected = one_at_a_time(support.network(kind, **options), examples)
@@ -68,7 +75,7 @@ def test_batches_equal_one_sequence_at_a_time(kind, options):
         support.assert_same(learned(learner, examples), expected)
         assert max(rows for rows, _ in shapes) > 2
         assert all(rows == 1 or rows * width <= budget for rows, width in shapes)
-    assert learner.model.has_plain_head == (kind != "falcon_h1")
+    assert learner.model.has_plain_head == (kind != "llama")
 
 
 def test_padding_counts_against_the_budget_and_like_lengths_go_together():
@@ -133,7 +140,7 @@ def test_a_model_whose_rows_depend_on_their_batch_takes_one_at_a_time(change, ca
 
 
 def test_a_head_that_is_not_plain_makes_logits_only_for_sampled_ids():
-    network, made = support.network("falcon_h1", **flat_models.FALCON_H1), []
+    network, made = support.network("llama", **NOT_PLAIN), []
     learner, _ = watched(network)
     network.lm_head.register_forward_hook(lambda _, inputs, logits: made.append(logits.shape[:2]))
     learner.compute_logprobs([*episode(1, 5), *episode(7, 3)])

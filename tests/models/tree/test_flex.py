@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import support
 import torch
+import unusual_models
 
 from callgrove.engine.learning.passes import forward
-from callgrove.models.tree import attention, blocks
+from callgrove.models.tree import attention, scoring
 from callgrove.models.tree.flex import BLOCK, FlexMasks
 from callgrove.models.tree.trie import build_tree
 
@@ -48,11 +49,13 @@ def test_the_kernel_would_see_exactly_each_nodes_path(seed, window):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("kind", ["qwen3-mixed", "gemma2", "gpt_oss"])
 @torch.no_grad()
-def test_its_forward_pass_equals_the_flat_one(monkeypatch):
-    expected = forward(support.model("qwen3-mixed", tree=False, head_dim=16), turns(0))
+def test_its_forward_pass_equals_the_flat_one(monkeypatch, kind):
+    options = unusual_models.ON_TREE.get(kind, {}) | {"head_dim": 16}
+    expected = forward(support.model(kind, tree=False, **options), turns(0))
     monkeypatch.setattr(attention, "FLEX_DEVICES", ("cpu",))
-    model = support.model("qwen3-mixed", head_dim=16)
-    monkeypatch.delattr(blocks, "scaled_dot_product_attention")
+    model = support.model(kind, **options)
+    monkeypatch.delattr(scoring.Scoring, "attend")
     actual = forward(model, turns(0))
     torch.testing.assert_close(actual.outputs_E, expected.outputs_E, atol=1e-4, rtol=0)

@@ -14,6 +14,7 @@ from torch._guards import detect_fake_mode
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.debug import DebugContext
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch._inductor.kernel.flex import flex_attention as lowering
 from torch._inductor.kernel.flex import flex_decoding
@@ -77,11 +78,12 @@ def kernels(monkeypatch):
     monkeypatch.setattr(flex_decoding, "get_split_k", lambda *_: 8)
     for module in (lowering, flex_decoding):
         monkeypatch.setattr(module, "autotune_select_algorithm", first_choice)
-    compile_with(monkeypatch, aot_autograd(fw_compiler=lower, bw_compiler=lower))
+    compilers = {"fw_compiler": lower, "bw_compiler": lower}
+    compile_with(monkeypatch, aot_autograd(**compilers, decompositions=select_decomp_table()))
     return rendered
 
 
-def attend(heads, length, *, learning=False):
+def attend(heads, length, *, learning=False, **options):
     """By FlexAttention, and by blocks."""
     ids = np.arange(length * 2 // 3)
     tree = build_tree([ids, np.concatenate([ids[: length // 3], -ids[: length - len(ids)] - 1])])
@@ -94,9 +96,10 @@ def attend(heads, length, *, learning=False):
     for masks in (layout.flex, None):
         layout.flex = masks
         heads_first = [tensor.transpose(1, 2) for tensor in inputs]
-        output, _ = attention.tree_attention(None, *heads_first, None, tree=layout)
+        output, _ = attention.tree_attention(None, *heads_first, None, tree=layout, **options)
+        learned = [*inputs, *filter(torch.is_tensor, options.values())]
         results.append(
-            [output, *(torch.autograd.grad(output.square().sum(), inputs) if learning else ())]
+            [output, *(torch.autograd.grad(output.square().sum(), learned) if learning else ())]
         )
     for ours, expected in zip(*results, strict=True):
         assert (ours - expected).float().norm() < 0.02 * expected.float().norm()
@@ -109,8 +112,10 @@ def test_short_and_long_rows_lower_for_each_ratio_of_heads(kernels, ratio):
     assert kernels == ["flex_attention"] * 2
 
 
-def test_the_backward_pass_lowers_and_gives_the_gradient(kernels):
-    attend(4, 99, learning=True)
+@pytest.mark.parametrize("has_more", [False, True])
+def test_the_backward_pass_lowers_and_gives_the_gradient(kernels, has_more):
+    more = {"softcap": 2.0, "s_aux": torch.linspace(0, 4, 8).requires_grad_()}
+    attend(4, 99, learning=True, **(more if has_more else {}))
     assert kernels == ["flex_attention", "flex_attention_backward"]
 
 

@@ -7,6 +7,7 @@ import real_shapes
 import support
 import torch
 import transformers
+import unusual_models
 
 import callgrove as cg
 from callgrove.cluster.colocation import cached_tokens, least_for_samplers, with_server_share
@@ -227,10 +228,18 @@ def test_other_layouts_and_algorithms_are_rehearsed(words):
 
 
 def test_a_model_off_the_tree_is_a_finding():
-    transformers.Gemma2Config(num_hidden_layers=2, vocab_size=1024).save_pretrained("gemma")
-    found = support.document("rehearse", "model=./gemma")
+    support.network("phi3", **unusual_models.LONGROPE).config.save_pretrained("phi")
+    found = support.document("rehearse", "model=./phi")
     assert (found["path"], found["fits"]) == ("flat", True)
-    assert "softcap" in found["findings"][0]["message"]
+    assert "position encoding" in found["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("kind", unusual_models.ON_TREE)
+def test_recurrent_layers_sinks_and_caps_are_rehearsed_on_the_tree(kind):
+    options = unusual_models.ON_TREE[kind] | {"head_dim": 16}
+    support.network(kind, **options).config.save_pretrained("model")
+    found = support.document("rehearse", "model=./model", "mesh.shard=2", "sampling.max_tokens=8")
+    assert (found["path"], found["fits"]) == ("tree", True)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ class TreeRow:
         self.nodes = range(prefix.length if prefix else 0, len(self._tree.tokens))
         self._computed = len(self.nodes)
         self._store = prefix.prepend if prefix else None
+        self._states = prefix.states if prefix else None
         self._peers = model.ranks.context if model.ranks and model.ranks.shape.context > 1 else None
         if self._peers:  # Context-parallel ranks each compute a run of the nodes.
             self._tree, self.nodes = mesh.split_tree(self._peers, self._tree)
@@ -94,7 +95,7 @@ class TreeRow:
             positions = np.zeros((3, len(tree.tokens)), np.int64)
             for path in tree.longest(tree.paths):
                 positions[:, path] = images.grid_positions(tree.tokens[path])
-        layout = tree_layout(tree, self._model.device, self.nodes)
+        layout = tree_layout(tree, self._model.device, self.nodes, self._states)
         layout.store = self._store
         own = slice(self.nodes.start, self.nodes.stop)
         return self._model.tree_hidden(tree.tokens[own], positions[..., own], layout)

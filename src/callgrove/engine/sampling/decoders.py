@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from callgrove.engine.sampling.cache import Node, PrefixCache, branch_point, common_length, path_to
+from callgrove.engine.sampling.states import StateCache
 from callgrove.models.memory.budgets import Dimensions
 from callgrove.models.memory.heap import heap
 from callgrove.models.model import Model
@@ -75,9 +76,15 @@ class TreeDecoder:
         self._table = torch.empty((0, 0), dtype=torch.int64)
         """On the device: the slot of each position of each sequence."""
         self._free_rows: list[int] = []
+        self._states: StateCache | None = None
+        if model.state_bytes:  # As many as would fill the cache, if every layer had keys.
+            layers = Dimensions.of(model.network.config).layers
+            self._states = StateCache(cache_tokens * layers * self._slot_bytes // model.state_bytes)
 
     def admit(self, waiting: Sequence[Row], running: Sequence[Row]) -> int:
         """How many of the first waiting rows fit beside the running ones. One always fits alone."""
+        if self._states:
+            waiting = waiting[: self._states.most_rows - len(running)]
         if not waiting:
             return 0
         needed, previous = self._cache.held, list[int]()
@@ -95,9 +102,11 @@ class TreeDecoder:
         """Logits for each distinct sequence among all the running rows, and each row's index."""
         # New rows hold their cached prefixes first, or making room for one could evict another's.
         joined = {self._join(row) for row in rows if row not in self._sequences}
-        spans, distinct = self._extend()
+        spans, distinct = self._extend(joined)
         self._update_table(joined)
         hidden_ND = torch.cat([self._forward(own) for own in _passes(spans)])
+        if self._states:
+            self._states.end_step()
         which = [distinct[self._sequences[row].node.slots[-1]] for row in rows]
         return self._model.head(hidden_ND), which
 
@@ -105,6 +114,8 @@ class TreeDecoder:
         sequence = self._sequences.pop(row)
         self._order.remove(sequence)
         self._cache.release(sequence.node)
+        if self._states:  # The episode's next turn goes on from here.
+            self._states.save(sequence.node.slots[-1])
         sequence.neighbour = None  # Or a chain of finished sequences would stay in memory.
         self._free_rows.append(sequence.table_row)
 
@@ -119,23 +130,30 @@ class TreeDecoder:
         insort(self._order, sequence, key=attrgetter("key"))
         return sequence
 
-    def _extend(self) -> tuple[list[_Span], dict[int, int]]:
+    def _extend(self, joined: set[_Sequence]) -> tuple[list[_Span], dict[int, int]]:
         """Give every token a slot. Returns what to compute, and each last slot's row of logits."""
         cache, step = self._cache, block_size(self._model.device)
         spans: list[_Span] = []
         distinct: dict[int, int] = {}
         for sequence in self._order:
             tokens, node = sequence.tokens, sequence.node
+            before = node.slots[-1:]
             if node.children:
                 node = cache.follow(node, tokens)
             start, stop = node.end, len(tokens)
             if start < stop:
                 node = cache.append(node, tokens[start:])
+                if self._states:
+                    self._states.forget(node.slots[start - stop :])
             else:  # The cache holds no logits, so a prompt found whole runs its last token again.
                 start -= 1
             sequence.node = node
             if (last_slot := node.slots[-1]) not in distinct:
                 distinct[last_slot] = len(distinct)
+                if self._states and sequence in joined:
+                    start = self._states.plan_prompt(path_to(node), start)
+                elif self._states:
+                    self._states.plan_token(before[0], last_slot)
                 for first in range(start, stop, step):
                     spans.append((sequence, first, min(first + step, stop)))
         return spans, distinct
@@ -167,7 +185,7 @@ class TreeDecoder:
             if sequence.neighbour is not before and sequence is not before:
                 sequence.neighbour = before
                 sequence.shared = branch_point(before.node, sequence.node)
-            shared = start if sequence is before else sequence.shared
+            shared = start if sequence is before else min(sequence.shared, stop)
             described += sequence.table_row, start, stop, shared
             if stop == len(sequence.tokens):
                 last.append(len(tokens) - 1)
@@ -175,6 +193,8 @@ class TreeDecoder:
         columns = np.array(described, np.int64).reshape(len(spans), -1).T
         attention = PagedAttention(self._table, Spans(*columns), self._slot_bytes)
         layout = Layout(attention, partial(self._cache.store, attention.own_slots()))
+        if self._states:
+            layout.recur = self._states.next_pass(len(tokens), self._model.device)
         positions = attention.positions_N
         if self._model.images:
             positions = np.concatenate([own.rotary[..., a:b] for own, a, b in spans], -1)

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from callgrove.errors import CallgroveError
+from callgrove.models.tree.scoring import Scoring
 from callgrove.models.tree.trie import TokenTree
 from callgrove.util.private_apis import flash_attention
 
@@ -72,13 +73,39 @@ class FlexMasks:
         return counts_Q[None, None], order_QK[None, None]
 
 
-def flex(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None) -> Tensor:
+def flex(query: Tensor, key: Tensor, value: Tensor, mask: Any, scoring: Scoring) -> Tensor:
+    from torch.nn.attention.flex_attention import AuxRequest
+
     if query.is_meta:
-        return fused_on_meta(query, key, value)
+        output = fused_on_meta(query, key, value)
+        return _with_sinks(output, query[..., 0], scoring.sinks)
     # For under 128 queries Inductor would pick its decoding kernel, which cannot take our mask.
-    options = {"scale": scale, "enable_gqa": True, "kernel_options": {"BACKEND": "TRITON"}}
+    options: dict[str, Any] = {"kernel_options": {"BACKEND": "TRITON"}, "scale": scoring.scale}
+    options |= {"block_mask": mask, "enable_gqa": True}
+    if scoring.cap:
+        options["score_mod"] = _capping(torch.full((), scoring.cap, device=query.device))
+    attend = partial(_kernel(query.is_cuda), query, key, value, **options)
     with torch.compiler.config.patch(recompile_limit=_MOST_KERNELS):  # type: ignore[attr-defined]
-        return _kernel(query.is_cuda)(query, key, value, block_mask=mask, **options)
+        if scoring.sinks is None:
+            return cast(Tensor, attend())
+        output, extra = attend(return_aux=AuxRequest(lse=True))
+    return _with_sinks(output, extra.lse, scoring.sinks)
+
+
+def _with_sinks(output_1HQD: Tensor, lse_1HQ: Tensor, sinks_H: Tensor | None) -> Tensor:
+    if sinks_H is None:
+        return output_1HQD
+    shares_1HQ = torch.sigmoid(lse_1HQ.float() - sinks_H.float()[:, None])
+    return (output_1HQD * shares_1HQ[..., None]).to(output_1HQD.dtype)
+
+
+def _capping(cap: Tensor) -> Callable[..., Tensor]:
+    """The cap is a tensor, since the compiler cannot take a float that it treats as variable."""
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return torch.tanh(score / cap) * cap
+
+    return capped
 
 
 def fused_on_meta(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -89,7 +116,7 @@ def fused_on_meta(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any)
 
 
 @cache
-def _kernel(compiled: bool) -> Callable[..., Tensor]:
+def _kernel(compiled: bool) -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
     def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:

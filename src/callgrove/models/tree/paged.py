@@ -19,8 +19,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from callgrove.models.tree.scoring import Scoring
 from callgrove.models.tree.trie import Ids
 
 GATHERED_BYTES = {"cpu": 2**21, "accelerator": 2**28}
@@ -124,9 +124,7 @@ class _Batch:
     """For a sliding window: which keys each query of their own block sees, as [Q, T]."""
     _masks: dict[tuple[int | None, int], list[Tensor]] = field(default_factory=dict)
 
-    def attend(
-        self, query_BQHGD: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float
-    ) -> Tensor:
+    def attend(self, query_BQHGD: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Returns the outputs as [B * Q, H * G, D]."""
         blocks, queries, heads, group, size = query_BQHGD.shape
         # Few queries cost less than their keys, so the heads that share keys read them as one.
@@ -135,16 +133,13 @@ class _Batch:
         repeats = 1 if key.is_cpu else group // folded
         query = query_BQHGD.permute(0, 2, 3, 1, 4).reshape(blocks, -1, folded * queries, size)
         parts = query.split([call.blocks for call in self.calls])
-        masks, outputs = self._masks_for(window, folded, query.dtype), []
+        masks, outputs = self._masks_for(scoring.window, folded, query.dtype), []
         for call, own, slots, mask in zip(self.calls, parts, self.slots, masks, strict=True):
             keys = key.index_select(0, slots).view(*call, heads, -1).transpose(1, 2)
             values = value.index_select(0, slots).view(*call, heads, -1).transpose(1, 2)
             if repeats > 1:
                 keys, values = (one.repeat_interleave(repeats, 1) for one in (keys, values))
-            output = scaled_dot_product_attention(
-                own, keys, values, mask, scale=scale, enable_gqa=repeats * folded < group
-            )
-            outputs.append(output)
+            outputs.append(scoring.attend(own, keys, values, mask))
         output = _joined(outputs).reshape(blocks, heads * group, queries, -1)
         return output.transpose(1, 2).flatten(0, 1)
 
@@ -185,14 +180,12 @@ class PagedAttention:
         places_N = self._spans.rows[self._span_N] * self._width + self.positions_N
         return self._slots.index_select(0, self._tensor(places_N))
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """From the pass's queries and the layer's whole cache, as [1, N, H * G, D]."""
         batches, tokens, own_queries_N = self._batches
         query_NHGD, outputs = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1)), []
         for batch, tokens_BQ in zip(batches, tokens, strict=True):
-            outputs.append(batch.attend(query_NHGD[tokens_BQ], key, value, window, scale))
+            outputs.append(batch.attend(query_NHGD[tokens_BQ], key, value, scoring))
         return _joined(outputs).index_select(0, own_queries_N)[None]
 
     @cached_property
