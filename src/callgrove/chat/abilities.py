@@ -50,6 +50,12 @@ class Abilities:
         """Whether it takes tools with no description or properties."""
         self.whole_tools = shows(QUESTION, tool={**unmarked["function"], MARK: 1})
         """Whether it prints a tool as it is, whatever its keys."""
+        referring = {"properties": {"key": {"$ref": "#/$defs/Key"}}, "type": "object"}
+        referring["$defs"] = {"Key": {"type": "string", "description": MARK}}
+        self.references = shows(
+            QUESTION, tool=as_tool({**unmarked["function"], "parameters": referring})
+        )
+        """Whether it shows what a `$ref` leads to."""
         self.calls = shows_in_reply(assistant_message("", [marked]))
         self.parallel_calls = shows_in_reply(assistant_message("", [CALL, marked]))
         self.lone_results = shows(QUESTION, plain, result, plain, QUESTION, tool=unmarked)
@@ -59,7 +65,10 @@ class Abilities:
         )
         self.reasoning_key = next(keys, None)
         thinking = {self.reasoning_key: "Hm"} if self.reasoning_key else {}
-        self.text_beside_calls = shows_in_reply({**assistant_message(MARK, [CALL]), **thinking})
+        with_words = [
+            {**assistant_message(t, [c]), **thinking} for t, c in ((MARK, CALL), ("Hi", marked))
+        ]
+        self.text_beside_calls = all(map(shows_in_reply, with_words))
 
         self.system = shows(system, QUESTION)
         answered = calling, {**result, "content": "1"}

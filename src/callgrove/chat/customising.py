@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from callgrove.chat.native_calls import use_native_calls
 from callgrove.config import Chat
 from callgrove.errors import InputError, suggest
 
@@ -32,6 +33,8 @@ def customise(tokenizer: Any, chat: Chat) -> None:
         name: text if text.startswith(defaults) else defaults + text for name, text in named.items()
     }
     tokenizer.chat_template = named if isinstance(template, dict) else named["default"]
+    if chat.native_calls:
+        use_native_calls(tokenizer)
 
 
 def stopped_clock(day: date) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from callgrove.chat.abilities import Abilities
 from callgrove.chat.messages import call_id
 from callgrove.chat.parsing import split_thinking
+from callgrove.chat.schemas import inlined
 from callgrove.chat.tool_prompt import result_as_text, with_tool_prompt
 from callgrove.chat.tools import VerbatimTool
 from callgrove.errors import InputError
@@ -166,6 +167,11 @@ def _system_in_last_request(messages: list[Message]) -> list[Message]:
 def _fit_tool(tool: Tool, can: Abilities) -> Tool:
     if can.whole_tools and isinstance(tool, VerbatimTool):
         return tool.written
+    if (
+        not can.references
+        and (whole := inlined(schema := tool["function"]["parameters"])) != schema
+    ):
+        tool = {**tool, "function": {**tool["function"], "parameters": whole}}
     return tool if can.bare_tools else _filled(tool)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from callgrove.chat import parsing, syntaxes
 from callgrove.chat.abilities import CALL, MARK, QUESTION, TOOL, Abilities, Render
+from callgrove.chat.derived_syntax import derived_syntax
 from callgrove.chat.messages import as_call, as_message, assistant_message, call_id
 from callgrove.protocols import Parser
 from callgrove.records import Reply, Tool
@@ -46,7 +47,10 @@ def header_end(tokenizer: Any, prompt: Ids, whole: Ids) -> int:
 
 
 class ReplyReader:
-    """Uses the user's parser, or else the tokenizer's response template, or else our syntaxes."""
+    """Uses the user's parser, or else the tokenizer's response template, or else a syntax.
+
+    That is one of ours, or else is derived from the chat template.
+    """
 
     def __init__(self, tokenizer: Any, render: Render, can: Abilities, parser: Parser) -> None:
         self._tokenizer = tokenizer
@@ -75,6 +79,11 @@ class ReplyReader:
             prompt = Prompt(encode(self._tokenizer, asked), asked, [TOOL])
             reply = self._by_tokenizer(called, prompt, encode(self._tokenizer, called))
             self._tokenizer_parses = reply.tool_calls == [CALL]
+        if can.tools and can.calls and not (self.syntax or self._tokenizer_parses):
+            added = tokenizer.get_added_vocab()
+            if derived := derived_syntax(render, added.__contains__):
+                self.syntax = derived
+                self.end_ids |= self._control(derived.stop, 0)
         self.reads_calls = bool(self._parser or self._tokenizer_parses or self.syntax)
 
     def read(self, prompt: Prompt, sampled: Ids, *, stopped: bool) -> Reply:

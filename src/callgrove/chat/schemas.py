@@ -15,6 +15,9 @@ from callgrove.errors import InputError
 from callgrove.util.values import check_json, decoded
 
 Schema = Mapping[str, Any]
+_DEFINITIONS = ("$defs", "definitions")
+_MOST_INLINED = 200
+"""References that each lead to several others would grow without bound."""
 JSON_TYPES: dict[type, str] = {
     str: "string",
     int: "integer",
@@ -59,6 +62,27 @@ def followed(schema: Schema, root: Schema) -> Schema:
         if isinstance(part.get("required"), list):
             required += part["required"]
     return merged | {"properties": properties, "required": required}
+
+
+def inlined(root: Schema) -> Schema:
+    """Each `$ref` replaced by its target. One that leads back to itself keeps only its type."""
+    left = _MOST_INLINED
+
+    def whole(part: Any, within: tuple[int, ...]) -> Any:
+        nonlocal left
+        if isinstance(part, list):
+            return [whole(inner, within) for inner in part]
+        if not isinstance(part, Mapping):
+            return part
+        if isinstance(target := target_of(part.get("$ref"), root), Mapping):
+            own, left = {k: v for k, v in part.items() if k != "$ref"}, left - 1
+            if id(target) in within or left < 0:
+                return {"type": target.get("type", "object"), **own}
+            return whole({**target, **own}, (*within, id(target)))
+        return {key: whole(inner, within) for key, inner in part.items()}
+
+    result: Schema = whole({k: v for k, v in root.items() if k not in _DEFINITIONS}, (id(root),))
+    return result if left < _MOST_INLINED else root
 
 
 def arguments_of(parameters: Schema) -> dict[str, Schema]:

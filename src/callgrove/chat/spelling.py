@@ -48,6 +48,9 @@ def _continuation(template: ChatTemplate, prompt: Prompt, whole: Ids) -> Ids | N
 def _after_header(template: ChatTemplate, prompt: Prompt, whole: Ids, reply: Message) -> Ids:
     """The reply's ids, where the prompt ends in thinking tags that a transcript leaves out."""
     start = header_end(template.tokenizer, prompt.ids, whole)
+    shut = next((mark for mark in THINKING.values() if prompt.text.rstrip().endswith(mark)), "")
+    if shut and (text := template.decode(whole[start:])).startswith(shut):  # As in DeepSeek V3.2.
+        return encode(template.tokenizer, text.removeprefix(shut))
     close = next((THINKING[mark] for mark in THINKING if prompt.text.rstrip().endswith(mark)), "")
     if not close or close in template.decode(whole[start:]):
         return whole[start:]

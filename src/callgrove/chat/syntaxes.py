@@ -33,7 +33,7 @@ _GEMMA_CALL = re.compile(r'call:([^\s{<]++)((?:<\|"\|>.*?<\|"\|>|[^<])*+)<tool_c
 _NAME = re.compile(r"[^\W\d][\w.\-]*")
 _KEYWORD = re.compile(r"\s*([\w.\-$@]+)\s*=\s*+(.+)", re.DOTALL)
 _DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
-_AFTER_A_CALL = re.compile(r"\)[ \t]*[,;\]]?")
+_AFTER_A_CALL = re.compile(r"[ \t]*[,;\]]?")
 _PYTHON_PIECE = re.compile(
     r"""  "(?:\\.|[^"\\])*+" | '(?:\\.|[^'\\])*+' | [\w\s]+ | [^"'] """, re.X | re.S
 )
@@ -46,10 +46,10 @@ def tagged_calls(text: str, tools: Sequence[Tool], *, several: bool = False) -> 
     """
 
     def read(at: int) -> tuple[list[ToolCall], int]:
-        value, end = _json_at(text, at)
+        value, end = json_at(text, at)
         calls = _as_calls(value) if several else [as_call(value)]
         while several and text.startswith("{", end):
-            value, end = _json_at(text, end)
+            value, end = json_at(text, end)
             calls.append(as_call(value))
         if not text.startswith("</tool_call>", end):
             raise ValueError("a call is not closed by </tool_call>")
@@ -72,7 +72,7 @@ def xml_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
                 raise ValueError(f"the argument {key!r} is given twice")
             if "<parameter=" in value:  # Its end is that of a later argument.
                 raise ValueError(f"the argument {key!r} is not closed by </parameter>")
-            arguments[key] = _typed(value, declared.get(key, {}), schema)
+            arguments[key] = typed(value, declared.get(key, {}), schema)
             position = parameter.end()
         if not (end := _XML_END.match(text, position)):
             raise ValueError("a call is not closed by </function> and </tool_call>")
@@ -89,7 +89,7 @@ def mistral_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
 
     def read(at: int) -> tuple[list[ToolCall], int]:
         named = _MISTRAL_NAME.match(text, at)
-        value, end = _json_at(text, named.end() if named else at)
+        value, end = json_at(text, named.end() if named else at)
         if named:
             value = {"name": named[1], "id": named[2] or None, "arguments": value}
         return _as_calls(value), end
@@ -102,7 +102,7 @@ def bare_json_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
     calls: list[ToolCall] = []
     text, at = text.strip().removeprefix("<|python_tag|>"), 0
     while _JSON_CALL.match(text, at):
-        value, end = _json_at(text, at)
+        value, end = json_at(text, at)
         if not _CALL_KEYS.search(text, at, end):
             break  # Some other object that happens to have a name.
         calls += _as_calls(value)
@@ -137,10 +137,8 @@ def gemma_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
     def read(at: int) -> tuple[list[ToolCall], int]:
         if not (call := _GEMMA_CALL.match(text, at)):
             raise ValueError("a call is not written as call:NAME{...}<tool_call|>")
-        pieces = call[2].split(_GEMMA_QUOTE)
-        pieces[1::2] = map(json.dumps, pieces[1::2])
-        pieces[::2] = map(_with_quoted_keys, pieces[::2])
-        return [as_call({"name": call[1], "arguments": json.loads("".join(pieces))})], call.end()
+        arguments = _from_gemma(call[2], _GEMMA_QUOTE)
+        return [as_call({"name": call[1], "arguments": arguments})], call.end()
 
     return _after_each("<|tool_call>", text, read)
 
@@ -153,12 +151,32 @@ def python_calls(text: str, tools: Sequence[Tool]) -> Reply | None:
     here, on_a_line = re.compile(opening), re.compile(f"^{opening}", re.MULTILINE)
     calls, prose, at = [], [], 0
     while start := here.match(text, at) or on_a_line.search(text, at):
-        written, end = _arguments_at(text, start.end())
-        declared = parameters_of(tools, start[1]).get("properties") or ()
-        calls.append(ToolCall(start[1], _keywords(written, declared)))
+        arguments, end = python_arguments(text, start.end() - 1, start[1], tools)
+        calls.append(ToolCall(start[1], arguments))
         prose.append(text[at : start.start()])
         at = _past(_AFTER_A_CALL, text, end)
     return Reply("", calls, "".join(prose) + text[at:]) if calls else None
+
+
+def python_arguments(
+    text: str, at: int, name: str, tools: Sequence[Tool]
+) -> tuple[dict[str, Any], int]:
+    """Those in the parentheses that open at this place, and the place after them."""
+    written, end = _arguments_at(text, at + 1)
+    return _keywords(written, parameters_of(tools, name).get("properties") or ()), end + 1
+
+
+def gemma_arguments(text: str, at: int, quote: str) -> tuple[dict[str, Any], int]:
+    mark = re.escape(quote)
+    end = _past(re.compile(f"(?s)(?:{mark}.*?{mark}|[^<])*+"), text, at)
+    return _from_gemma(text[at:end], quote), end
+
+
+def _from_gemma(text: str, quote: str) -> Any:
+    pieces = text.split(quote)
+    pieces[1::2] = map(json.dumps, pieces[1::2])
+    pieces[::2] = map(_with_quoted_keys, pieces[::2])
+    return json.loads("".join(pieces))
 
 
 def _arguments_at(text: str, start: int) -> tuple[list[str], int]:
@@ -211,7 +229,7 @@ def _with_quoted_keys(source: str) -> str:
     return re.sub(r"(?<=[{,])([^{}\[\],:]+):", lambda key: f"{json.dumps(key[1].strip())}:", source)
 
 
-def _typed(text: str, schema: Schema, root: Schema) -> Any:
+def typed(text: str, schema: Schema, root: Schema) -> Any:
     """XML has no types, so only the tool's schema can tell 7 from "7"."""
     types = types_of(schema, root)
     if types == {"string"} or text in choices_of(schema, root):
@@ -230,7 +248,7 @@ def _as_calls(value: Any) -> list[ToolCall]:
     return [as_call(item) for item in (value if isinstance(value, list) else [value])]
 
 
-def _json_at(text: str, at: int) -> tuple[Any, int]:
+def json_at(text: str, at: int) -> tuple[Any, int]:
     # The decoder finds the end, so a brace or a closing tag inside a string does no harm.
     value, end = _JSON.raw_decode(text, _past(_SPACE, text, at))
     return value, _past(_SPACE, text, end)

@@ -131,6 +131,9 @@ class Chat(Section):
     options: _Options = Field(default_factory=dict)
     """Variables for the chat template, as in `chat.options.enable_thinking=false`. A value of
     `null` removes one."""
+    native_calls: bool = True
+    """Use the model's own call syntax even if its template does not take `tools` as usual, as with
+    DeepSeek V3. False asks such a model for Python calls."""
 
 
 class Vision(Section):

@@ -141,6 +141,12 @@ class RunFolder:
         self.info()
         settings = read_settings(self.path / "config.toml")
         remember([settings.get(role) for role in FUNCTION_KEYS])  # Early runs stored their keys.
+        if "native_calls" not in (chat := settings.setdefault("chat", {})):
+            # The first release asked for Python calls wherever a template did not take `tools`.
+            chat["native_calls"] = False
+            for policy in settings.get("policies", {}).values():
+                if "chat" in policy or policy.get("model") not in (None, settings["model"]):
+                    policy.setdefault("chat", {})["native_calls"] = False
         # A run that stored no retriever shortlisted by keywords.
         return {"retriever": {"model": KEYWORDS}} | settings
 

@@ -95,6 +95,7 @@ CHANGES = {
     "data.truncate": True,
     "chat.template": "Listen. " + support.CHATML,
     "chat.options": {"polite": True},
+    "chat.native_calls": False,
     "vision.tiles": False,
     "vision.max_pixels": 4096,
     "retriever.model": "keywords",
@@ -175,6 +176,7 @@ CHANGES = {
     "cluster.restarts": 1,
     "cluster.wait_seconds": 5,
 }
+LISTS_NO_TOOLS = support.CHATML_WITH_TOOLS.replace("{% if tools %}", "{% if false %}")
 WEATHER = {"data.train": "weather.jsonl", "limits.unwinnable": 1}
 # Some effects show only in a certain situation, such as a file with a broken row.
 SITUATIONS = {
@@ -200,6 +202,7 @@ SITUATIONS = {
     "data.skip_broken": {"data.train": "broken.jsonl"},
     "data.truncate": {"data.max_tokens": 17},
     "chat.options": {"chat.template": "{{ 'Please.' if polite }}" + support.CHATML},
+    "chat.native_calls": WEATHER | {"chat.template": LISTS_NO_TOOLS},
     "sampling.fit_context": {"sampling.max_tokens": 2040},
     "sampling.temperature": {"eval.samples": 2},
     "filter.no_signal": {"reward": "truncated"},

@@ -23,7 +23,10 @@ class StateCache:
         self._states: States = {}
         self._saved: OrderedDict[int, None] = OrderedDict()
         """Those that outlast their sequences, least recently used first."""
-        self._start_step()
+        self._queue: deque[tuple[int | None, int]] = deque()
+        """Each token that this step has yet to compute, as the slot before it and its own."""
+        self._planned, self._forks, self._ends = set[int](), set[int](), set[int]()
+        self._carried, self._spent = set[int](), set[int]()
 
     def forget(self, slots: Iterable[int]) -> None:
         """These slots now stand for other tokens."""
@@ -71,7 +74,8 @@ class StateCache:
             self._saved.popitem(last=False)
         for slot in self._states.keys() - self._saved.keys() - self._ends:
             del self._states[slot]
-        self._start_step()
+        for slots in (self._planned, self._forks, self._ends, self._carried, self._spent):
+            slots.clear()
 
     def save(self, slot: int) -> None:
         if slot not in self._saved:  # As a view, it would keep its whole batch in memory.
@@ -84,10 +88,3 @@ class StateCache:
         self._queue += zip([before, *slots], slots, strict=False)
         self._planned.update(slots)
         self._ends.add(slots[-1])
-
-    def _start_step(self) -> None:
-        self._queue: deque[tuple[int | None, int]] = deque()
-        """Each token to compute, as the slot before it and its own."""
-        self._planned, self._forks, self._ends = set[int](), set[int](), set[int]()
-        self._carried: set[int] = set()
-        self._spent: set[int] = set()
