@@ -13,7 +13,7 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 # These three pin their dependencies, so each gets an environment. NeMo Gym needs Python 3.13.14.
 # Their servers run with no route out, which takes root, or user namespaces.

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import hypothesis
 import pytest
 import support
@@ -7,6 +9,14 @@ hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+SLOWEST = "test_every_setting.py"
+
+
+def pytest_collection_modifyitems(items):
+    """Files with many tests go first, as xdist would have them, but after one long test."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name != SLOWEST, -counts[item.path], item.path))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -124,6 +124,8 @@ class Request:
     images: tuple[Image, ...] = ()
     """The images that the prompt's negative ids stand for."""
     constraint: Constraint | None = None
+    experts_from: int | None = None
+    """Asks for the experts that the ids from this place on were given, if the model has any."""
     listener: Callable[[Sequence[int]], bool] | None = field(default=None, compare=False)
     """A sampler in this process shows it the ids so far, and may stop when it gives True."""
 
@@ -138,6 +140,8 @@ class Completion:
     """A server gives none under top-p or top-k."""
     versions: tuple[int, ...]
     finish_reason: FinishReason
+    experts: Any = field(default=None, compare=False)
+    """As `Turn.experts`. The last id was never read, so it has none."""
 
 
 class Generator(Protocol):

@@ -152,6 +152,9 @@ class Turn:
     teacher_logprobs: tuple[float, ...] | None = None
     hint: Hint | None = field(default=None, repr=False)
     top: TopK | None = field(default=None, repr=False)
+    experts: Any = field(default=None, repr=False, compare=False)
+    """With `replay_routing`, an array of the sampler's choices by id, layer and rank. It begins at
+    the parent's last id. It is not stored."""
 
     @property
     def speaker(self) -> str:

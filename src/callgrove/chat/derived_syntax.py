@@ -132,8 +132,9 @@ def _derive(write: Writer, is_control: Callable[[str], bool]) -> DerivedSyntax:
         raise ValueError("Sampling would stop before the call.")
     read, closing = _style(opening, tail)
     # Some templates close a list of calls only if it has several.
-    ends = [_after(value, text, closing) for value, text in ((_VALUE_2, two), (VALUE, tail))]
-    ends = [end for end in ends if end is not None]
+    found = (_after(value, text, closing) for value, text in ((_VALUE_2, two), (VALUE, tail)))
+    if not (ends := [end for end in found if end is not None]):
+        raise ValueError("The arguments do not end as they began.")
     between = _after(VALUE, two.partition(_KEY_2)[0].rpartition(_NAME_2)[0], closing)
     last = "".join(_TAG.findall(ends[0])[-1:])
     stop = last if has_own_stop and is_control(last) and last not in (between or last) else ""

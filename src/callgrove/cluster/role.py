@@ -17,3 +17,5 @@ class Role:
     """The backend of weight sync, or None if the weights come through a folder."""
     policies: int = 1
     """How many policies have a sampler on the same GPUs."""
+    replayed: bool = False
+    """Whether the learner will replay its choice of experts."""

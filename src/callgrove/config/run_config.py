@@ -123,6 +123,9 @@ class Config(Section):
     tree: bool = True
     """Compute shared prefixes once, in a token tree. False takes the flat path, the slow reference
     implementation, which computes each sequence separately."""
+    replay_routing: bool = True
+    """In a mixture of experts, the learner gives each token the experts that the sampler did. See
+    docs/scaling.md#routing-replay."""
     recompute: bool = True
     """Use activation (gradient) checkpointing. It makes room for larger micro-batches, in which
     more prefixes are shared."""

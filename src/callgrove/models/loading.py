@@ -37,6 +37,7 @@ from callgrove.models.pretrained import (
 from callgrove.models.probe import probe_head, switch_to_tree
 from callgrove.models.revisions import optional_file
 from callgrove.models.scalar_head import take_head
+from callgrove.models.tree.routing import put_routers_on_tree
 from callgrove.protocols import Parser
 from callgrove.records import MAIN
 
@@ -210,6 +211,9 @@ def load_model(
         heap.keep_freed()
     if config.tree:
         switch_to_tree(model)
+    if model.on_tree and config.replay_routing and not model.scalar:
+        model.has_routers = put_routers_on_tree(network)
+        model.replays = model.has_routers and trainable
     if ranks and not model.on_tree and ranks.shape.pipeline * ranks.shape.context > 1:
         raise InputError(
             "mesh.pipeline and mesh.context need the token tree, which this model is not on "

@@ -66,6 +66,10 @@ class Model:
     """On the flat path: whether a sequence was found to give the same in a padded batch."""
     state_bytes: int = 0
     """On the tree: the size of one sequence's state in this rank's recurrent layers."""
+    has_routers: bool = False
+    """On the tree: whether its choice of experts can be recorded and replayed."""
+    replays: bool = False
+    """Whether it gives a turn's ids the `experts` that the turn has. Only their policy may."""
     kept_tokens: int = 0
     """How many tokens' activations a pass keeps, in spite of `recompute`."""
 

@@ -46,7 +46,7 @@ def stored(episode: Episode) -> dict[str, Any]:
     for turn in episode.turns:
         fields = vars(turn) | {"parent": turn.parent.index if turn.parent else None}
         fields["added_messages"] = list(map(_with_files, turn.added_messages))
-        del fields["images"]
+        del fields["images"], fields["experts"]
         for flag in ("frozen", "given"):
             if not fields[flag]:
                 del fields[flag]

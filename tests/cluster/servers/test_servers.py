@@ -146,6 +146,14 @@ def test_a_flag_that_would_break_the_run_is_refused(args, cause):
         flags("vllm", args, link="vllm")
 
 
+@pytest.mark.parametrize(("args", "is_asked"), [("", True), ("--no-enable-prefix-caching", False)])
+def test_vllm_is_asked_for_its_routed_experts_where_it_can_give_them(args, is_asked):
+    config = cg.Config(device="cuda", sampler={"engine": "vllm", "args": args})
+    words = command_line(ModelSpec(config), Role(Path(), True, False, None, replayed=True), 30000)
+    assert ("--enable-return-routed-experts" in words) == is_asked
+    assert "--enable-return-routed-experts" not in flags("vllm")
+
+
 def test_a_server_that_is_too_old_is_refused():
     with pytest.raises(cg.InputError, match=r"vllm 0\.10\.2\+cpu, and callgrove needs 0\.35"):
         VllmServer._check_version(VllmServer, "0.10.2+cpu")

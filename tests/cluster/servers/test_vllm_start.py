@@ -11,7 +11,7 @@ import support
 import callgrove as cg
 from callgrove.cluster.servers.server import Role
 from callgrove.cluster.servers.vllm import VllmServer
-from callgrove.models.loading import ModelSpec
+from callgrove.models.loading import ModelSpec, load_model
 from callgrove.protocols import Request
 
 HELD = 2048
@@ -19,9 +19,9 @@ HELD = 2048
 
 
 @contextmanager
-def serving(network, folder):
+def serving(network, folder, args=""):
     network.save_pretrained(folder)
-    config = cg.Config(model=str(folder), device="cpu", sampler={"engine": "vllm"})
+    config = cg.Config(model=str(folder), device="cpu", sampler={"engine": "vllm", "args": args})
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", support.STAND_INS, prepend=os.pathsep)
         patch.setattr(VllmServer, "_exit_with", lambda *_: None)  # It would end this process too.
@@ -39,6 +39,16 @@ def test_a_multimodal_checkpoint_is_served_as_its_language_model(tmp_path):
     network.config.text_config.max_position_embeddings = HELD
     with serving(network, tmp_path) as server:
         assert len(asyncio.run(server.generate(Request((5, 6), 3, 1.0, 0))).ids) == 3
+
+
+def test_routed_experts_come_as_the_built_in_sampler_gives_them(tmp_path):
+    request = Request((5, 6, 7, 8), 3, 0.0, 0, experts_from=2)
+    network = support.network("mixtral", num_local_experts=4)
+    with serving(network, tmp_path, "--enable-return-routed-experts") as server:
+        served = asyncio.run(server.generate(request))
+    own = load_model(ModelSpec(cg.Config(model=str(tmp_path), precision="fp32")), trainable=False)
+    assert served.experts.shape == (4, 2, 2)
+    assert served.experts.tolist() == support.generate(own, [request])[0].experts.tolist()
 
 
 def test_a_context_that_the_cache_cannot_hold_is_served_and_nothing_is_cut(tmp_path, caplog):

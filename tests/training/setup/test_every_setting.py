@@ -24,6 +24,7 @@ from callgrove.client import Client, ServiceError
 from callgrove.cluster import machines, ray_nodes
 from callgrove.cluster.deployment import Deployment
 from callgrove.config import keys
+from callgrove.models import loading
 from callgrove.models.memory import recompute
 from callgrove.runs import loggers
 from callgrove.serving.endpoint import listening
@@ -68,6 +69,7 @@ CHANGES = {
     "device": "cuda",
     "precision": "bf16",
     "tree": False,
+    "replay_routing": False,
     "recompute": False,
     "kept_tokens": 0,
     "offload_activations": True,
@@ -335,6 +337,7 @@ def watching(events):
         patch.setitem(sys.modules, "wandb", wandb)
         patch.setattr(loggers, "find_spec", lambda name: name)
         patch.setattr(recompute, "save_on_cpu", offload)
+        patch.setattr(loading, "put_routers_on_tree", lambda _: events.append("routers"))
         patch.setattr(machines, "Process", lambda env: mock.Mock())
         patch.setattr(Deployment, "_check_storage", on_workers)
         patch.setattr(ray_nodes, "_connect", on_ray)

@@ -21,6 +21,11 @@ Flags = dict[str, list[str]]
 
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _GRAMMAR_FLAGS = ("--structured-outputs-config", "--grammar-backend")
+_AGAINST_ROUTING = (
+    *("--enable-prefix-caching", "--speculative-config", "--pipeline-parallel-size", "-pp"),
+    *("--decode-context-parallel-size", "-dcp", "--prefill-context-parallel-size", "-pcp"),
+)
+"""With some values of these, vLLM refuses to start if it is to return its routed experts."""
 _OWN_GPU_SHARE = 0.85
 _DTYPES = {"auto": "auto", "fp32": "float32", "bf16": "bfloat16"}
 _ALIASES = dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size")
@@ -95,6 +100,11 @@ def _vllm_flags(config: Config, role: Role) -> Flags:
     }
     if config.device == "cuda" or config.sampler.memory_fraction:
         flags["--gpu-memory-utilization"] = [str(memory_fraction(config, role))]
+    can_route = config.device == "cuda" and given_flags(config.sampler.args).keys().isdisjoint(
+        _AGAINST_ROUTING
+    )
+    if role.replayed and can_route:
+        flags["--enable-return-routed-experts"] = []
     if role.colocated:
         flags["--enable-sleep-mode"] = []
     if role.link == "vllm":

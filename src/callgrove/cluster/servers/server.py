@@ -48,6 +48,8 @@ class Sampled:
     """Both servers take them after a grammar's mask, as the learner does."""
     spans: Sequence[Mapping[str, Any]]
     """Which weights sampled which ids, where the server says."""
+    experts: Any = None
+    """As `Completion.experts`."""
 
 
 class Server(ABC):
@@ -148,7 +150,7 @@ class Server(ABC):
             raise InputError("Images need the built-in sampler. Remove sampler.engine.")
         if request.constraint:
             self._check_constraint(request.constraint)
-        restarts = 0
+        restarts, experts = 0, None
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[int] = []
@@ -172,13 +174,17 @@ class Server(ABC):
                 seed=request.seed + len(ids),
             )
             sampled, sampled_by = await self._once(rest)
-            ids += sampled.ids
+            ids, experts = (
+                ids + list(sampled.ids),
+                sampled.experts,
+            )  # Each has all that came before.
             logprobs += sampled.logprobs
             versions += sampled_by
         # Under top-p or top-k, vLLM gives another quantity. Such turns are never trained on.
         known = request.temperature == 0 or (request.top_p >= 1 and not request.top_k)
         reason: Literal["stop", "length"] = "stop" if ids[-1] in request.stop_ids else "length"
-        return Completion(tuple(ids), tuple(logprobs if known else ()), tuple(versions), reason)
+        logprobs = logprobs if known else []
+        return Completion(tuple(ids), tuple(logprobs), tuple(versions), reason, experts)
 
     def load(self, folder: Path, version: int) -> None:
         if not self.lora_rank:

@@ -1,9 +1,12 @@
 """vLLM's flags and routes."""
 
 import base64
+import io
 import os
 import shutil
 from typing import Any
+
+import numpy as np
 
 from callgrove.cluster.servers.commands import HOST, VLLM_EXTENSION, VLLM_LOGPROBS
 from callgrove.cluster.servers.server import Sampled, Server, shared_settings
@@ -62,6 +65,11 @@ class VllmServer(Server):
             "logprobs": 0,
             "detokenize": False,
         }
+        # It has no way to leave the experts out, but can leave out those of the prompt.
+        first = request.experts_from
+        settings["routed_experts_prompt_start"] = (
+            len(request.prompt_ids) - 1 if first is None else first
+        )
         body: dict[str, Any] = {"token_ids": request.prompt_ids, "model": adapter}
         body["sampling_params"] = settings
         if request.constraint:
@@ -69,7 +77,10 @@ class VllmServer(Server):
             body["reasoning_ended"] = True  # The grammar has the thinking, so it must not wait.
         (choice,) = (await self.ask("/inference/v1/generate", body))["choices"]
         logprobs = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or ()]
-        return Sampled(choice["token_ids"] or (), logprobs, choice.get("weight_versions") or ())
+        routed = None if first is None else choice.get("routed_experts")
+        experts = np.load(io.BytesIO(base64.b64decode(routed))) if routed else None
+        spans = choice.get("weight_versions") or ()
+        return Sampled(choice["token_ids"] or (), logprobs, spans, experts)
 
     def pause(self) -> None:
         self.post("/pause", mode="keep", clear_cache=True)

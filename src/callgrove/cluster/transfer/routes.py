@@ -69,7 +69,16 @@ def role_of(
     """Describe the run to one policy's samplers. `route` is None if it sends no weights."""
     trained = training and policy in config.trained
     link = route.link if route and trained else None
-    return Role(scratch / f"of-{policy}", trained, shared, link, len((MAIN, *config.policies)))
+    replayed = trained and config.replay_routing and _has_experts(config.of_policy(policy).model)
+    count = len((MAIN, *config.policies))
+    return Role(scratch / f"of-{policy}", trained, shared, link, count, replayed)
+
+
+def _has_experts(model: str) -> bool:
+    from callgrove.models.memory.budgets import Dimensions  # These import torch.
+    from callgrove.models.pretrained import load_architecture
+
+    return Dimensions.of(load_architecture(model)).experts > 1
 
 
 def _direct_route(config: Config, colocated: bool, nccl: tuple[str, str] | None) -> WeightRoute:

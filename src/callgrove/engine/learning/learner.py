@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -189,7 +190,8 @@ class TorchLearner:
             model, examples, objective, self._budget, model.kept_tokens, prefix_tokens
         )
         if prefix_tokens:
-            prefix = SharedPrefix(model, input_ids(examples[0].turns[0]), prefix_tokens)
+            first = examples[0].turns[0]
+            prefix = SharedPrefix(model, first, input_ids(first), prefix_tokens)
         run = partial(run_passes, model, entropy_gradient=objective.entropy_gradient, prefix=prefix)
         run([one for batch in batches for one in batch.first_passes()], training=False)
         run([one for batch in batches for one in batch.training_passes()], training=True)
@@ -211,11 +213,13 @@ class TorchLearner:
 
     @contextmanager
     def _reference(self) -> Iterator[Model]:
+        # The reference is a model in its own right, which chooses its own experts.
+        unreplayed = replace(self.model, replays=False)
         if self._is_initial and self.version == 0:
-            yield self.model
+            yield unreplayed
         elif self.model.adapter is not None:
             with self.model.adapter.disable_adapter():
-                yield self.model
+                yield unreplayed
         else:
             yield self._load_initial()
 

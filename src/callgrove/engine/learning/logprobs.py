@@ -20,6 +20,7 @@ from callgrove.engine.learning.top_k import sliced_with_top
 from callgrove.models.memory.heap import heap
 from callgrove.models.model import Model
 from callgrove.models.tree.attention import tree_layout
+from callgrove.models.tree.routing import replayed
 from callgrove.models.tree.trie import Ids, tree_of
 from callgrove.records import Turn
 
@@ -97,6 +98,8 @@ class TreeRow:
                 positions[:, path] = images.grid_positions(tree.tokens[path])
         layout = tree_layout(tree, self._model.device, self.nodes, self._states)
         layout.store = self._store
+        if self._model.replays:
+            layout.route = replayed(tree, self._turns, self.nodes, self._model.device)
         own = slice(self.nodes.start, self.nodes.stop)
         return self._model.tree_hidden(tree.tokens[own], positions[..., own], layout)
 

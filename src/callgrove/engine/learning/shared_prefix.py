@@ -15,14 +15,16 @@ from torch import Tensor
 from callgrove.models.model import Model
 from callgrove.models.tree.attention import tree_layout
 from callgrove.models.tree.recurrent import Recurrence, Run, States
+from callgrove.models.tree.routing import replayed
 from callgrove.models.tree.trie import Ids, build_tree
+from callgrove.records import Turn
 
 
 class SharedPrefix:
-    """The first `length` ids of `sequence`. None of them may predict a sampled id."""
+    """The first `length` ids of a turn's `sequence`. None of them may predict a sampled id."""
 
-    def __init__(self, model: Model, sequence: Ids, length: int) -> None:
-        self.length, self._model = length, model
+    def __init__(self, model: Model, turn: Turn, sequence: Ids, length: int) -> None:
+        self.length, self._model, self._turn = length, model, turn
         self._chain = build_tree([sequence[:length]])
         self._rotary = model.positions(sequence)[..., :length]
         with torch.no_grad():
@@ -59,6 +61,9 @@ class SharedPrefix:
 
         layout = tree_layout(self._chain, self._model.device)
         layout.store = note
+        if self._model.replays:
+            nodes = range(self.length)
+            layout.route = replayed(self._chain, [self._turn], nodes, self._model.device)
         states: States = {0: {}}
         if self._model.state_bytes:
             whole = Run(np.arange(self.length), start=None, end=0)

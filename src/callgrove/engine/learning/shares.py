@@ -132,6 +132,7 @@ def _stripped(turns: Sequence[Turn]) -> list[Turn]:
             values=turn.values,
             teacher_logprobs=turn.teacher_logprobs,
             top=turn.top,
+            experts=turn.experts,
         )
 
     return [turn for turn in along_chains(turns, None, copy) if turn is not None]

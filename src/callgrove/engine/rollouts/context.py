@@ -11,7 +11,7 @@ from callgrove.chat import given
 from callgrove.chat.constraints.options import OutputOptions
 from callgrove.chat.constraints.plans import ReplyPlan
 from callgrove.chat.history import History
-from callgrove.chat.replies import Ids
+from callgrove.chat.replies import Ids, shared_length
 from callgrove.chat.tools import as_tool
 from callgrove.engine.rollouts.guides import GUIDE, Guide
 from callgrove.engine.rollouts.requests import (
@@ -35,6 +35,14 @@ _DEFAULT_CONTEXT = 2**15
 
 def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
+
+
+def _experts_kept(sampled: Completion, kept: Completion) -> Any:
+    """A stop string or a forced ending may have taken the place of the last ids."""
+    if sampled.experts is None:
+        return None
+    changed = len(sampled.ids) - 1 - shared_length(sampled.ids[:-1], kept.ids[:-1])
+    return sampled.experts[: len(sampled.experts) - changed]
 
 
 class EpisodeContext:
@@ -148,6 +156,9 @@ class EpisodeContext:
             plan = ReplyPlan(template, prompt, params.output)
             index, request = self._request(policy, splice.ids + plan.lead, params)
             request = replace(request, images=history.images, constraint=plan.constraint)
+            if self.training and self._config.replay_routing and policy in self._config.trained:
+                known = len(splice.ids) - len(splice.added_ids)
+                request = replace(request, experts_from=max(0, known - 1))
             on_text = on_text if on_text and plan.can_stream() else None
             if params.stop or on_text:
                 listener = TextStreamer(template.decode, params.stop, on_text)
@@ -160,7 +171,7 @@ class EpisodeContext:
             self.end("context")
             raise
 
-        stopped_by = None
+        stopped_by, sampled = None, completion
         if params.stop:
             completion, stopped_by = cut_at_stop(completion, params.stop, template.decode)
         completion = plan.finished(completion, request.max_tokens)
@@ -188,6 +199,7 @@ class EpisodeContext:
             policy=policy,
             frozen=policy not in self._config.trained,
             given=played is not None,
+            experts=_experts_kept(sampled, completion),
             role=role,
         )
         return self._turns[index], stopped_by

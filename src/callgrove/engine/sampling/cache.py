@@ -42,6 +42,11 @@ class PrefixCache:
         self._issued = 0
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
+    @property
+    def issued(self) -> int:
+        """Every slot is below this."""
+        return self._issued
+
     def held_length(self, tokens: list[int]) -> int:
         """The length of the longest prefix of `tokens` that a sequence holds."""
         node = self.root

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from callgrove.engine.sampling.cache import Node, PrefixCache, branch_point, common_length, path_to
+from callgrove.engine.sampling.routes import RouteCache
 from callgrove.engine.sampling.states import StateCache
 from callgrove.models.memory.budgets import Dimensions
 from callgrove.models.memory.heap import heap
@@ -76,6 +77,7 @@ class TreeDecoder:
         self._table = torch.empty((0, 0), dtype=torch.int64)
         """On the device: the slot of each position of each sequence."""
         self._free_rows: list[int] = []
+        self._routes = RouteCache(model) if model.has_routers else None
         self._states: StateCache | None = None
         if model.state_bytes:  # As many as would fill the cache, if every layer had keys.
             layers = Dimensions.of(model.network.config).layers
@@ -109,6 +111,9 @@ class TreeDecoder:
             self._states.end_step()
         which = [distinct[self._sequences[row].node.slots[-1]] for row in rows]
         return self._model.head(hidden_ND), which
+
+    def experts_of(self, row: Row, first: int) -> np.ndarray | None:
+        return self._routes and self._routes.of(path_to(self._sequences[row].node)[first:])
 
     def retire(self, row: Row) -> None:
         sequence = self._sequences.pop(row)
@@ -192,7 +197,9 @@ class TreeDecoder:
             before = sequence
         columns = np.array(described, np.int64).reshape(len(spans), -1).T
         attention = PagedAttention(self._table, Spans(*columns), self._slot_bytes)
-        layout = Layout(attention, partial(self._cache.store, attention.own_slots()))
+        layout = Layout(attention, partial(self._cache.store, slots_N := attention.own_slots()))
+        if self._routes:
+            layout.route = self._routes.recorder(slots_N, self._cache.issued)
         if self._states:
             layout.recur = self._states.next_pass(len(tokens), self._model.device)
         positions = attention.positions_N

@@ -86,6 +86,9 @@ class FlatDecoder:
                 index_of |= dict.fromkeys(samples, index)
         return torch.cat(logits), [index_of[row] for row in rows]
 
+    def experts_of(self, row: Row, first: int) -> None:
+        """Routing is replayed only on the tree."""
+
     def retire(self, row: Row) -> None:
         self._running.discard(row)
         self._batches = [one for one in self._batches if not self._running.isdisjoint(one.rows)]

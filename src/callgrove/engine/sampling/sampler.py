@@ -169,7 +169,10 @@ class BuiltinSampler:
                 stopped = listener(tokens[start:])
             if not job.result.done() and (stopped or len(tokens) == job.row.limit):
                 sampled = tuple(tokens[start:]), tuple(job.logprobs), tuple(job.versions)
-                job.result.set_result(Completion(*sampled, "stop" if stopped else "length"))
+                first = job.request.experts_from
+                experts = None if first is None else self._decoder.experts_of(job.row, first)
+                done = Completion(*sampled, "stop" if stopped else "length", experts)
+                job.result.set_result(done)
             if job.result.done():
                 self._decoder.retire(job.row)
         self._running = [job for job in self._running if not job.result.done()]

@@ -28,13 +28,14 @@ MULTI_TURN = tuple(f"multi_turn_{k}" for k in ("base", "miss_func", "miss_param"
 CATEGORIES = (*NON_LIVE, *LIVE, *IRRELEVANCE, "live_relevance", *MULTI_TURN)
 NOT_RUN = ("web_search", "memory")
 """One needs a paid search API, and the other a run of earlier conversations for each model."""
-_GROUPS = {"non_live": NON_LIVE, "live": LIVE, "multi_turn": MULTI_TURN}
+_GROUPS: dict[str, Sequence[str]] = {"non_live": NON_LIVE, "live": LIVE, "multi_turn": MULTI_TURN}
+_GROUPS["single_turn"] = (*NON_LIVE, *LIVE, *IRRELEVANCE)
 _MOST_STEPS = 21
 """After so many replies with calls to one request, the leaderboard ends the conversation."""
 
 
 def categories_named(names: str | Sequence[str]) -> list[str]:
-    """In the leaderboard's order. `non_live`, `live` and `multi_turn` stand for all of theirs."""
+    """In the leaderboard's order. The name of an average stands for its categories."""
     chosen: set[str] = set()
     for name in map(str.strip, names.split(",") if isinstance(names, str) else names):
         if name.startswith(NOT_RUN):

@@ -16,6 +16,7 @@ from callgrove.models.parallel.ranks import local
 from callgrove.models.tree.blocks import BlockwiseAttention, block_size, blocks_of
 from callgrove.models.tree.flex import SMALLEST_HEAD, FlexMasks, flex
 from callgrove.models.tree.recurrent import Mix, Recurrence, States, runs_of
+from callgrove.models.tree.routing import Route
 from callgrove.models.tree.scoring import Scoring
 from callgrove.models.tree.trie import TokenTree
 
@@ -42,6 +43,8 @@ class Layout:
     """The same visibility, for FlexAttention."""
     recur: Callable[[nn.Module, Mix, Tensor], Tensor] | None = None
     """Runs a recurrent layer along the branches."""
+    route: Route | None = None
+    """Records or replays the choice of experts."""
     windows: list[int | None] = field(default_factory=list)
     """The sliding window that each layer asked for, for the start-up probe."""
 

@@ -16,7 +16,7 @@ from callgrove.tools.experiments.scores import scores_of
 Sample = Annotated[int | None, Option(min=1, help="Take a fixed sample of each category.")]
 _USER = "The customer's model: a local one, or one at --url. Telecom can do without."
 _FROM = "A bfcl_eval folder, whose code is run. The default is the installed one."
-_CATEGORIES = "Names with commas between them. non_live, live and multi_turn stand for theirs."
+_CATEGORIES = "Names with commas between them, or non_live, live, single_turn or multi_turn."
 
 
 def bfcl(

@@ -25,7 +25,7 @@ DEFAULTS = flatten(storable(Config()))
 _FOR_RL = (
     *("group_size", "minibatches", "staleness", "sampling.baseline", "data.passes"),
     *("advantage", "filter", "shaping", "critic", "teacher", "policies", "limits.logprob_gap"),
-    *("partial_rollouts", "warm_start"),
+    *("partial_rollouts", "warm_start", "replay_routing"),
 )
 _FOR_THE_ENDPOINT = ("limits.requests", "limits.request_bytes")
 _FOR_SAMPLING = (

@@ -1,9 +1,12 @@
 """Speaks vLLM's routes over a plain transformers model, and refuses to start where vLLM does."""
 
 import argparse
+import base64
+import io
 import pkgutil
 import sys
 
+import numpy as np
 import torch
 from plain_server import PlainServer, serve
 
@@ -57,7 +60,17 @@ class Engine(PlainServer):
             settings.get("structured_outputs", {}).get("grammar"),
         )
         content = {"content": [{"logprob": logprob} for logprob in logprobs]}
-        return {"choices": [{"token_ids": ids, "logprobs": content, "weight_versions": spans}]}
+        choice = {"token_ids": ids, "logprobs": content, "weight_versions": spans}
+        if options.enable_return_routed_experts:
+            first = settings["routed_experts_prompt_start"]
+            choice["routed_experts"] = self.routed([*token_ids, *ids[:-1]], first)
+        return {"choices": [choice]}
+
+    def routed(self, ids, first):
+        output = self.model(input_ids=torch.tensor([ids]), output_router_logits=True)
+        best = torch.stack(output.router_logits, 1).topk(self.model.config.num_experts_per_tok)
+        np.save(file := io.BytesIO(), best.indices[first:].byte().numpy())
+        return base64.b64encode(file.getvalue()).decode()
 
     def pause(self, mode, clear_cache):
         self.running.clear()
@@ -84,6 +97,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("command")
 parser.add_argument("model")
 parser.add_argument("--language-model-only", action="store_true")
+parser.add_argument("--enable-return-routed-experts", action="store_true")
 parser.add_argument("--skip-tokenizer-init", action="store_true")
 parser.add_argument("--structured-outputs-config.backend", dest="backend", default="auto")
 for flag in ("--host", "--port", "--max-model-len", "--worker-extension-cls"):
