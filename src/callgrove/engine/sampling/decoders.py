@@ -113,7 +113,8 @@ class TreeDecoder:
         return self._model.head(hidden_ND), which
 
     def experts_of(self, row: Row, first: int) -> np.ndarray | None:
-        return self._routes and self._routes.of(path_to(self._sequences[row].node)[first:])
+        node = self._sequences[row].node
+        return self._routes.of(path_to(node)[first:]) if self._routes else None
 
     def retire(self, row: Row) -> None:
         sequence = self._sequences.pop(row)
