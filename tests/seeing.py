@@ -46,7 +46,7 @@ def build(kind, folder):
     return str(folder)
 
 
-def _text(tokenizer, **more):
+def text_settings(tokenizer, **more):
     config = support.network("llama", vocab_size=len(tokenizer)).config.to_dict()
     keys = ("size", "heads", "layers", "head_dim", "initializer_range", "embeddings", "token_id")
     return {k: v for k, v in config.items() if k.endswith(keys)} | more
@@ -57,7 +57,7 @@ def _smol(kind):
     tokenizer.add_tokens(_SMOL, special_tokens=True)
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "patch_size": 4}
     settings = {
-        "text_config": _text(tokenizer, model_type="llama"),
+        "text_config": text_settings(tokenizer, model_type="llama"),
         "vision_config": tower
         | {"num_attention_heads": 2, "image_size": 16, "initializer_range": 0.2},
         "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
@@ -82,6 +82,9 @@ def _qwen(kind):
     }[kind]
     ids = {"image": "<|image_pad|>", "video": "<|video_pad|>", "vision_start": "<|vision_start|>"}
     settings = {f"{key}_token_id": tokenizer.convert_tokens_to_ids(t) for key, t in ids.items()}
-    settings |= {"text_config": _text(tokenizer, rope_parameters=rope), "vision_config": tower}
+    settings |= {
+        "text_config": text_settings(tokenizer, rope_parameters=rope),
+        "vision_config": tower,
+    }
     images = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4}
     return tokenizer, settings, images | {"min_pixels": 64, "max_pixels": 128 * 128}

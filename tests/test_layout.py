@@ -67,8 +67,8 @@ def test_the_reading_order_lists_all_the_core_that_a_step_runs(tiny, tmp_path):
     core = {file for file in called if file.startswith(CORE) and "/setup/" not in file}
     assert steps[1]["grad_norm"] > 0
     assert core - {"training/console.py"} == set(listed) - {"records.py"}
-    assert len(listed) <= 38
-    assert sum(len((SOURCE / file).read_text().splitlines()) for file in listed) <= 5900
+    assert len(listed) <= 39
+    assert sum(len((SOURCE / file).read_text().splitlines()) for file in listed) <= 6100
 
 
 def test_the_trainer_works_with_serving_and_the_tools_deleted(settings, tmp_path):

@@ -14,7 +14,7 @@ from callgrove.records import (
     FinishReason,
     GivenReply,
     Group,
-    Image,
+    Media,
     Message,
     Reply,
     Reward,
@@ -121,7 +121,7 @@ class Request:
     group: int = 0
     """Requests with the same number share their beginning, and go to the same cache."""
     policy: str = MAIN
-    images: tuple[Image, ...] = ()
+    images: tuple[Media, ...] = ()
     """The images that the prompt's negative ids stand for."""
     constraint: Constraint | None = None
     experts_from: int | None = None

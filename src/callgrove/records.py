@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Message = Mapping[str, Any]
 """A chat message in OpenAI's shape."""
@@ -19,8 +19,10 @@ _PICKLED_DEPTH = 16
 
 
 @dataclass(frozen=True)
-class Image:
-    """An image that has been read and checked. Two are equal when their files' bytes are."""
+class Media:
+    """A file that has been read and checked. Two are equal when their bytes are."""
+
+    kind: ClassVar[str]
 
     digest: str
     size: tuple[int, int]
@@ -30,7 +32,19 @@ class Image:
     """The file's bytes, if it has no path."""
 
 
-def images_in(messages: Iterable[Message]) -> tuple[Image, ...]:
+class Image(Media):
+    """Its `size` is its width and height."""
+
+    kind = "image"
+
+
+class Audio(Media):
+    """Its `size` is its samples and their rate. It is among a message's `images`."""
+
+    kind = "audio"
+
+
+def images_in(messages: Iterable[Message]) -> tuple[Media, ...]:
     return tuple(image for message in messages for image in message.get("images", ()))
 
 
@@ -131,8 +145,8 @@ class Turn:
     reply: Reply = Reply("")
     added_messages: tuple[Message, ...] = ()
     tools: tuple[Tool, ...] = ()
-    images: tuple[Image, ...] = ()
-    """Every image that the prompt shows."""
+    images: tuple[Media, ...] = ()
+    """Every image or sound that the prompt shows."""
     parent: Turn | None = field(default=None, repr=False, compare=False)
     index: int = 0
     """Its place among the episode's calls."""

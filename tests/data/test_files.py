@@ -143,7 +143,7 @@ def test_rows_do_not_depend_on_where_a_chunk_ends(texts, indent, array):
             json.dumps(ROW | {"messages": json.dumps(ROW["messages"])[:-3]}),
             "looks like a list of mess",
         ),
-        (json.dumps(ROW | {"messages": support.ask([{"type": "audio"}])}), "must be text"),
+        (json.dumps(ROW | {"messages": support.ask([{"type": "video"}])}), "must be text"),
         (LINE.replace('"name": "weather", "arg', '"name": "wether", "arg'), "mean 'weather'"),
         (LINE.replace('"arguments"', '"args"'), "no `arguments`"),
         (LINE.replace('"user"', '"assistant"'), "not with an assistant message"),

@@ -244,7 +244,7 @@ def test_a_tool_whose_arguments_would_be_lost_is_refused(tool, cause):
 @pytest.mark.parametrize(
     ("algorithm", "column"),
     [
-        ("grpo", {"audios": ["a.wav"]}),
+        ("grpo", {"videos": ["a.mp4"]}),
         ("grpo", {"tool_choice": "required"}),
         ("sft", {"chat_template_kwargs": {"enable_thinking": False}}),
         ("sft", {"documents": [{"text": "A tale."}]}),

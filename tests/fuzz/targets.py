@@ -25,7 +25,7 @@ from PIL import Image
 from pyarrow import ipc, parquet
 
 from callgrove.chat import parsing
-from callgrove.chat.images import as_image, opened
+from callgrove.chat.media import as_media, opened
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool
 from callgrove.config import Config, Data, Limits
@@ -120,7 +120,7 @@ def images(random):
     (turned := Image.Exif())[0x0112] = 6
     Image.new("RGB", (8, 4), "red").save(stream := io.BytesIO(), kind, exif=turned)
     try:
-        image = as_image(_saved(spoiled_bytes(random, stream.getvalue())))
+        image = as_media(_saved(spoiled_bytes(random, stream.getvalue())))
     except InputError:
         return
     assert opened(image).size == image.size

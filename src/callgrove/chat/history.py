@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from callgrove.chat.excerpts import Excerpt
 from callgrove.chat.replies import Prompt
 from callgrove.chat.template import ChatTemplate
-from callgrove.records import Image, Message, Reply, Tool, images_in
+from callgrove.records import Media, Message, Reply, Tool, images_in
 
 
 class History:
@@ -47,7 +47,7 @@ class History:
 
     def _clear(self) -> None:
         self.characters = 0
-        self.images: tuple[Image, ...] = ()
+        self.images: tuple[Media, ...] = ()
         self._messages: tuple[Message, ...] = ()
         self._given: list[Message | Reply] = []
         self._mutable: list[object] = []

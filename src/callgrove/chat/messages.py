@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from callgrove.chat.images import is_image_part, source_in
+from callgrove.chat.media import is_media_part, source_in
 from callgrove.errors import InputError, suggest
 from callgrove.records import IMAGE_MARK, Message, ToolCall
 from callgrove.util.values import as_list, brief, decoded, lowered
@@ -27,7 +27,7 @@ _ROLES = {
 def as_message(given: object) -> Message:
     """A copy with text for content, and each call's arguments as a mapping.
 
-    Any images are listed under `images`, not yet read, with a mark for each in the text.
+    Any images or sounds are listed under `images`, not yet read, with a mark for each in the text.
     """
     message = lowered(given) if isinstance(given, Mapping) else {}
     if not isinstance(message.get("role"), str):
@@ -39,9 +39,12 @@ def as_message(given: object) -> Message:
     calls = [as_call(call) for value in listed if value for call in as_list(value, "tool_calls")]
     if len(calls) > MAX_CALLS:
         raise InputError(f"a message has {len(calls):,} calls, over the limit of {MAX_CALLS:,}")
-    if not message.keys() & {"content", "images"} and not calls:
+    lists = ("images",) if role == "assistant" else ("images", "audio", "audios")
+    if not message.keys() & {"content", *lists} and not calls:
         raise InputError(f"a message has no content: {brief(given)}")
-    message |= _with_marks(message.get("content", ""), message.pop("images", None), role)
+    for key in lists:
+        if key == "images" or message.get(key) is not None:
+            message = _with_marks(message, message.pop(key, None), role)
     thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
     message |= {"role": role, "content": as_text(message.get("content", ""), data=role == "tool")}
     if any(thoughts):
@@ -49,23 +52,25 @@ def as_message(given: object) -> Message:
     return message | ({"tool_calls": list(map(call_entry, calls))} if calls else {})
 
 
-def _with_marks(content: Any, listed: Any, role: str) -> dict[str, Any]:
+def _with_marks(message: dict[str, Any], listed: Any, role: str) -> dict[str, Any]:
+    content = message.get("content", "")
     parts = content if isinstance(content, list | tuple) else [content]
-    images = [source_in(part) for part in parts if is_image_part(part)]
+    images = [source_in(part) for part in parts if is_media_part(part)]
     if images:
-        texts = (None if is_image_part(p) else as_text([p]).replace(IMAGE_MARK, "") for p in parts)
+        texts = (None if is_media_part(p) else as_text([p]).replace(IMAGE_MARK, "") for p in parts)
         content = "".join(IMAGE_MARK if text is None else text for text in texts)
+    images += message.get("images", ())
     if listed is not None:
         more = list(listed) if isinstance(listed, list | tuple) else [listed]
         images = more if images and all(one is None for one in images) else images + more
     if not images:
-        return {}
+        return message
     if role == "assistant":
         raise InputError("an assistant's message cannot hold an image, since a model writes none")
     text = as_text(content, data=role == "tool")
     if text.count(IMAGE_MARK) != len(images):
         text = IMAGE_MARK * len(images) + text.replace(IMAGE_MARK, "")
-    return {"content": text, "images": images}
+    return message | {"content": text, "images": images}
 
 
 def assistant_message(content: str, calls: Sequence[ToolCall] = (), reasoning: str = "") -> Message:

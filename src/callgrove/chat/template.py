@@ -11,12 +11,18 @@ from callgrove.chat.abilities import QUESTION, Abilities
 from callgrove.chat.customising import stopped_clock
 from callgrove.chat.excerpts import Excerpter
 from callgrove.chat.fitting import fit
-from callgrove.chat.image_places import ImageFormat, expanded, in_parts, loaded, tagged
+from callgrove.chat.image_places import MediaFormat, expanded, in_parts, loaded, tagged
 from callgrove.chat.messages import as_message, assistant_message
 from callgrove.chat.replies import Prompt, ReplyReader, decode, encode
 from callgrove.errors import InputError
 from callgrove.protocols import Parser
 from callgrove.records import Message, Reply, Tool, images_in
+
+_CANNOT_TAKE = {
+    "image": "The messages have an image, which %r cannot see. Use a SmolVLM or Qwen-VL model, "
+    "such as HuggingFaceTB/SmolVLM-256M-Instruct.",
+    "audio": "The messages have a sound, which %r cannot hear. Use Voxtral or Qwen2-Audio.",
+}
 
 
 class ChatTemplate:
@@ -25,12 +31,12 @@ class ChatTemplate:
         tokenizer: Any,
         end_ids: Iterable[int] = (),
         parser: Parser = parsing.auto,
-        images: ImageFormat | None = None,
+        images: MediaFormat | None = None,
         day: date | None = None,
     ) -> None:
         """`day` takes the place of the clock, or every prompt could change at midnight."""
         self._clock = stopped_clock(day) if day else ""
-        self.tokenizer, self._images, self.needs_parts = tokenizer, images, False
+        self.tokenizer, self.media, self.needs_parts = tokenizer, images, False
         # Some templates that were made for images take text only as a list of parts.
         self.needs_parts = QUESTION["content"] not in self._try([QUESTION], [], True)
         self._ids([QUESTION], [])  # A template that fails on this has nothing to probe.
@@ -72,8 +78,8 @@ class ChatTemplate:
         return self._fitted_ids(messages, tools, ask=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        if self._images:
-            ids = [self._images.placeholder if token < 0 else token for token in ids]
+        if self.media:
+            ids = [self.media.placeholder if token < 0 else token for token in ids]
         return decode(self.tokenizer, ids)
 
     def ending(self, prompt: Prompt, characters: int) -> tuple[int, int]:
@@ -94,8 +100,8 @@ class ChatTemplate:
     def save(self, folder: Path) -> None:
         """Save the tokenizer and any image processor into a model's folder."""
         self.tokenizer.save_pretrained(folder)
-        if self._images:
-            self._images.save(folder)
+        if self.media:
+            self.media.save(folder)
 
     def message(self, message: Message | Reply) -> Message:
         """An entry of the user's message list, in the shape that `render` takes."""
@@ -114,17 +120,15 @@ class ChatTemplate:
     def _fitted_ids(
         self, messages: Sequence[Message], tools: Sequence[Tool], *, ask: bool, omitted: int = 0
     ) -> tuple[int, ...]:
-        if (shown := images_in(messages)) and not self._images:
-            raise InputError(
-                f"The messages have an image, which {self.tokenizer.name_or_path!r} cannot see. "
-                "Use a SmolVLM or Qwen-VL model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
-            )
+        for one in (shown := images_in(messages)):
+            if not self.media or one.kind != self.media.kind:
+                raise InputError(_CANNOT_TAKE[one.kind] % self.tokenizer.name_or_path)
         short_ids = self._reader.syntax is syntaxes.mistral_calls
         named = list(map(tagged, messages))
         fitted, tools = fit(named, tools, self.can, short_ids=short_ids, omitted=omitted)
         ids = self._ids(fitted, tools, ask)
-        if shown and self._images:
-            return tuple(expanded(ids, messages, fitted, self._images))
+        if shown and self.media:
+            return tuple(expanded(ids, messages, fitted, self.media))
         return ids
 
     def _ids(

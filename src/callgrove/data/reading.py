@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from callgrove.chat.images import looks_like_image
+from callgrove.chat.media import looks_like_media
 from callgrove.chat.parsing import auto
 from callgrove.config import Data, Rows, Source
 from callgrove.data.catalogue import Catalogue
@@ -79,7 +79,7 @@ class RowCounts:
             if is_prompt_part and all(str(value).strip() not in m["content"] for m in row.messages):
                 self.unshown.add(key)
             is_named_image = canonical(key) == "image" and str(value or "").strip()
-            if (looks_like_image(value) or is_named_image) and not images_in(row.messages):
+            if (looks_like_media(value) or is_named_image) and not images_in(row.messages):
                 self.unshown_images.add(key)
 
     def add_problem(self, row: int, message: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from callgrove.chat.images import images_taken_from
+from callgrove.chat.media import media_taken_from
 from callgrove.chat.tools import tool_name
 from callgrove.envs.functions import BadCall, FunctionTool
 from callgrove.errors import CallgroveError, InputError, suggest
@@ -26,7 +26,7 @@ def as_text(value: Any) -> str:
 
 def as_content(value: Any) -> dict[str, Any]:
     """A message's `content`, and its `images` if the value holds any."""
-    value, images = images_taken_from(value)
+    value, images = media_taken_from(value)
     return {"content": as_text(value)} | ({"images": images} if images else {})
 
 

@@ -19,11 +19,12 @@ from callgrove.models.adapter_files import base_bits, is_adapter, whole_fingerpr
 from callgrove.models.devices import pick_device, pick_dtype
 from callgrove.models.kernels.matmul import speed_up_linears
 from callgrove.models.lora import add_lora, share_base
-from callgrove.models.media.vision import ImageEncoder, Placeholders, preprocessor_of
+from callgrove.models.media.encoder import MediaEncoder
+from callgrove.models.media.vision import preprocessor_of
 from callgrove.models.memory.budgets import bytes_each, check_fits, count_parameters
 from callgrove.models.memory.heap import heap
 from callgrove.models.memory.recompute import recompute_activations
-from callgrove.models.model import IMAGE_PARTS, Model
+from callgrove.models.model import MEDIA_PARTS, Model
 from callgrove.models.parallel.ranks import Ranks
 from callgrove.models.pretrained import (
     is_classifier,
@@ -61,7 +62,7 @@ def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int 
         )
     customise(tokenizer, config.chat)
     preprocessor = preprocessor_of(config.model, architecture, config.vision)
-    images = Placeholders(preprocessor, tokenizer) if preprocessor else None
+    images = preprocessor.format_for(tokenizer) if preprocessor else None
     template = ChatTemplate(tokenizer, load_end_ids(config.model), parser, images, config.date)
     return template, getattr(architecture.get_text_config(), "max_position_embeddings", None)
 
@@ -197,7 +198,7 @@ def load_model(
     model.flat_reason = "tree=false"
     model.lexicon = Lexicon(partial(load_tokenizer, config.model))
     for name, part in network.base_model.named_children():
-        if name in IMAGE_PARTS:
+        if name in MEDIA_PARTS:
             part.requires_grad_(False)
     if lora:
         model.base_fingerprint = whole_fingerprint(config.model)
@@ -223,8 +224,10 @@ def load_model(
         raise InputError("mesh.context cannot split recurrent layers. Use mesh.shard.")
     if not model.scalar:
         if preprocessor := preprocessor_of(config.model, network.config, config.vision):
-            model.images = ImageEncoder(network, preprocessor)
-            network.get_encoder("image").set_attn_implementation("sdpa")  # It has no tree.
+            model.images = MediaEncoder(network, preprocessor)
+            network.get_encoder(preprocessor.kind).set_attn_implementation(
+                "sdpa"
+            )  # It has no tree.
         if not model.on_tree:
             probe_head(model)
     if trainable and config.recompute:

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from callgrove.config import Config
 from callgrove.errors import InputError, suggest
 from callgrove.models.adapter_files import ADAPTER_FILE, stored_name
-from callgrove.models.model import IMAGE_PARTS
+from callgrove.models.model import MEDIA_PARTS
 from callgrove.models.parallel.ranks import Ranks
 from callgrove.models.parallel.shards import laid_out_like, part_for
 from callgrove.models.quantised import import_bitsandbytes
@@ -29,7 +29,7 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
     _check_targets(network, config.lora.targets or [])
     network.name_or_path, revision = split_revision(config.model)  # peft stores the two.
     scalar = hasattr(network, HEAD)
-    unadapted = [rf"model\.{part}\..*" for part in IMAGE_PARTS if hasattr(network.base_model, part)]
+    unadapted = [rf"model\.{part}\..*" for part in MEDIA_PARTS if hasattr(network.base_model, part)]
     if network.config.model_type in _FUSED_OUTPUTS:
         unadapted.append(r".*\.out_proj")
     if scalar:

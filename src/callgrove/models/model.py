@@ -19,20 +19,24 @@ from callgrove.errors import InputError
 from callgrove.models.parallel.ranks import Ranks
 from callgrove.models.tree.attention import Layout
 from callgrove.models.tree.trie import Ids
-from callgrove.records import Image
+from callgrove.records import Media
 
 if TYPE_CHECKING:
-    from callgrove.models.media.vision import ImageEncoder
+    from callgrove.models.media.encoder import MediaEncoder
 
 T = TypeVar("T")
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 """The relative error within which the start-up probes take two ways of computing for equal."""
-IMAGE_PARTS = ("visual", "vision_model", "vision_tower", "connector", "multi_modal_projector")
-"""What models call the modules that turn an image into embeddings. These are never trained."""
+MEDIA_PARTS: tuple[str, ...] = ("visual", "vision_model", "vision_tower", "audio_tower")
+MEDIA_PARTS += ("connector", "multi_modal_projector")
+"""The modules that turn an image or a sound into embeddings. These are never trained."""
+SPEECH = ("qwen2_audio", "voxtral")
 
 
 def auto_class(architecture: Any) -> Any:
     """Some text models, such as Mistral Small 3.1, are published only inside a vision model."""
+    if architecture.model_type in SPEECH:
+        return transformers.AutoModelForMultimodalLM
     kind = type(architecture)
     vision = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if vision and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -58,7 +62,7 @@ class Model:
     """A critic or a reward model: it gives one value for a position, in place of logits."""
     bits: int = 0
     """The width of the base's matrices if they are quantised, or else 0."""
-    images: ImageEncoder | None = None
+    images: MediaEncoder | None = None
     lexicon: Lexicon = field(default_factory=Lexicon)
     has_plain_head: bool = False
     """On the flat path: whether `head` was found to give the model's own logits."""
@@ -116,7 +120,7 @@ class Model:
         result: T = self.network.with_root_weights(compute) if self.ranks else compute()
         return result
 
-    def show(self, images: Sequence[Image]) -> None:
+    def show(self, images: Sequence[Media]) -> None:
         """Encode the images that the next passes read. On a mesh, every rank must call it."""
         if not self.images:
             if images:

@@ -23,7 +23,7 @@ from callgrove.models.adapter_files import (
     root_of,
 )
 from callgrove.models.checksums import check_intact
-from callgrove.models.media.vision import PROCESSOR_FILES
+from callgrove.models.media.files import PROCESSOR_FILES
 from callgrove.models.model import auto_class
 from callgrove.models.revisions import for_transformers, optional_file
 from callgrove.models.scalar_head import HEAD, scalar_options

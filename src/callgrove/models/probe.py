@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from callgrove.errors import CallgroveError
-from callgrove.models.model import TOLERANCE, Model
+from callgrove.models.model import SPEECH, TOLERANCE, Model
 from callgrove.models.parallel.ranks import gathered
 from callgrove.models.parallel.stages import MissingLayer, held_layers
 from callgrove.models.tree.attention import (
@@ -124,8 +124,9 @@ def _ruled_out_by(network: Any) -> str | None:
     limits = rope_limits(network.config)
     if limits.steps or limits.fixed_until:
         return "its position encoding depends on the sequence's length"
-    # Hybrids say no for vLLM's sake, though their attention does use it. The probe will tell.
-    if not network.is_backend_compatible() and layers.isdisjoint(_RECURRING):
+    # These say no for vLLM's sake, though their attention does use it. The probe will tell.
+    is_exempt = not layers.isdisjoint(_RECURRING) or network.config.model_type in SPEECH
+    if not network.is_backend_compatible() and not is_exempt:
         return "it does not use transformers' attention interface"
     return None
 

@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 
 from callgrove.errors import missing_extra
 from callgrove.models.adapter_files import read_adapter
-from callgrove.models.model import IMAGE_PARTS
+from callgrove.models.model import MEDIA_PARTS
 from callgrove.models.scalar_head import HEAD
 
 
@@ -54,7 +54,7 @@ def load_in_bits(
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=False,  # It would save 0.4 bits, and slow each product.
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=["lm_head", HEAD, *(f"model.{part}" for part in IMAGE_PARTS)],
+        llm_int8_skip_modules=["lm_head", HEAD, *(f"model.{part}" for part in MEDIA_PARTS)],
     )
     # Always by way of bf16, so that how a matrix is rounded does not depend on the precision.
     network = load(torch.bfloat16, quantization_config=settings, device_map={"": device})

@@ -10,7 +10,7 @@ from callgrove.records import (
     Episode,
     Example,
     Group,
-    Image,
+    Media,
     Message,
     Reply,
     Reward,
@@ -78,7 +78,7 @@ def restored(document: Mapping[str, Any]) -> Episode:
     )
 
 
-def image_file(image: Image) -> str:
+def image_file(image: Media) -> str:
     """The image's path inside the run's folder."""
     return f"images/{image.digest}.{image.format}"
 

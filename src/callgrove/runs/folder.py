@@ -18,7 +18,7 @@ import psutil
 import tomli_w
 from filelock import FileLock, Timeout
 
-from callgrove.chat.images import contents
+from callgrove.chat.media import contents
 from callgrove.cluster.placement import SCRATCH_PREFIX
 from callgrove.config import FUNCTION_KEYS
 from callgrove.config.files import read_settings
@@ -65,7 +65,7 @@ class RunFolder:
         return Path(os.path.realpath(path)).is_relative_to(self.path.resolve())
 
     def image(self, name: str) -> Path:
-        is_named_so = re.fullmatch(r"images/\w+\.(png|jpe?g|gif|webp|bmp)", name)
+        is_named_so = re.fullmatch(r"images/\w+\.(png|jpe?g|gif|webp|bmp|wav|flac|ogg|mp3)", name)
         if not (is_named_so and (path := self.path / name).is_file() and self.holds(path)):
             raise InputError(f"The run in {self.path} has no image {name}.")
         return path

@@ -14,12 +14,12 @@ import transformers
 from seeing import picture, showing
 
 import callgrove as cg
-from callgrove.chat.images import opened
+from callgrove.chat.media import opened
 from callgrove.engine.learning.shared_prefix import SharedPrefix
 from callgrove.engine.sampling import decoders
 from callgrove.engine.sampling.sampler import BuiltinSampler
 from callgrove.models.loading import ModelSpec, load_chat, load_model
-from callgrove.models.media import vision
+from callgrove.models.media import encoder as encoding
 from callgrove.protocols import Needs, Request
 from callgrove.records import images_in
 
@@ -204,7 +204,7 @@ def test_features_that_were_dropped_are_made_again(built):
     model, template = loaded(built("qwen2_5_vl"))
     turns, learner = some_turns(template), support.learner(model)
     expected = learner.compute_logprobs(turns)
-    with patch.object(vision, "KEPT_BYTES", 0):
+    with patch.object(encoding, "KEPT_BYTES", 0):
         for turn, scores in zip(turns, expected, strict=True):
             assert learner.compute_logprobs([turn])[0] == pytest.approx(scores, abs=1e-4)
         assert len(model.images._kept) == 2
@@ -284,7 +284,7 @@ def test_tool_results_and_observations_are_seen(built, settings):
         (lambda tiny: {"vision": {"max_pixels": 5000}}, "is for Qwen-VL"),
         (
             lambda tiny: {"chat": {"template": seeing.PARTS_ONLY.replace("<image>", "")}},
-            "0 of 1 images",
+            "0 of 1 image files",
         ),
     ],
 )

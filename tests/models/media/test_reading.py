@@ -13,7 +13,7 @@ from pyarrow import parquet
 from seeing import as_bytes, picture
 
 import callgrove as cg
-from callgrove.chat.images import as_image, contents, opened
+from callgrove.chat.media import as_media, contents, opened
 from callgrove.data.reading import TaskReader
 from callgrove.data.splits import read_splits
 from callgrove.envs.toolbox import Toolbox
@@ -62,7 +62,7 @@ def test_each_usual_form_gives_the_same_task_and_survives_conversion(folder, row
     for source in files:
         (task,) = support.tasks_in(source)
         assert task.messages == (
-            {"role": "user", "content": f"{MARK}What?", "images": [as_image(DATA)]},
+            {"role": "user", "content": f"{MARK}What?", "images": [as_media(DATA)]},
         )
 
 
@@ -95,7 +95,7 @@ def test_broken_images_are_named_by_row(folder):
 
     reader = TaskReader(file, cg.Config().data)
     assert len(list(reader.tolerant())) == 1
-    expected = enumerate([*causes.values(), "1 images, and its messages 2", "no image is given"], 1)
+    expected = enumerate([*causes.values(), "1 images, and its messages 2", "none is given"], 1)
     for problem, (row, cause) in zip(reader.row_counts.problems, expected, strict=True):
         assert (problem.row, cause in problem.message) == (row, True), problem
 
@@ -115,14 +115,14 @@ def test_tasks_that_differ_only_in_their_image_are_split_apart():
 
 def test_an_image_is_shown_as_a_viewer_would():
     (turned := Image.Exif())[0x0112] = 6
-    assert as_image(as_bytes(picture(0, (40, 20)), "JPEG", exif=turned)).size == (20, 40)
+    assert as_media(as_bytes(picture(0, (40, 20)), "JPEG", exif=turned)).size == (20, 40)
     clear, deep = Image.new("RGBA", (4, 4)), Image.fromarray(np.full((4, 4), 32896, np.uint16))
-    shown = [opened(as_image(as_bytes(one))).getpixel((0, 0)) for one in (clear, deep)]
+    shown = [opened(as_media(as_bytes(one))).getpixel((0, 0)) for one in (clear, deep)]
     assert shown == [(255, 255, 255), (128, 128, 128)]
 
 
 def test_a_file_that_changes_is_noticed(folder):
-    image = as_image(file := folder / "in" / "a b.png", folder)
+    image = as_media(file := folder / "in" / "a b.png", folder)
     picture(1).save(file)
     with pytest.raises(cg.InputError, match="has changed"):
         opened(image)
@@ -165,7 +165,7 @@ def test_datasets_is_not_left_to_open_an_images_address(tmp_path, monkeypatch, b
     dataset = datasets.Dataset(table)
     data = cg.Config(data=f"hf:{tmp_path}" if by_name else dataset).data
     (task,) = (reader := TaskReader(data.train, data)).tolerant()
-    assert task.messages[0]["images"] == [as_image(DATA)]
+    assert task.messages[0]["images"] == [as_media(DATA)]
     assert "never fetched" in reader.row_counts.problems[0].message
     assert dataset.features["images"].feature.decode
 

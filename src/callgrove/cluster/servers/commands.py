@@ -26,6 +26,7 @@ _AGAINST_ROUTING = (
     *("--decode-context-parallel-size", "-dcp", "--prefill-context-parallel-size", "-pcp"),
 )
 """With some values of these, vLLM refuses to start if it is to return its routed experts."""
+TEXT_ONLY = "--language-model-only"
 _OWN_GPU_SHARE = 0.85
 _DTYPES = {"auto": "auto", "fp32": "float32", "bf16": "bfloat16"}
 _ALIASES = dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size")
@@ -45,8 +46,8 @@ def command_line(spec: ModelSpec, role: Role, port: int) -> list[str]:
     flags: Flags = {"--revision": [revision]} if revision else {}
     flags |= {"--host": [HOST], "--port": [str(port)], "--dtype": [_DTYPES[config.precision]]}
     flags["--tensor-parallel-size"] = [str(config.sampler.tensor)]
-    # Only a grammar needs the server to have a tokenizer.
-    if given_flags(config.sampler.args).keys().isdisjoint(_GRAMMAR_FLAGS):
+    # Only a grammar, an image or a sound needs the server to have a tokenizer.
+    if given_flags(config.sampler.args).keys().isdisjoint((*_GRAMMAR_FLAGS, TEXT_ONLY)):
         flags["--skip-tokenizer-init"] = []
     if config.sampler.engine == "vllm":
         program = ["vllm.entrypoints.cli.main", "serve", repository]
@@ -90,7 +91,7 @@ def _without_spaces(words: Sequence[str]) -> str:
 def _vllm_flags(config: Config, role: Role) -> Flags:
     flags: Flags = {
         # Or a multimodal checkpoint builds its image processor, which needs the tokenizer.
-        "--language-model-only": [],
+        TEXT_ONLY: [],
         # The model's context, or as much of it as the cache holds. Without this, vLLM does not
         # start unless its cache holds the whole of it.
         "--max-model-len": ["auto"],

@@ -147,7 +147,7 @@ class Server(ABC):
 
     async def generate(self, request: Request, *burst: int) -> Completion:
         if request.images:
-            raise InputError("Images need the built-in sampler. Remove sampler.engine.")
+            self.check_takes_media()
         if request.constraint:
             self._check_constraint(request.constraint)
         restarts, experts = 0, None
@@ -185,6 +185,9 @@ class Server(ABC):
         reason: Literal["stop", "length"] = "stop" if ids[-1] in request.stop_ids else "length"
         logprobs = logprobs if known else []
         return Completion(tuple(ids), tuple(logprobs), tuple(versions), reason, experts)
+
+    def check_takes_media(self) -> None:
+        raise InputError(f"Images and sounds cannot go to {self.name}. Remove sampler.engine.")
 
     def load(self, folder: Path, version: int) -> None:
         if not self.lora_rank:

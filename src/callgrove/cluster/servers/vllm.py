@@ -4,17 +4,29 @@ import base64
 import io
 import os
 import shutil
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from callgrove.cluster.servers.commands import HOST, VLLM_EXTENSION, VLLM_LOGPROBS
+from callgrove.chat.image_places import MediaFormat, collapsed
+from callgrove.chat.media import data_url
+from callgrove.cluster.servers.commands import (
+    HOST,
+    TEXT_ONLY,
+    VLLM_EXTENSION,
+    VLLM_LOGPROBS,
+    given_flags,
+)
 from callgrove.cluster.servers.server import Sampled, Server, shared_settings
 from callgrove.cluster.transfer import shared_memory
 from callgrove.cluster.transfer.buckets import Manifest
 from callgrove.cluster.transfer.links import Link
 from callgrove.errors import InputError
+from callgrove.models.loading import load_chat
+from callgrove.models.pretrained import load_architecture
 from callgrove.protocols import Request
+from callgrove.records import Media
 
 
 class VllmServer(Server):
@@ -75,12 +87,52 @@ class VllmServer(Server):
         if request.constraint:
             settings["structured_outputs"] = {"grammar": request.constraint.grammar}
             body["reasoning_ended"] = True  # The grammar has the thinking, so it must not wait.
-        (choice,) = (await self.ask("/inference/v1/generate", body))["choices"]
+        if request.images:
+            body |= self._with_media(request)
+        answer = await self.ask("/inference/v1/generate", body)
+        if request.images and answer["usage"]["prompt_tokens"] != len(request.prompt_ids):
+            raise InputError(
+                f"vLLM makes {answer['usage']['prompt_tokens']} tokens of a prompt that the "
+                f"learner reads as {len(request.prompt_ids)}. Give it the run's `vision` settings "
+                "with --mm-processor-kwargs in sampler.args, or remove sampler.engine."
+            )
+        (choice,) = answer["choices"]
         logprobs = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or ()]
         routed = None if first is None else choice.get("routed_experts")
         experts = np.load(io.BytesIO(base64.b64decode(routed))) if routed else None
         spans = choice.get("weight_versions") or ()
         return Sampled(choice["token_ids"] or (), logprobs, spans, experts)
+
+    def check_takes_media(self) -> None:
+        if not self.config.sampler.url and TEXT_ONLY not in given_flags(self.config.sampler.args):
+            raise InputError(
+                "vLLM is started for text alone. For images or sounds, set "
+                "sampler.args=--no-language-model-only."
+            )
+
+    def _with_media(self, request: Request) -> dict[str, Any]:
+        items, form = collapsed(request.prompt_ids, request.images, self._media), self._media
+        parts = [
+            {"type": f"{one.kind}_url", "url": data_url(one), "uuid": one.digest}
+            for one in items
+            if isinstance(one, Media)
+        ]
+        if self._expands_placeholders:
+            ids = [form.placeholder if isinstance(one, Media) else one for one in items]
+        else:
+            ids = [form.placeholder if token < 0 else token for token in request.prompt_ids]
+        return {"token_ids": ids, "content_parts": parts}
+
+    @cached_property
+    def _expands_placeholders(self) -> bool:
+        """For Voxtral, vLLM leaves that to Mistral's tokenizer, which is not run on ids."""
+        return bool(load_architecture(self.config.model).model_type != "voxtral")
+
+    @cached_property
+    def _media(self) -> MediaFormat:
+        form = load_chat(self.config)[0].media
+        assert form
+        return form
 
     def pause(self) -> None:
         self.post("/pause", mode="keep", clear_cache=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from callgrove.chat.images import data_url
+from callgrove.chat.media import data_url
 from callgrove.data.columns import canonical
 from callgrove.data.expected import plain_answer
 from callgrove.data.missing_arguments import INVALID, MISSING
@@ -15,7 +15,7 @@ from callgrove.data.recordings import Recording, tasks_in
 from callgrove.data.store import rows_of
 from callgrove.data.tasks import ABSTENTIONS, CLARIFICATIONS, TaskWithReply
 from callgrove.errors import InputError
-from callgrove.records import Image, Message, Task
+from callgrove.records import Media, Message, Task
 
 _BATCH = 1000
 _OWN_COLUMNS = ("category", SPLIT_KEY, DERIVED_FROM, "ability")
@@ -114,7 +114,7 @@ def _flat(message: Message) -> Message:
 
 
 def _plain(value: Any) -> str:
-    return (value.path or data_url(value)) if isinstance(value, Image) else str(value)
+    return (value.path or data_url(value)) if isinstance(value, Media) else str(value)
 
 
 def _json(value: Any) -> str:

@@ -1,17 +1,14 @@
 """Logs of OpenAI's, Anthropic's and Gemini's APIs, read by the endpoint's translations."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from callgrove.chat.apis import anthropic, gemini, responses
+from callgrove.chat.apis.media_tags import with_tags, without_tags
 from callgrove.chat.apis.parts import Json, one_reply
-from callgrove.chat.images import is_image_part, source_in
-from callgrove.chat.messages import TEXT_PARTS
 from callgrove.errors import InputError, LeftOut
-from callgrove.records import IMAGE_MARK
 from callgrove.util.values import as_list, brief, decoded, lowered
 
 _ANTHROPIC, _GEMINI = TypeAdapter(anthropic.Message), TypeAdapter(gemini.Content)
@@ -21,7 +18,6 @@ _OWN_KEYS = set("type id status role content parts call_id name arguments output
 _CONVERSATIONS = ("messages", "contents", "input")
 _FINISHED = "stop end_turn stop_sequence eos tool_calls tool_use function_call completed".split()
 """The finish reasons of a reply that was not cut off."""
-_IMAGE_TAG = re.compile(rf"{IMAGE_MARK}(\d+){IMAGE_MARK}")
 
 
 def as_plain_row(row: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -120,40 +116,15 @@ def _blocks(item: Any) -> list[Any]:
 def _entries(kind: TypeAdapter[Any], item: Json) -> list[Json]:
     """Translate one item to messages, each of which keeps its other keys, such as a mask."""
     images: list[Any] = []
-    own = _with_tags({key: item[key] for key in item.keys() & _OWN_KEYS}, images)
+    own = with_tags({key: item[key] for key in item.keys() & _OWN_KEYS}, images)
     entries = list(_validated(kind, own).entries())
     if entries and all(entry["role"] == "assistant" for entry in entries):
         entries = [one_reply(entries)]
-    for entry in entries:
-        if numbers := _IMAGE_TAG.findall(entry.get("content", "")):
-            entry["images"] = [images[int(number)] for number in numbers]
-            entry["content"] = _IMAGE_TAG.sub(IMAGE_MARK, entry["content"])
+    entries = [without_tags(entry, images) for entry in entries]
     others = {key: value for key, value in item.items() if key not in _OWN_KEYS}
     return [
         others | {key: v for key, v in entry.items() if v or key == "content"} for entry in entries
     ]
-
-
-def _with_tags(holder: Json, images: list[Any]) -> Json:
-    """The translations take text alone, so each image passes through them as a numbered tag."""
-
-    def tagged(block: Any) -> Any:
-        if not isinstance(block, Mapping):
-            return block
-        inline = block.get("inlineData") or block.get("inline_data")
-        if not inline and not is_image_part(block):
-            return block if block.get("type") in TEXT_PARTS else _with_tags(dict(block), images)
-        images.append(inline or source_in(block))
-        tag = {"text": f"{IMAGE_MARK}{len(images) - 1}{IMAGE_MARK}"}
-        return tag if inline else {"type": "text", **tag}
-
-    changed = dict(holder)
-    for key in ("content", "parts", "output"):
-        if isinstance(holder.get(key), list):
-            changed[key] = list(map(tagged, holder[key]))
-    if holder.get("type") == "tool_use":  # A table holds it as text, or pads an empty one away.
-        changed["input"] = decoded(holder.get("input") or {})
-    return changed
 
 
 def _from_gemini(row: Mapping[str, Any]) -> Mapping[str, Any]:

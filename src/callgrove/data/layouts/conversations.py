@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from callgrove.chat.apis.parts import one_reply
+from callgrove.chat.media import is_media_part
 from callgrove.chat.messages import TEXT_PARTS, as_call, as_message, as_text, assistant_message
 from callgrove.chat.parsing import split_thinking
 from callgrove.data.layouts import api_logs
@@ -151,7 +152,7 @@ def _with_parts_read(entry: dict[str, Any]) -> dict[str, Any]:
     others: list[Message] = []
     for part in entry["content"]:
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in (*TEXT_PARTS, *_CALLING, "reasoning", "image", "image_url"):
+        if kind not in (*TEXT_PARTS, *_CALLING, "reasoning") and not is_media_part(part):
             shown.append(part)
             continue
         if masks := [key for key in (*_MASKS, "mask") if part.get(key) is not None]:

@@ -1,4 +1,4 @@
-"""Put a row's images into its messages, wherever the row holds them."""
+"""Put a row's images and sounds into its messages, wherever the row holds them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,26 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.chat.image_places import loaded
-from callgrove.chat.images import looks_like_image
+from callgrove.chat.media import looks_like_media
 from callgrove.data.columns import Columns
 from callgrove.errors import InputError
 from callgrove.records import IMAGE_MARK, Message
 from callgrove.util.values import decoded
 
-_COLUMNS = ("images", "image", "image_path", "image_paths", "image_file", "image_url")
-_PLACE = "<image>"
+_COLUMNS = (
+    *("images", "image", "image_path", "image_paths", "image_file", "image_url"),
+    *("audio", "audios", "audio_path", "audio_file", "audio_filepath", "audio_url"),
+)
+_PLACE = re.compile("<image>|<audio>")
 
 
 def with_images(messages: Sequence[Message], row: Columns, folder: Path | None) -> list[Message]:
     """A column's images fill the places that the messages leave, or go before the first request."""
     if row.is_mapped("images") or _holds_images(row.peek(*_COLUMNS), messages):
         sources = _listed(row.take(*_COLUMNS))
-        places = sum(m["content"].count(_PLACE) + m.get("images", []).count(None) for m in messages)
+        places = sum(
+            len(_PLACE.findall(m["content"])) + m.get("images", []).count(None) for m in messages
+        )
         if places and places != len(sources):
             raise InputError(f"it has {len(sources)} images, and its messages {places} places")
         if sources and not places:
             first = next((at for at, m in enumerate(messages) if m["role"] == "user"), 0)
-            content = _PLACE * len(sources) + messages[first]["content"]
+            content = "<image>" * len(sources) + messages[first]["content"]
             messages = list(messages)
             messages[first] = {**messages[first], "content": content}
         remaining = iter(sources)
@@ -35,9 +40,9 @@ def with_images(messages: Sequence[Message], row: Columns, folder: Path | None) 
 
 def _holds_images(value: Any, messages: Sequence[Message]) -> bool:
     # A column called `image` may hold something else, such as a container's name.
-    has_places = any(_PLACE in m["content"] or None in m.get("images", ()) for m in messages)
+    has_places = any(_PLACE.search(m["content"]) or None in m.get("images", ()) for m in messages)
     is_name = isinstance(value, str) and not value.lstrip().startswith(("[", "data:", "http"))
-    return value is not None and (has_places or not is_name or looks_like_image(value))
+    return value is not None and (has_places or not is_name or looks_like_media(value))
 
 
 def _listed(value: Any) -> list[Any]:
@@ -56,7 +61,11 @@ def _filled(message: Message, sources: Iterator[Any]) -> Message:
         return IMAGE_MARK
 
     text = message["content"]
-    if "images" not in message and _PLACE not in text:
+    if "images" not in message and not _PLACE.search(text):
         return message
     text = text if "images" in message else text.replace(IMAGE_MARK, "")
-    return {**message, "content": re.sub(f"{_PLACE}|{IMAGE_MARK}", mark, text), "images": images}
+    return {
+        **message,
+        "content": re.sub(f"{_PLACE.pattern}|{IMAGE_MARK}", mark, text),
+        "images": images,
+    }

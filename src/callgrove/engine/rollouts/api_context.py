@@ -9,7 +9,7 @@ from callgrove.chat.api_model import ApiModel
 from callgrove.chat.apis.parts import compact
 from callgrove.chat.constraints.options import OutputOptions
 from callgrove.chat.image_places import in_parts, loaded, tagged
-from callgrove.chat.images import data_url
+from callgrove.chat.media import data_url
 from callgrove.chat.messages import REASONING_KEYS, as_call, as_message, assistant_message
 from callgrove.chat.parsing import split_thinking
 from callgrove.chat.schemas import misfit
@@ -17,7 +17,7 @@ from callgrove.chat.tools import as_tool, tool_name
 from callgrove.engine.rollouts.context import EpisodeContext
 from callgrove.engine.rollouts.requests import SamplingParams
 from callgrove.errors import InputError
-from callgrove.records import Message, Reply, Tool, Turn
+from callgrove.records import Media, Message, Reply, Tool, Turn
 
 
 class ApiContext(EpisodeContext):
@@ -117,14 +117,19 @@ def _api_message(message: Message) -> Message:
     ]
     kept = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
     if "images" in message:
-        urls = (data_url(image) for image in message["images"])
+        media = iter(message["images"])
         kept["content"] = [
-            {"type": "image_url", "image_url": {"url": next(urls)}}
-            if part["type"] == "image"
-            else part
+            part if part["type"] == "text" else _part_of(next(media))
             for part in in_parts(tagged(message), always=True)["content"]
         ]
     return kept | ({"tool_calls": calls} if calls else {})
+
+
+def _part_of(media: Media) -> dict[str, Any]:
+    if media.kind == "image":
+        return {"type": "image_url", "image_url": {"url": data_url(media)}}
+    sound = {"data": data_url(media).partition(",")[2], "format": media.format}
+    return {"type": "input_audio", "input_audio": sound}
 
 
 def _reply(message: Message) -> Reply:

@@ -12,8 +12,8 @@ _DEFAULT_REWARDS = (rewards.calls, rewards.calls_if_expected, rewards.gsm8k, rew
 def warn_if_image_unshown(episode: Episode, warn: Callable[[str], None]) -> None:
     if episode.turns and not any(images_in(turn.added_messages) for turn in episode.turns):
         warn(
-            "A task has an image that its rollout never showed to the model. Pass "
-            "task.messages to ctx.chat whole; the endpoint takes text alone."
+            "A task has an image or a sound that its rollout never showed to the model. Pass "
+            "task.messages to ctx.chat whole, or send it to the endpoint as base64."
         )
 
 

@@ -82,8 +82,8 @@ def _parts_of(result: Any) -> list[Any]:
 def _part(block: Any) -> Any:
     if block.type == "text":
         return block.text
-    if block.type == "image":
-        return {"type": "image", "data": block.data}
+    if block.type in ("image", "audio"):
+        return {"type": block.type, "data": block.data}
     if block.type == "resource_link":
         link = f"[{block.name}]({block.uri})"
         return f"{link}: {block.description}" if block.description else link
@@ -92,7 +92,7 @@ def _part(block: Any) -> Any:
     resource = block.resource
     if hasattr(resource, "text"):
         return f"{resource.uri}:\n{resource.text}"
-    if (resource.mime_type or "").startswith("image/"):
+    if (resource.mime_type or "").startswith(("image/", "audio/")):
         return {"type": "image", "data": resource.blob}
     return f"[{resource.mime_type or 'binary data'} at {resource.uri}]"
 

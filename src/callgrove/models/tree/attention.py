@@ -60,8 +60,8 @@ def tree_layout(
     masks = FlexMasks(tree, nodes, device) if device.type in FLEX_DEVICES else None
     made = partial(blocks_of, tree, device, nodes)
     blocks = made if tree.positions.sum() > KEPT_PAIRS else cache(lambda: list(made()))
-    runs = runs_of(tree, nodes, least=block_size(device))
-    recurrence = cache(lambda: Recurrence(list(runs), device, states or {}))
+    runs = partial(runs_of, tree, nodes, least=block_size(device))
+    recurrence = cache(lambda: Recurrence(list(runs()), device, states or {}))
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         output: Tensor = BlockwiseAttention.apply(blocks, scoring, query, key, value, scoring.sinks)  # type: ignore[no-untyped-call]

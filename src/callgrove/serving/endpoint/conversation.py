@@ -19,7 +19,7 @@ from callgrove.engine.rollouts.requests import SamplingParams
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
 from callgrove.envs.memory import Messages
 from callgrove.errors import suggest
-from callgrove.records import MAIN, Message, Reply, Turn
+from callgrove.records import MAIN, Message, Reply, Turn, images_in
 from callgrove.serving.endpoint.forms import Answer, Attempt, ChatRequest, Refused
 
 MAX_RESPONSES = 1024
@@ -42,7 +42,8 @@ class StoredResponses:
         return self._kept[id][0] if id else ()
 
     def add(self, id: str, messages: Messages) -> None:
-        self._kept[id] = messages, len(repr(messages))
+        media = images_in(message for message in messages if not isinstance(message, Reply))
+        self._kept[id] = messages, len(repr(messages)) + sum(len(one.data) for one in media)
         self._characters += self._kept[id][1]
         while len(self._kept) > MAX_RESPONSES or self._characters > MAX_CHARACTERS:
             self._characters -= self._kept.popitem(last=False)[1][1]

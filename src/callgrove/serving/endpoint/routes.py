@@ -25,7 +25,7 @@ def model_api(admit: Admit, limits: Limits) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         if media := {kind for problem in error.errors() if (kind := _medium(problem["input"]))}:
-            refusal = Refused(400, f"Only text is supported, and not `{min(media)}`.")
+            refusal = Refused(400, f"`{min(media)}` is not supported here. Send its text.")
             return error_response(request, refusal)
         problems = dict.fromkeys(map(_explain, error.errors()[:4]))
         return error_response(request, Refused(400, " ".join(problems)))
@@ -73,7 +73,8 @@ async def _respond(request: Request, dialect: ModuleType, body: Any, *, stream: 
     retries = request.headers.get("x-stainless-retry-count")
     is_retry = None if retries is None else retries != "0"
     attempt = Attempt(uuid.uuid4().hex, request.headers.get("idempotency-key"), is_retry)
-    answering = partial(request.state.conversation.answer, body.ask(), attempt)
+    asked = await body.with_media(body.ask())
+    answering = partial(request.state.conversation.answer, asked, attempt)
     if not stream:
         return _json(compact(dialect.whole(body, await answering())).encode(errors="replace"))
     answer = AnswerStream(attempt.id, answering)
@@ -97,7 +98,7 @@ def _json(body: bytes) -> Response:
 
 def _medium(value: Any) -> str | None:
     kind = value.get("type") if isinstance(value, dict) else value
-    media = ("image", "image_url", "input_image", "input_audio", "file", "input_file", "document")
+    media = ("image", "file", "input_file", "document", "video_url")
     return kind if isinstance(kind, str) and kind in media else None
 
 

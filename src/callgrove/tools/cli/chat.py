@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from callgrove.chat.images import as_image
+from callgrove.chat.media import as_media
 from callgrove.chat.tools import tool_name
 from callgrove.config import Config
 from callgrove.config.overrides import parse_overrides
@@ -19,7 +19,7 @@ from callgrove.data.catalogue import Catalogue
 from callgrove.envs.toolbox import Toolbox
 from callgrove.errors import InputError
 from callgrove.protocols import Context
-from callgrove.records import MAIN, Image, Message, Reply, Task, Tool, ToolCall
+from callgrove.records import MAIN, Media, Message, Reply, Task, Tool, ToolCall
 from callgrove.runs.checkpoints import run_behind
 from callgrove.tools.cli.arguments import Model, Overrides, Trust
 from callgrove.tools.cli.output import show
@@ -43,14 +43,14 @@ class _Conversation:
     tools: Sequence[Tool]
     toolbox: Toolbox
     history: list[Message | Reply] = field(default_factory=list)
-    images: list[Image] = field(default_factory=list)
+    images: list[Media] = field(default_factory=list)
 
     def handle(self, line: str) -> None:
         word, _, rest = line.partition(" ")
         if word == "/new":
             self.history, self.images = [], []
         elif word == "/image":
-            self.images.append(as_image(rest.strip().strip("'\"").replace("\\ ", " ")))
+            self.images.append(as_media(rest.strip().strip("'\"").replace("\\ ", " ")))
         elif word.startswith("/") and word[1:].isalpha():
             say(_HELP)
         else:

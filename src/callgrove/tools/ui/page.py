@@ -24,7 +24,11 @@ def page(snapshot: dict[str, Any] | None = None) -> str:
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; base-uri 'none'"
     )
-    policy += "; img-src data:" if snapshot else "; img-src data: blob:; connect-src 'self'"
+    policy += (
+        "; img-src data:"
+        if snapshot
+        else "; img-src data: blob:; media-src blob:; connect-src 'self'"
+    )
     data = to_json(without_keys(plain(snapshot))).replace("<", "\\u003c")
     return f"""<!doctype html>
 <html lang="en">

@@ -68,7 +68,7 @@ class _StreamOptions(Parameters):
     include_obfuscation: Literal[False] = False
 
 
-class OpenAiBody(Parameters):
+class OpenAiBody(parts.WithMedia):
     """What this API and Responses both take."""
 
     model: str = ""

@@ -75,7 +75,7 @@ def _from_openapi(schema: Any) -> Any:
     return {"anyOf": [converted, {"type": "null"}]} if converted.pop("nullable", 0) else converted
 
 
-class Body(Object):
+class Body(parts.WithMedia, Object):
     model: str = ""
     contents: list[Content] = Field(min_length=1)
     system_instruction: Content = Content()

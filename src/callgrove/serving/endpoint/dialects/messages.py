@@ -37,7 +37,7 @@ class _Output(Parameters):
     format: _Format | None = None
 
 
-class Body(Parameters):
+class Body(parts.WithMedia):
     model: str = ""
     messages: list[Message] = Field(min_length=1)
     system: str | list[Words] = ""

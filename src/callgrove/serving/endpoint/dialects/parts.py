@@ -1,18 +1,22 @@
 """What the dialects' requests have in common."""
 
+import asyncio
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr, model_validator
 
+from callgrove.chat.apis.media_tags import with_tags, without_tags
 from callgrove.chat.apis.parts import Json, Parameters, Part, one_reply
 from callgrove.chat.constraints.options import OutputOptions
+from callgrove.chat.media import as_sent
 from callgrove.chat.messages import as_message
 from callgrove.chat.tools import as_tool
-from callgrove.records import Message
-from callgrove.serving.endpoint.forms import Refused
+from callgrove.records import Message, images_in
+from callgrove.serving.endpoint.forms import ChatRequest, Refused
 
 MAX_MESSAGES = 10_000
 Temperature = Annotated[float, Field(ge=0, le=2)]
@@ -23,6 +27,30 @@ Budget = Annotated[int, Field(ge=0, le=2**20)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)]
 Off = Annotated[float, Field(ge=0, le=0)]
 """A penalty must be 0, since the samplers have none."""
+
+
+class WithMedia(Parameters):
+    """A request's body, whose messages may hold images and sounds."""
+
+    _sources: list[Any] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _tagged(cls, given: Any, validate: Any) -> Any:
+        sources: list[Any] = []
+        body = validate(with_tags(given, sources) if isinstance(given, dict) else given)
+        body._sources = sources
+        return body
+
+    async def with_media(self, request: ChatRequest) -> ChatRequest:
+        """The translated request, with each file decoded and in its place."""
+        if not self._sources:
+            return request
+        media = await asyncio.to_thread(list, map(as_sent, self._sources))
+        messages = [without_tags(message, media) for message in request.messages]
+        if len(images_in(m for m in messages if m["role"] != "assistant")) != len(media):
+            raise Refused(400, "Send an image or a sound in a user's message or a tool's result.")
+        return replace(request, messages=messages)
 
 
 class NamedSchema(Parameters):

@@ -60,7 +60,8 @@ function shownView({ messages, prompt }, name) {
 
 function imageView(name, file) {
   if (SNAPSHOT) return el("span.muted", " [image]");
-  const image = el("img", { alt: "[image]" });
+  const isSound = /\.(wav|flac|ogg|mp3)$/.test(file);
+  const image = isSound ? el("audio", { controls: true }) : el("img", { alt: "[image]" });
   request(`image?${query({ name, file })}`).then(async (response) => {
     image.src = URL.createObjectURL(await response.blob());
     image.onload = () => URL.revokeObjectURL(image.src);
