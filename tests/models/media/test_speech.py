@@ -16,6 +16,8 @@ import callgrove as cg
 from callgrove.chat import audio
 from callgrove.chat.media import as_media, contents
 from callgrove.cluster.servers.vllm import VllmServer
+from callgrove.config import Data
+from callgrove.data.splits import read_tasks
 from callgrove.engine.sampling.sampler import BuiltinSampler
 from callgrove.envs.toolbox import Toolbox
 from callgrove.models.loading import ModelSpec, load_chat, load_model
@@ -155,7 +157,9 @@ def listening(settings, tmp_path):
     return settings | {"data": data, "steps": 2}
 
 
-@pytest.mark.parametrize(("kind", "more"), [("voxtral", {}), ("qwen2_audio", {"lora.rank": 2})])
+@pytest.mark.parametrize(
+    ("kind", "more"), [("voxtral", {"precision": "bf16"}), ("qwen2_audio", {"lora.rank": 2})]
+)
 def test_a_run_trains_on_sounds_and_its_export_still_hears(built, listening, kind, more):
     run = cg.train(listening, model=built(kind), **more)
     assert all(line["grad_norm"] > 0 for line in support.training_lines(run.out))
@@ -177,7 +181,7 @@ def test_a_tool_can_return_a_sound(built, listening):
             cg.ToolCall("voicemail", {}), ["voicemail"]
         )
         asked = {"role": "assistant", "tool_calls": [{"name": "voicemail", "arguments": {}}]}
-        await ctx.chat([*task.messages, asked, result], [voicemail])
+        await ctx.chat([*task.messages, asked, result], [support.tool("voicemail")])
 
     with cg.Run(listening, model=built("qwen2_audio"), eval={"every": 0}) as run:
         groups = run.collect(rollout, run.tasks[:1])
@@ -205,3 +209,18 @@ def test_vllm_is_sent_each_file_and_the_ids_that_it_expands(built, kind):
         )["input_ids"]
     assert body["token_ids"][-20:] == expected[-20:]
     assert body["token_ids"].count(place := template.media.placeholder) == expected.count(place)
+
+
+def test_a_row_may_be_speech_alone(tmp_path):
+    (tmp_path / "a.wav").write_bytes(as_bytes(samples(0)))
+
+    def read(**more):
+        file = support.write_lines(
+            tmp_path / "a.jsonl", [{"audio": "a.wav", "answer": "b", **more}]
+        )
+        return read_tasks(file, Data())[0][0].messages
+
+    assert read() == read(transcript="a") == read(prompt="", speaker="c")
+    assert [(m["content"], len(m["images"])) for m in read()] == [("\ufffc", 1)]
+    with pytest.raises(cg.InputError, match=r"data.columns.prompt"):
+        read(asked="Who is it?")

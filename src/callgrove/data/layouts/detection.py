@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from callgrove.chat.messages import as_text
-from callgrove.data.columns import Columns
+from callgrove.data.columns import Columns, canonical
 from callgrove.data.final_answers import boxed, gsm8k_answer
 from callgrove.data.layouts import acebench, bfcl, preferences, seal_tools, toolrl
 from callgrove.data.layouts.api_logs import logged_reply
@@ -29,6 +29,7 @@ from callgrove.data.layouts.content import (
     take_tools,
 )
 from callgrove.data.layouts.conversations import as_messages, from_glaive, is_learned, replies_in
+from callgrove.data.layouts.image_columns import SOUNDS
 from callgrove.data.layouts.tools_in_text import extract_tools, with_results_untagged
 from callgrove.errors import InputError, LeftOut
 from callgrove.records import Message
@@ -143,7 +144,15 @@ def _mapped_columns(row: Columns) -> Content:
 
 def _prompt_and_answer(row: Columns) -> Content:
     history, prompt = take_history(row), take_prompt(row)
+    if not prompt and row.peek(*SOUNDS) is not None:
+        prompt = [{"role": "user", "content": ""}]
     return Content("prompt", prompt and history + prompt, take_answer(row))
+
+
+def _is_only_spoken(row: Columns) -> bool:
+    """A column that we do not know may hold a written request, which must not be lost."""
+    known = KNOWN_COLUMNS.union(SOUNDS, ("category", "transcript", "transcription"))
+    return row.has(*SOUNDS) and known.issuperset(map(canonical, row.others()))
 
 
 def _conversation(row: Columns) -> Content:
@@ -259,5 +268,5 @@ LAYOUTS: list[tuple[Callable[[Columns], bool], Callable[[Columns], Content]]] = 
     (lambda row: row.has_all("query", "answers", "tools"), _xlam),
     (_is_gsm8k, _gsm8k),
     (lambda row: row.has("instruction"), _alpaca),
-    (lambda row: row.has(*CONVERSATIONS, *PROMPTS), _prompt_and_answer),
+    (lambda row: row.has(*CONVERSATIONS, *PROMPTS) or _is_only_spoken(row), _prompt_and_answer),
 ]

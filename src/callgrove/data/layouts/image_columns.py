@@ -12,10 +12,8 @@ from callgrove.errors import InputError
 from callgrove.records import IMAGE_MARK, Message
 from callgrove.util.values import decoded
 
-_COLUMNS = (
-    *("images", "image", "image_path", "image_paths", "image_file", "image_url"),
-    *("audio", "audios", "audio_path", "audio_file", "audio_filepath", "audio_url"),
-)
+SOUNDS = ("audio", "audios", "audio_path", "audio_file", "audio_filepath", "audio_url")
+_COLUMNS = ("images", "image", "image_path", "image_paths", "image_file", "image_url", *SOUNDS)
 _PLACE = re.compile("<image>|<audio>")
 
 

@@ -49,8 +49,11 @@ class Hearing:
         window, tower = self._extractor.n_samples, base_model.audio_tower
         padded = np.pad(samples, (0, -len(samples) % window))
         options = {"sampling_rate": self._rate, "truncation": False, "return_tensors": "pt"}
-        mel_MF = self._extractor(padded, **options)["input_features"][0].to(device, tower.dtype)
-        mel_WMF = mel_MF.unflatten(1, (len(padded) // window, -1)).transpose(0, 1)
+        with torch.autocast("cpu", enabled=False):  # Its spectrogram is a product in torch.
+            mel_MF = self._extractor(padded, **options)["input_features"][0]
+        mel_WMF = (
+            mel_MF.to(device, tower.dtype).unflatten(1, (len(padded) // window, -1)).transpose(0, 1)
+        )
         if self._takes_windows:
             features_ND = base_model.get_audio_features(mel_WMF, return_dict=True).pooler_output
             return features_ND[None], None
