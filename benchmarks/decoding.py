@@ -121,7 +121,8 @@ def measure(asked: list[Request], cache_tokens: int, steps: int) -> dict[str, fl
     config = transformers.Qwen3Config(
         num_attention_heads=HEADS, num_key_value_heads=KEY_HEADS, head_dim=HEAD_SIZE
     )
-    model = TwoLayers(SimpleNamespace(config=config, device="meta"), torch.bfloat16)
+    network = SimpleNamespace(config=config, device="meta", parameters=list)
+    model = TwoLayers(network, torch.bfloat16)
     model.flat_reason, meter, totals = None, Meter(), []
 
     async def sample() -> None:

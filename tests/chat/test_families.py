@@ -2,6 +2,7 @@ import asyncio
 import json
 import re
 from functools import cache
+from unittest.mock import patch
 
 import families
 import pytest
@@ -280,10 +281,11 @@ def test_a_tokenizers_response_template_reads_a_syntax_that_we_do_not_know():
     from trl.chat_template_utils import glm4moe_template
 
     tokenizer = families.stand_in_tokenizer(families.template("glm4moe"), "<|user|>")
-    with pytest.raises(cg.InputError, match="parser=FILE"):
-        ChatTemplate(tokenizer).render(support.ask("Hi"), TOOLS)
-    tokenizer.response_template = glm4moe_template
-    template = ChatTemplate(tokenizer)
+    with patch("callgrove.chat.replies.derived_syntax", return_value=None):
+        with pytest.raises(cg.InputError, match="parser=FILE"):
+            ChatTemplate(tokenizer).render(support.ask("Hi"), TOOLS)
+        tokenizer.response_template = glm4moe_template
+        template = ChatTemplate(tokenizer)
     pairs = "".join(f"<arg_key>{k}</arg_key>\n<arg_value>7</arg_value>\n" for k in ("city", "days"))
     text = f"\n<think>Hm</think>\n<tool_call>weather\n{pairs}</tool_call>"
     prompt = template.render(support.ask("Hi"), TOOLS)

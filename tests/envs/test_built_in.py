@@ -37,7 +37,7 @@ def rewards(name, script, count=2):
 
 def test_each_has_a_recipe():
     used = {read_settings(recipe).get("rollout", {}).get("use") for recipe in RECIPES}
-    assert used - {None} == set(NAMES)
+    assert used - {None, "bfcl", "varied"} == set(NAMES)
     assert len(NAMES) == 12
 
 

@@ -129,7 +129,8 @@ def test_the_users_flag_takes_the_place_of_ours(engine, args, ours):
     plain, words, given = flags(engine), flags(engine, args), args.split()
     assert ours in plain
     assert words[-len(given) :] == given
-    assert {w for w in plain if w.startswith("--")} - set(words[: -len(given)]) == {ours}
+    gone = {ours, "--skip-tokenizer-init"} if ours == "--language-model-only" else {ours}
+    assert {w for w in plain if w.startswith("--")} - set(words[: -len(given)]) == gone
 
 
 @pytest.mark.parametrize(

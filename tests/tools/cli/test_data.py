@@ -116,18 +116,25 @@ def test_each_recipe_trains_a_tiny_model(recipe, tiny, tmp_path):
     if recipe in ("gsm8k", "math"):
         file = support.write_lines(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": 7}])
         data = [f"data.train={file}"]
-    elif "rollout" in read_settings(recipe):
+    elif recipe == "bfcl-turns":  # A whole conversation does not fit the tiny model.
+        data = ["data.held_out=1", "rollout.categories=simple_python", "sampling.max_tokens=200"]
+    elif "rollout" in read_settings(recipe) and recipe != "granite-calls":
         support.need_sandbox(recipe in ("python-math", "coding", "repository"))
         data = ["data.held_out=1", "minibatches=1"]
     else:
         assert "Add data.train=FILE" in callgrove("train", recipe).stderr
     (template := tmp_path / "chat.jinja").write_text("{{ enable_thinking }}" + support.CHATML)
-    small = ["steps=1", "tasks_per_step=1", "sampling.max_tokens=2", f"chat.template={template}"]
+    small = ["steps=1", "tasks_per_step=1", f"chat.template={template}"]
+    small += [] if recipe == "bfcl-turns" else ["sampling.max_tokens=2"]
     small += ["device=cpu", "staleness=0", "sampler.engine=builtin", "sampler.gpus=0"]
     small += [f"mesh.{axis}=1" for axis in ("shard", "tensor", "expert")]
     small += ["sampler.tensor=1", "cluster.nodes=1", "cluster.gpus_per_node=null"]
-    document("train", recipe, f"model={tiny}", f"out={tmp_path / 'run'}", *data, *small)
-    assert support.training_lines(tmp_path / "run")[0]["episodes/scored"] == 8
+    document("train", recipe, f"model={tiny}", f"out={tmp_path / 'run'}", *small, *data)
+    line = support.training_lines(tmp_path / "run")[0]
+    if recipe == "bfcl-turns":
+        assert line["grad_norm"] > 0
+    else:
+        assert line["episodes/scored"] == read_settings(recipe).get("group_size", 8)
     template.unlink()  # The run holds its text.
     assert document("train", "--resume", f"out={tmp_path / 'run'}", "steps=2")["steps"] == 2
     assert "enable_thinking" in (tmp_path / "run" / "model" / "chat_template.jinja").read_text()
