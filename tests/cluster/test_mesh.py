@@ -45,16 +45,14 @@ CASES = [
     FEW_EXPERTS,
     FLAT,
     *(({"shard": 2}, name) for name in ("not-plain", *unusual_models.ON_TREE)),
-    ({"pipeline": 2}, "qwen3_5_text"),
-    ({"tensor": 2}, "qwen3_5_text"),
-    ({"tensor": 2}, "gpt_oss"),
-    ({"context": 2}, "gpt_oss"),
     ({"shard": 2, "offload": True}, "qwen2"),
     ({"shard": 2, "tensor": 2}, "llama"),
     ({"shard": 2, "tensor": 2}, "qwen3"),
     ({"replicate": 2, "shard": 2}, "qwen2"),
 ]
-MORE_PAIRS = [
+MORE_CASES = [
+    *(({axis: 2}, "qwen3_5_text") for axis in ("pipeline", "tensor")),
+    *(({axis: 2}, "gpt_oss") for axis in ("tensor", "context")),
     ({"replicate": 2, "tensor": 2}, "qwen3"),
     ({"shard": 2, "pipeline": 2}, "llama"),
     ({"tensor": 2, "pipeline": 2}, "llama"),
@@ -149,7 +147,7 @@ def assert_equal_runs(actual, expected):
     support.assert_same(actual[1], expected[1])
 
 
-@pytest.mark.parametrize(("mesh", "name"), CASES + slow(MORE_PAIRS), ids=label)
+@pytest.mark.parametrize(("mesh", "name"), CASES + slow(MORE_CASES), ids=label)
 def test_gradients_and_steps_equal_one_process(ranks, folder, mesh, name):
     expected = three_steps(meshes.Alone(), folder(name))
     assert_equal_runs(three_steps(ranks(mesh), folder(name), mesh=mesh), expected)
@@ -374,7 +372,7 @@ def test_a_loss_that_fails_on_one_rank_gives_its_own_error(ranks, folder):
 
 
 # It comes last, since its eight ranks then keep their memory for the shortest time.
-@pytest.mark.parametrize(("mesh", "name"), [TRIPLES[0], *slow(TRIPLES[1:])], ids=label)
+@pytest.mark.parametrize(("mesh", "name"), slow(TRIPLES), ids=label)
 def test_three_axes_at_once_equal_one_process(ranks, folder, mesh, name):
     turns = [turn for example in meshes.examples(9) for turn in example.turns]
     runs, scores = [], []

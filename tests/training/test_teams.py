@@ -63,6 +63,7 @@ def test_a_policy_learns_only_from_its_own_turns_whatever_the_advantage(settings
     assert moved == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_team_on_a_mesh_equals_one_process_and_resumes(settings, tiny, wide, tmp_path):
     @contextmanager
     def noted(file):
