@@ -6,6 +6,7 @@ from support import tasks_in
 
 import callgrove as cg
 from callgrove.data.splits import read_splits
+from callgrove.errors import InputError
 from callgrove.training.setup.resolving import with_absolute_paths
 
 LONG = "Please find me a quiet hotel near the old harbour in Oslo for three nights in May"
@@ -39,6 +40,9 @@ def is_kept(one, **data):
         ("At -4.5 degrees, for 2 million.", {"value": [-4.5, 2e6]}, True),
         ("For my wife and me.", {"room": "double", "guests": 2, "value": True}, True),
         ("For my family.", {"guests": 4}, False),
+        ("请帮我查一下北京的天气", {"value": "北京"}, True),
+        ("请帮我查一下北京的天气", {"value": "上海"}, False),
+        ("In euros, and in French.", {"value": ["EUR", "fr", "false"]}, True),
     ],
 )
 def test_a_value_must_come_from_the_prompt_or_the_schema(text, arguments, kept):
@@ -51,13 +55,35 @@ def test_a_value_must_come_from_the_prompt_or_the_schema(text, arguments, kept):
     [
         ("BOOK a room", False),
         ("Book a room in Oslo.", True),
-        (f"Hello! {LONG.removesuffix(' in May')}, thanks.", False),
+        (f"Hello! {LONG.removesuffix(' May')} June, thanks.", False),
         (" ".join(LONG.split()[:12]), True),
+        ("[QUERY]\nWhats the best cafe\u0301 in Oslo /no_think", False),
+        ("What's the best café in Bergen?", True),
     ],
 )
-def test_a_request_overlaps_whole_or_by_thirteen_words(tmp_path, text, kept):
-    benchmark = support.write_lines(tmp_path / "b.jsonl", [row("Book a room."), row(LONG, "c")])
+def test_a_request_overlaps_whole_wrapped_or_by_a_long_run(tmp_path, text, kept):
+    rows = [row("Book a room."), row(LONG, "c"), row("What's the best café in Oslo?", "d")]
+    benchmark = support.write_lines(tmp_path / "b.jsonl", rows)
     assert is_kept(row(text), exclude=str(benchmark)) == kept
+
+
+def test_a_preamble_that_all_requests_share_is_no_overlap(tmp_path):
+    rows = [row(f"{LONG}.\nBook the room numbered {n} for me.", str(n)) for n in range(20)]
+    benchmark = str(support.write_lines(tmp_path / "b.jsonl", rows))
+    assert is_kept(row(f"{LONG}.\nBook the room with a view."), exclude=benchmark)
+    assert not is_kept(row("Book the room numbered 7 for me."), exclude=benchmark)
+
+
+def test_an_argument_that_may_be_left_out_needs_no_ground():
+    answer = [{"name": "book", "accepted": {"value": ["Oslo"], "guests": [5, ""]}}]
+    assert is_kept(row("A room in Oslo.") | {"answer": answer}, grounded=True)
+
+
+def test_an_excluded_file_is_read_with_the_runs_encoding_and_tolerance(tmp_path):
+    (file := tmp_path / "b.csv").write_bytes("prompt,answer\nA café.,x\n,y\n".encode("cp1252"))
+    with pytest.raises(InputError, match=r"In data\.exclude"):
+        is_kept(row("A café."), exclude=str(file), encoding="cp1252")
+    assert not is_kept(row("A café."), exclude=str(file), encoding="cp1252", skip_broken=True)
 
 
 def test_any_turn_of_any_of_bfcls_categories_is_excluded():

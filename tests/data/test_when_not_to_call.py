@@ -310,9 +310,9 @@ def test_sft_and_rl_derive_the_same_tasks_from_recordings():
         assert all(map(wins, ours))
 
 
-def test_a_share_that_gives_no_task_is_refused():
-    with pytest.raises(InputError, match=r"data\.without_tool=1 gives no task\. It needs"):
-        splits_of([row(n, tools=[WEATHER]) for n in range(20)], without_tool=1)
+def test_a_share_that_gives_no_task_is_warned_of(caplog):
+    splits_of([row(n, tools=[WEATHER]) for n in range(20)], without_tool=1)
+    assert "data.without_tool=1 gives no task. It needs" in caplog.text
 
 
 def test_data_check_counts_the_derived_tasks(tiny, tmp_path):
@@ -362,6 +362,7 @@ def with_its_own(name, description, text):
 SINGLES = [
     *(with_its_own(f"filler{n}", f"Makes part {n}.", f"Make part {n}.") for n in range(6)),
     with_its_own("refund_order", "Pay an order back.", "Refund my order."),
+    with_its_own("x7Qz", "Refund a customer for an order.", "Undo my purchase."),
     with_its_own("refundOrderNow", "Return the money.", "I want my money back."),
     with_its_own("track_refund", "Say how far a refund has got.", "Where is my refund?"),
 ]
@@ -373,7 +374,14 @@ def test_borrowed_tools_sound_right_and_do_something_else():
     names = list(map(tool_name, made.tools))
     assert (made.answer, made.messages) == ([], tasks["refund_order"].messages)
     assert names[0] == "track_refund"
-    assert {"refund_order", "refundOrderNow"}.isdisjoint(names)
+    assert {"refund_order", "refundOrderNow", "x7Qz"}.isdisjoint(names)
+
+
+def test_an_unrelated_row_keeps_its_reply_and_one_that_calls_is_skipped(tmp_path):
+    rows = [SINGLES[0], {"prompt": "Write a poem.", "answer": "Roses."}]
+    chat = str(support.write_lines(tmp_path / "chat.jsonl", rows))
+    (added,) = [task for task in tasks_in(SINGLES, unrelated=chat) if task.answer == []]
+    assert added.reply["content"] == "Roses."
 
 
 def test_a_request_for_two_tools_borrows_none():

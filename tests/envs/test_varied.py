@@ -1,5 +1,8 @@
 """Tools that are shown as they were written, and the rollout that varies how they are shown."""
 
+import asyncio
+from types import SimpleNamespace
+
 import scripted
 import support
 
@@ -43,6 +46,18 @@ def test_any_other_template_gets_the_usual_shape():
 def test_respelling_changes_types_and_no_value():
     respelled = in_python_terms(as_tool(WRITTEN))
     assert (respelled.written, respelled) == (WRITTEN, as_tool(WRITTEN))
+
+
+def test_evaluation_does_not_choose_tools_by_the_answer():
+    tools, shown = [support.tool(f"rain_{n}") for n in range(9)], []
+
+    async def chat(messages, tools):
+        shown.extend(map(tool_name, tools))
+
+    answer = [cg.ToolCall("pay", {})]
+    task = cg.Task("a", tuple(support.ask("Rain?")), (*tools, support.tool("pay")), answer)
+    asyncio.run(cg.envs.varied(task, SimpleNamespace(training=False, chat=chat)))
+    assert (len(shown), "pay" in shown) == (8, False)
 
 
 def test_groups_differ_in_number_order_and_spelling_and_keep_what_is_needed():

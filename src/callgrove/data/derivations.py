@@ -50,7 +50,7 @@ def borrowed_tools(task: Task, pool: ToolPool) -> Task | None:
         return None
     if any(_mentions(message, called) for message in task.messages):
         return None
-    tools = pool.near(f"{request['content']} {description_of(needed[0])}", unlike=needed)
+    tools = pool.near(request["content"], unlike=needed[0])
     return Task(task.id, task.messages, tools, [], task.extra) if tools else None
 
 

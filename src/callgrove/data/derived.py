@@ -1,6 +1,7 @@
 """Add derived tasks to one side of a split. Each is made again whenever it is asked for."""
 
 import hashlib
+import logging
 from array import array
 from bisect import bisect_left
 from collections import Counter
@@ -22,6 +23,7 @@ ORIGINAL = "original"
 _KINDS = list(DERIVATIONS)
 _AS_IT_IS = -1
 _OLD_ANSWERS = ("reward_model", "solution", "chosen", "rejected")
+_log = logging.getLogger(__name__)
 
 
 def with_derived(
@@ -119,14 +121,13 @@ class WithDerived(LazyTasks):
         self._kind.append(kind)
 
 
-def check_some_derived(data: Data, *sides: Sequence[Task]) -> None:
+def warn_of_none_derived(data: Data, *sides: Sequence[Task]) -> None:
+    """It is no error, since a recipe sets several kinds, and few files suit them all."""
     counts = sum((side.counts for side in sides if isinstance(side, WithDerived)), Counter[str]())
     for kind, share in shares_of(data).items():
         if not counts[kind]:
-            fix = "Remove it." if share == 1 else "Raise it, or remove it."
-            raise InputError(
-                f"data.{kind}={share:g} gives no task. It needs {DERIVATIONS[kind].needs}. {fix}"
-            )
+            needs = DERIVATIONS[kind].needs
+            _log.warning("data.%s=%g gives no task. It needs %s.", kind, share, needs)
 
 
 def _is_derived(task: Task) -> bool:

@@ -3,15 +3,18 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, filterfalse, islice, zip_longest
 
-from callgrove.chat.tools import tool_name
+from callgrove.chat.schemas import arguments_of
+from callgrove.chat.tools import parameters_of, tool_name
 from callgrove.data.words import keywords
 from callgrove.records import Tool
 
 MOST_TOOLS = 64
 """A derived task that changes the tools of a larger catalogue keeps this many of the nearest."""
 _POOL_SIZE, _BORROWED = 20_000, 4
+_CLOSE = 0.7
+"""A tool whose words fit a request this nearly as well as the needed one's often serves it."""
 _READING = keywords("get fetch retrieve find search lookup look query check show list view read")
 _FILLER = keywords("info information detail data api tool function given specific specified based")
 
@@ -80,15 +83,41 @@ class ToolPool:
                     self._having[word].append(name)
         self._last = tools
 
-    def near(self, request: str, unlike: Sequence[Tool] = ()) -> tuple[Tool, ...]:
-        """Those that share the rarest words with the request, and do nothing that `unlike` do."""
+    def near(self, request: str, unlike: Tool | None = None) -> tuple[Tool, ...]:
+        """Those that share the rarest words with the request, and cannot stand in for `unlike`."""
         scores = dict.fromkeys(islice(self._tools, MOST_TOOLS), 0.0)
-        for word in sorted(keywords(request)):
-            for name in (having := self._having.get(word, [])):
-                scores[name] = scores.get(name, 0) + math.log1p(len(self._tools) / len(having))
+        query = f"{request} {description_of(unlike)}" if unlike else request
+        for word, rarity in self._rarities(query).items():
+            for name in self._having[word]:
+                scores[name] = scores.get(name, 0) + rarity
         ranked = map(self._tools.__getitem__, sorted(scores, key=lambda name: -scores[name]))
-        others = (tool for tool in ranked if not any(does_the_same(tool, one) for one in unlike))
-        return tuple(islice(others, _BORROWED))
+        asked = self._rarities(request)
+
+        def fit(tool: Tool) -> float:
+            return sum(asked.get(word, 0) for word in _words(tool))
+
+        def may_serve(tool: Tool) -> bool:
+            return bool(unlike and (_is_synonym(tool, unlike) or fit(tool) > _CLOSE * fit(unlike)))
+
+        return tuple(islice(filterfalse(may_serve, ranked), _BORROWED))
+
+    def _rarities(self, text: str) -> dict[str, float]:
+        # Ids and masked names fall apart into single letters and numbers, which match by chance.
+        words = sorted(word for word in keywords(text) if len(word) > 2 and word.isalpha())
+        known = (word for word in words if word in self._having)
+        return {word: math.log1p(len(self._tools) / len(self._having[word])) for word in known}
+
+
+def _is_synonym(tool: Tool, needed: Tool) -> bool:
+    """A search by words finds synonyms, such as `playSong(artist)` for `play_music(artist)`."""
+    name, other = (_meaning(tool_name(one)) - {"get"} for one in (tool, needed))
+    is_named_alike = 2 * len(name & other) >= min(len(name), len(other))
+    shares_input = bool(_argument_words(tool) & _argument_words(needed))
+    return does_the_same(tool, needed) or (is_named_alike and shares_input)
+
+
+def _argument_words(tool: Tool) -> frozenset[str]:
+    return keywords(" ".join(arguments_of(parameters_of([tool], tool_name(tool)))))
 
 
 def _words(tool: Tool) -> list[str]:

@@ -2,7 +2,10 @@
 
 import importlib.util
 import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
 
 from callgrove.data.files.rows import read_rows
@@ -13,18 +16,45 @@ BFCL = "bfcl"
 """In `data.exclude`, this stands for every question in the installed `bfcl_eval`."""
 BFCL_INSTALL = "pip install --no-deps bfcl-eval"
 """Its dependencies pin numpy, and are those of its handlers."""
-RUN = 13
-"""So many words in a row make a copy, as in GPT-3's test for contamination (arXiv:2005.14165)."""
+RUN = 60
+"""So many letters in a row make a copy. It is about the 13 words of arXiv:2005.14165."""
+SHORTEST = 20
+"""A first request with fewer letters, such as "Hello", is inside too many others to look for."""
+_TEMPLATE = 10
+"""A sentence that is in more requests than this is their template's, and tells none apart."""
+_SENTENCE_END = re.compile(r"\n|(?<=[.?!:])\s")
+_WORD = re.compile(r"[^\W_]+")
+_Sentences = tuple[tuple[str, ...], ...]
 
 
 class Requests:
-    """The user's messages of some conversations, compared without case or punctuation."""
+    """The user's messages of some conversations, compared by their letters and digits alone."""
 
     def __init__(self, conversations: Iterable[Sequence[Message]]) -> None:
-        self._runs = {run for messages in conversations for run in _runs_in(messages)}
+        requests = set(chain.from_iterable(map(_requests, conversations)))
+        uses = Counter(one for _, sentences in requests for one in set(sentences))
+        self._template = {sentence for sentence, count in uses.items() if count > _TEMPLATE}
+        self._whole = {_letters(sentences) for is_first, sentences in requests if is_first} - {""}
+        self._runs: dict[str, set[str]] = defaultdict(set)
+        for is_first, sentences in requests:
+            for at, run in enumerate(self._runs_in(sentences)):
+                if len(run) >= (SHORTEST if is_first and not at else RUN):
+                    self._runs[run[:SHORTEST]].add(run)
 
     def overlap(self, messages: Sequence[Message]) -> bool:
-        return not self._runs.isdisjoint(_runs_in(messages))
+        for is_first, sentences in _requests(messages):
+            if is_first and _letters(sentences) in self._whole:
+                return True
+            for run in self._runs_in(sentences):
+                if any(map(run.startswith, self._runs.get(run[:SHORTEST], ()))):
+                    return True
+        return False
+
+    def _runs_in(self, sentences: _Sentences) -> Iterator[str]:
+        """Up to `RUN` letters from the start of each word."""
+        words = [word for one in sentences if one not in self._template for word in one]
+        letters = "".join(words)
+        return (letters[at : at + RUN] for at in accumulate(map(len, words), initial=0))
 
 
 def installed_bfcl() -> Path:
@@ -39,11 +69,13 @@ def bfcl_conversations() -> Iterator[Sequence[Message]]:
             yield [message for turn in row.value.get("question", ()) for message in turn]
 
 
-def _runs_in(messages: Sequence[Message]) -> Iterator[int]:
-    """A shorter request counts whole if it opens its conversation, and a later "Thanks" not."""
-    requests = (message["content"] for message in messages if message["role"] == "user")
-    for number, text in enumerate(requests):
-        words = tuple(re.findall(r"\w+", text.casefold()))
-        yield from (hash(words[at : at + RUN]) for at in range(len(words) - RUN + 1))
-        if words and not number:
-            yield hash(words)
+def _requests(messages: Sequence[Message]) -> Iterator[tuple[bool, _Sentences]]:
+    """Each message of the user's, with whether it is the first."""
+    texts = (message["content"] for message in messages if message["role"] == "user")
+    for number, text in enumerate(texts):
+        parts = _SENTENCE_END.split(unicodedata.normalize("NFKC", text).casefold())
+        yield not number, tuple(filter(None, (tuple(_WORD.findall(part)) for part in parts)))
+
+
+def _letters(sentences: _Sentences) -> str:
+    return "".join(chain.from_iterable(sentences))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from callgrove.chat.media import looks_like_media
+from callgrove.chat.messages import assistant_message
 from callgrove.chat.parsing import auto
 from callgrove.config import Data, Rows, Source
 from callgrove.data.catalogue import Catalogue
@@ -15,14 +16,15 @@ from callgrove.data.grounding import is_grounded
 from callgrove.data.layouts.content import Content
 from callgrove.data.layouts.conversations import USED
 from callgrove.data.layouts.detection import KNOWN_COLUMNS
+from callgrove.data.matching import Expected
 from callgrove.data.neighbours import ToolPool
 from callgrove.data.overlap import BFCL, Requests, bfcl_conversations
 from callgrove.data.recordings import Recording, tasks_in
 from callgrove.data.sources import describe_source, entries, origins
-from callgrove.data.tasks import RowReader
+from callgrove.data.tasks import RowReader, TaskWithReply
 from callgrove.errors import InputError, LeftOut, UnreadableFile
 from callgrove.protocols import Parser
-from callgrove.records import Message, Task, images_in
+from callgrove.records import Message, Task, ToolCall, images_in
 from callgrove.util.files import Row
 from callgrove.util.values import TOO_DEEP
 
@@ -51,6 +53,7 @@ class RowCounts:
     """Recorded conversations that gave no task."""
     left_out: Counter[str] = field(default_factory=Counter)
     """Valid rows that are not to be trained on, counted by reason."""
+    first_left_out: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     layouts: Counter[str] = field(default_factory=Counter)
     unshown: set[str] = field(default_factory=set)
@@ -114,14 +117,14 @@ class TaskReader:
     ) -> None:
         self.row_counts, self._purpose = RowCounts(), purpose or Purpose()
         self.catalogue = Catalogue(data.tools, data.encoding)
-        self.pool = ToolPool()
+        self._pool = ToolPool()
         self._source, self._data, self._split = source, data, split
         self._grounded = split == "train" and data.grounded
-        self._excluded = _requests_in(data.exclude) if split == "train" and data.exclude else None
+        self._excluded = _excluded_by(data) if split == "train" and data.exclude else None
         self._ids: dict[str, int] = {}
         self._files = 0
 
-    def checked(self) -> Iterator[Task]:
+    def checked(self, label: str = "") -> Iterator[Task]:
         """The rows. Broken ones raise at the end, or with `data.skip_broken` are reported."""
         row_counts, skip = self.row_counts, self._data.skip_broken
         yield from self.tolerant(most_broken=None if skip else PROBLEMS_KEPT)
@@ -132,7 +135,7 @@ class TaskReader:
             _log.warning("Skipped %d broken rows:\n%s", row_counts.broken, row_counts.listing(5))
         self.check_not_empty()
         for note in self.notes():
-            _log.warning("%s", note)
+            _log.warning("%s%s", label, note)
 
     def tolerant(self, most_broken: int | None = None) -> Iterator[Task]:
         """The rows that can be read. The others are counted in `row_counts`."""
@@ -145,6 +148,7 @@ class TaskReader:
                 raise
             except LeftOut as reason:
                 counts.left_out[str(reason)] += 1
+                counts.first_left_out.setdefault(str(reason), row.place)
             except _ROW_ERRORS as error:
                 counts.add_problem(counts.rows - 1, f"{row.place}: {_cause(error)}")
                 if counts.broken == most_broken:
@@ -169,7 +173,8 @@ class TaskReader:
             hint = "" if self._data.abstentions else hint
             notes.append(f"{count} conversations make no call, and give no task.{hint}")
         for reason, count in counts.left_out.items():
-            notes.append(f"{count} rows are left out, since {reason}.")
+            first = counts.first_left_out[reason]
+            notes.append(f"{count} rows are left out, since {reason}. The first is {first}.")
         if counts.message_keys:
             names = ", ".join(sorted(counts.message_keys)[:20])
             notes.append(f"Messages have these other keys, which are not shown: {names}.")
@@ -203,14 +208,16 @@ class TaskReader:
 
     def _unrelated(self, source: Source) -> Iterator[Row]:
         """The first request of each row, with tools of the rows that were read before."""
-        for other in _all_rows(source):
-            for request in [m for m in other.messages if m["role"] == "user"][:1]:
-                if not (tools := self.pool.near(request["content"])):
-                    raise InputError("data.unrelated needs tasks with tools in data.train.")
-                task = Task(
-                    f"{UNRELATED}/{other.id}", (request,), tools, [], {"category": UNRELATED}
-                )
-                yield Row(f"data.unrelated, id {other.id}", task)
+        for other in _all_rows(source, self._data, "data.unrelated"):
+            talk = [m for m in _whole_conversation(other) if m["role"] != "system"]
+            if any(message.get("tool_calls") for message in talk) or talk[0]["role"] != "user":
+                continue
+            if not (tools := self._pool.near(talk[0]["content"])):
+                raise InputError("data.unrelated needs tasks with tools in data.train.")
+            task = Task(f"{UNRELATED}/{other.id}", (talk[0],), tools, [], {"category": UNRELATED})
+            if talk[1:] and talk[1]["role"] == "assistant":
+                task = TaskWithReply(**vars(task), reply=talk[1])
+            yield Row(f"data.unrelated, id {other.id}", task)
 
     def _ids_in(self, row: Task) -> list[str]:
         """The ids of the tasks that a row gives."""
@@ -246,23 +253,40 @@ class TaskReader:
             if name in self._ids:
                 raise InputError(f"an earlier row already has the id {name!r}")
         self._ids.update(dict.fromkeys(ids, self._files))
-        if self._data.unrelated or self._data.borrowed_tools:
-            self.pool.add(whole.tools)
+        if self._data.unrelated:
+            self._pool.add(whole.tools)
         self.row_counts.add_row(whole, content, len(ids))
         return whole
 
 
-def _all_rows(source: Source) -> Iterator[Task]:
-    return TaskReader(source, Data(abstentions=True), "test", Purpose(recordings=True)).checked()
+def _all_rows(source: Source, data: Data, setting: str) -> Iterator[Task]:
+    alike = {key: getattr(data, key) for key in ("encoding", "skip_broken", "tools")}
+    reader = TaskReader(source, Data(abstentions=True, **alike), "test", Purpose(recordings=True))
+    try:
+        yield from reader.checked(f"In {setting}: ")
+    except InputError as error:
+        raise InputError(f"In {setting}, to which data.columns does not apply: {error}") from None
 
 
-def _requests_in(source: Source) -> Requests:
+def _whole_conversation(row: Task) -> list[Message]:
+    """A row's messages with its reply, wherever its layout keeps that."""
+    if isinstance(row, TaskWithReply):
+        return [*row.messages, row.reply]
+    if isinstance(row.answer, str):
+        return [*row.messages, assistant_message(row.answer)]
+    if isinstance(row.answer, list) and row.answer and isinstance(row.answer[0], Expected):
+        return [*row.messages, assistant_message("", [ToolCall(row.answer[0].name, {})])]
+    chosen = row.extra.get("chosen")
+    return [*row.messages, *(chosen if isinstance(chosen, list) else ())]
+
+
+def _excluded_by(data: Data) -> Requests:
     def conversations(entry: str | Rows) -> Iterator[Sequence[Message]]:
         if entry == BFCL:
             return bfcl_conversations()
-        return (row.messages for row in _all_rows(entry))
+        return (row.messages for row in _all_rows(entry, data, "data.exclude"))
 
-    return Requests(chain.from_iterable(map(conversations, entries(source))))
+    return Requests(chain.from_iterable(map(conversations, entries(data.exclude or ()))))
 
 
 def _cause(error: Exception) -> str:

@@ -13,7 +13,7 @@ from itertools import chain, compress
 
 from callgrove.chat.parsing import auto
 from callgrove.config import Data, Source
-from callgrove.data.derived import WithDerived, check_some_derived, shares_of, with_derived
+from callgrove.data.derived import WithDerived, shares_of, warn_of_none_derived, with_derived
 from callgrove.data.expected import plain_answer
 from callgrove.data.order import Share
 from callgrove.data.prompt_keys import DERIVED_FROM, content_key, prefix_keys, split_key_hash
@@ -105,7 +105,7 @@ def read_tasks(
     data = data or Data()
     reader = TaskReader(source, data, purpose=Purpose(parser=parser))
     tasks = with_derived(TaskStore(reader.checked(), reader.catalogue), data)
-    check_some_derived(data, tasks)
+    warn_of_none_derived(data, tasks)
     return tasks, reader.row_counts
 
 
@@ -131,7 +131,7 @@ def read_splits(
     skipped = sum(row_counts.broken for row_counts in counts)
     if train is None:
         only: Sequence[Task] = with_derived(eval_set.tasks, data) if eval_set else []
-        check_some_derived(data, only)
+        warn_of_none_derived(data, only)
         return Splits([], only, skipped, reward=reward)
 
     wanted = 0 if eval_set or (data.held_out is None and not evaluates) else data.held_out
@@ -150,7 +150,7 @@ def read_splits(
         taken.update(key for row in rows for key in prompt_keys(row))
     training = with_derived(train.tasks.select(kept), data, purpose.check, taken)
     evaluated = with_derived(held_out, data, purpose.check, taken)
-    check_some_derived(data, training, evaluated)
+    warn_of_none_derived(data, training, evaluated)
     ends = [bisect_left(kept, end) for end in train.row_counts.ends]
     if isinstance(training, WithDerived):
         ends = list(map(training.end_of, ends))

@@ -35,13 +35,17 @@ async def varied(task: Task, ctx: Context, *, others: CountOrZero = 3) -> None:
     """Ask once, with the tools that are needed and up to `others` that look most alike.
 
     Their number, order and spelling differ from group to group, so that what is learned does not
-    hang on any of those.
+    hang on any of those. Evaluation does not use the answer, and shows the eight nearest.
     """
+    retriever, query = ToolRetriever(KEYWORDS), query_of(task.messages)
+    if not ctx.training:
+        await ctx.chat(task.messages, retriever.nearest(query, task.tools, 8))
+        return
     chance = random.Random(ctx.seed)
     calls = (call for message in task.messages for call in message.get("tool_calls", ()))
     needed = needed_tools(task) | {call["function"]["name"] for call in calls}
     count = max(1, len(needed)) + chance.randint(0, others)
-    shown = ToolRetriever(KEYWORDS).nearest(query_of(task.messages), task.tools, count, needed)
+    shown = retriever.nearest(query, task.tools, count, needed)
     chance.shuffle(shown)
     await ctx.chat(task.messages, chance.choice([shown, list(map(in_python_terms, shown))]))
 

@@ -12,6 +12,7 @@ from callgrove.config import Config, Source
 from callgrove.data.derived import derived_from, shares_of
 from callgrove.data.expected import plain_answer
 from callgrove.data.layouts.call_text import looks_like_call
+from callgrove.data.neighbours import ToolPool
 from callgrove.data.prompt_keys import content_key
 from callgrove.data.reading import Problem, Purpose, RowCounts, TaskReader
 from callgrove.data.recordings import Recording, prompt_keys, tasks_in
@@ -58,9 +59,13 @@ def inspect_data(source: Source, config: Config) -> Inspection:
     longest: list[tuple[int, int, _Numbered]] = []
     rng = random.Random(0)
     derived, taken = Counter(dict.fromkeys(shares_of(config.data), 0)), set[str]()
+    pool = ToolPool()
+    if config.data.borrowed_tools:
+        for row in TaskReader(source, config.data, purpose=purpose).tolerant():
+            pool.add(row.tools)
     for row in reader.tolerant():
         if derived:
-            made = derived_from(row, config.data, taken, reader.pool)
+            made = derived_from(row, config.data, taken, pool)
             derived.update(task.extra["category"] for _, task in made)
         keys = [content_key(row.messages)] if purpose.recordings else prompt_keys(row)
         seen.update(int(key, 16) for key in keys)
