@@ -45,7 +45,8 @@ HYBRID = {
     "linear_num_value_heads": 4,
     "head_dim": 32,
 }
-GEMMA_4 = {"hidden_size_per_layer_input": 8, "global_head_dim": 8, "sliding_window": 16}
+GEMMA_4 = {"hidden_size_per_layer_input": 8, "global_head_dim": 16, "sliding_window": 16}
+GEMMA_4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}  # Its layers differ.
 FAMILIES = {
     "qwen2.5": Family("qwen2", "qwen2_5"),
     "qwen3": Family("qwen3", "qwen3", thinks=THINKS),

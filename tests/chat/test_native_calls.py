@@ -166,3 +166,33 @@ def test_a_reference_is_inlined_where_the_template_would_hide_its_target(name, k
 
 def test_a_reference_that_leads_back_keeps_its_type():
     assert inlined(REFERRING)["properties"]["at"]["properties"]["near"] == {"type": "object"}
+
+
+def custom(source, *tokens):
+    tokenizer = support.tokenizer(source)
+    tokenizer.add_tokens([AddedToken(one, special=True, normalized=False) for one in tokens])
+    customise(tokenizer, Chat())
+    return ChatTemplate(tokenizer)
+
+
+@pytest.mark.parametrize("listing", ["", "{{ tools | tojson if tools }}"])
+def test_a_result_is_shown_by_a_template_that_knows_no_tool_role(listing):
+    template = custom(
+        listing + "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }}\n"
+        "{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+        *("<tool_call>", "</tool_call>"),
+    )
+    result = {"role": "tool", "content": "Room 12.", "tool_call_id": "abcdefghi"}
+    text = template.render([*ASKED, assistant_message("", CALLS[:1]), result], [TOOL]).text
+    assert ("Room 12." in text, "<tool_call>" in text) == (True, bool(listing))
+
+
+def test_what_a_template_writes_before_words_is_not_content():
+    template = chat("muse_glimmer")
+    assert read(template, written(template, [], "No room.")).content == "No room."
+
+
+def test_a_value_that_would_be_read_back_changed_is_not_taught():
+    with pytest.raises(cg.InputError, match="would not be read back"):
+        written(chat("lfm2_2_5"), [cg.ToolCall("find.room", {"city": "C:\\new"})])

@@ -20,6 +20,9 @@ MODELS = {
     kind: ON_TREE[kind] for kind in ("qwen3_next", "granitemoehybrid", "nemotron_h", "gpt_oss")
 }
 MODELS["glm4_moe"] = GROUPED | {"moe_intermediate_size": 16, "first_k_dense_replace": 1}
+MODELS["hunyuan_v1_moe"] = {"num_experts": 4, "moe_topk": 2, "head_dim": 8}
+MODELS["gemma4_text"] = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+MODELS["gemma4_text"] |= {"moe_intermediate_size": 16, "hidden_size_per_layer_input": 0}
 
 
 def loaded(folder, **settings):
@@ -54,6 +57,13 @@ def test_the_learner_follows_a_sampler_that_chose_other_experts(kind, tmp_path):
     unreplayed = support.learner(loaded(tmp_path, replay_routing=False)).compute_logprobs(turns)
     assert unreplayed[1] != pytest.approx(sampled[1], abs=1e-4)
     assert learner.compute_logprobs(turns, reference=True) == unreplayed
+
+
+@pytest.mark.parametrize(("kind", "tree"), [("phimoe", True), ("mixtral", False)])
+def test_experts_that_are_not_replayed_are_warned_of_once(kind, tree, tmp_path, caplog):
+    support.network(kind, num_local_experts=4).save_pretrained(tmp_path)
+    two_turns(loaded(tmp_path, tree=tree))
+    assert caplog.text.count("cannot be replayed") == 1
 
 
 def test_the_router_learns_and_recomputing_or_sharing_a_prefix_keeps_the_gradient(tmp_path):

@@ -44,6 +44,10 @@ class Writer:
         self._before, _, after = whole.rpartition(MARK)
         self.plain = whole.rpartition(QUESTION["content"])[2]
         """A reply in words, with all that is around it."""
+        asked = render([QUESTION], [TOOL], True)
+        header = self._before.removeprefix(asked) if self._before.startswith(asked) else ""
+        self.header = _after_thinking(header).strip()
+        """What the model must write before its words, such as their recipient."""
         self.stops = list(filter(None, [after.strip(), *_TAG.findall(after)]))
         self.has_own_stop = False
         """Calls end in something other than what ends a reply in words."""
@@ -52,9 +56,7 @@ class Writer:
         whole = self._render([QUESTION, assistant_message("", calls)], [TOOL], False)
         shared = os.path.commonprefix([self._before, whole])  # noqa: RUF071  These are no paths.
         shared = re.sub(r"<[^<>]*\Z", "", shared)
-        text = whole[len(shared) :]
-        for close in THINKING.values():
-            text = text.rpartition(close)[2]
+        text = _after_thinking(whole[len(shared) :])
         last = max(text.rfind(calls[-1].name), 0)
         ends = [at for stop in self.stops if (at := text.find(stop, last)) >= 0]
         self.has_own_stop = not ends
@@ -75,6 +77,7 @@ class DerivedSyntax:
     """A name with no arguments, and then another call or the end, if that is written otherwise."""
     stop: str = ""
     """The token that ends a reply with calls, if it has one of its own."""
+    header: str = ""
 
     def __call__(self, text: str, tools: Sequence[Tool]) -> Reply | None:
         calls, prose, at = list[ToolCall](), [], 0
@@ -87,7 +90,8 @@ class DerivedSyntax:
         content = "".join(prose) + text[at:]
         if mark := next((mark for mark in self.marks if mark in content), None):
             raise ValueError(f"a {mark} is not part of a well-formed call")
-        return Reply("", calls, content) if calls else None
+        reasoning, _, words = content.rpartition(self.header) if self.header else ("", "", content)
+        return Reply("", calls, words, reasoning=reasoning)
 
     def _call_at(self, text: str, at: int, tools: Sequence[Tool]) -> tuple[ToolCall, int, bool]:
         """The call, where its frame ends, and whether another follows."""
@@ -111,6 +115,12 @@ def derived_syntax(render: Render, is_control: Callable[[str], bool]) -> Derived
         if syntax.marks and all(_calls(syntax(write(*one), [])) == one for one in probes):
             return syntax
     return None
+
+
+def _after_thinking(text: str) -> str:
+    for close in THINKING.values():
+        text = text.rpartition(close)[2]
+    return text
 
 
 def _longest(patterns: Sequence[Pattern], text: str, at: int) -> re.Match[str] | None:
@@ -159,7 +169,7 @@ def _derive(write: Writer, is_control: Callable[[str], bool]) -> DerivedSyntax:
     named = re.compile(_WORD + _flexible(opening) + opens)
     begins = re.compile(_flexible(start).removeprefix(r"\s*+"))
     goes_on, ended = map(re.compile, joins)
-    return DerivedSyntax(marks, begins, named, read, goes_on, ended, bare, stop)
+    return DerivedSyntax(marks, begins, named, read, goes_on, ended, bare, stop, write.header)
 
 
 def _style(opening: str, tail: str) -> tuple[Read | None, str]:

@@ -39,7 +39,7 @@ def source_in(part: Mapping[str, Any]) -> Any:
     return f"{_ANY}{value}" if is_base64 else value
 
 
-def as_media(given: Any, folder: Path | None = None) -> Media:
+def as_media(given: Any, folder: Path | None = None, *, is_sound: bool = False) -> Media:
     """Read an image or a sound in any accepted form, and decode it once to check it.
 
     A data set's paths start at its `folder`, and are read again when needed. Any other file is
@@ -49,8 +49,7 @@ def as_media(given: Any, folder: Path | None = None) -> Media:
         given = source_in(given)
     if isinstance(given, Media):
         return given
-    is_text = isinstance(given, str | Path)
-    is_sound = is_text and _names_a_sound(str(given))
+    is_sound = is_sound or (isinstance(given, str | Path) and _names_a_sound(str(given)))
     noun = "sound" if is_sound else "image"
     if isinstance(given, str) and given.lstrip().startswith("data:"):
         return _checked(_from_url(given.strip()), f"the {noun} in a data URL", is_sound)
@@ -60,9 +59,9 @@ def as_media(given: Any, folder: Path | None = None) -> Media:
         file = _located(str(given).strip().removeprefix("file://"), folder, noun)
         return _checked(_read(file), f"the {noun} {file}", is_sound, str(file) if folder else None)
     if isinstance(given, bytes | bytearray):
-        return _checked(bytes(given), "an image given as bytes")
+        return _checked(bytes(given), f"the {noun} given as bytes", is_sound)
     if not images.is_in_memory(given):
-        raise InputError(f"an image must be a path, bytes or a data URL, not {brief(given)}")
+        raise InputError(f"the {noun} must be a path, bytes or a data URL, not {brief(given)}")
     return _checked(images.as_file(given), "an image")
 
 

@@ -29,6 +29,8 @@ _FRAMES = {
 }
 """For a template that writes no call: LFM2's, Phi-4-mini's and SmolLM3's, each known by a token."""
 _EXAMPLE = [ToolCall("NAME", {"ARGUMENT": "VALUE"}, f"call_{n}") for n in "12"]
+_CALLED = [QUESTION, assistant_message("", [ONE])]
+_RESULT: Message = {"role": "tool", "content": "the_result", "tool_call_id": ONE.id}
 _log = logging.getLogger(__name__)
 
 
@@ -41,9 +43,14 @@ def use_native_calls(tokenizer: Any) -> None:
     tools = next(shown, "content")
     asked = render({"tools": tools}, [QUESTION], [TOOL], True)
     for calls in _ways_to_call(tokenizer, asked, has_tools=tools != "content"):
-        text = render(calls, [QUESTION, assistant_message("", [ONE])], [TOOL], False)
+        text = render(calls, _CALLED, [TOOL], False)
         if NAME in text and VALUE in text:
             ways = {"tools": tools, **calls}
+            # A template that knows nothing of calls may drop or refuse their results.
+            if "frame" in calls and _RESULT["content"] not in render(
+                calls, [*_CALLED, _RESULT], [TOOL], True
+            ):
+                ways["result"] = "user"
             if tools == "content":  # DeepSeek's templates write calls, and list no tools.
                 ways["example"] = Writer(partial(render, calls))(*_EXAMPLE)
             tokenizer.chat_template = _with_prelude(source, ways)
@@ -65,7 +72,8 @@ def _ways_to_call(tokenizer: Any, asked: str, *, has_tools: bool) -> Iterator[Wa
             "frame": ["", "\n", "", "python"],
             "result": "environment",
         }
-    added = tokenizer.get_added_vocab()
+    # Many a vocabulary has tokens for calls that its model was never taught.
+    added = tokenizer.get_added_vocab() if has_tools else {}
     yield from (
         {"frame": frame} for mark, frame in _FRAMES.items() if mark in asked or mark in added
     )

@@ -13,7 +13,12 @@ from callgrove.records import Reply, Tool
 from callgrove.util.tracebacks import describe
 from callgrove.util.values import check_json
 
-THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+THINKING = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<seed:think>": "</seed:think>",
+}
 """What opens a model's thinking, and what closes it."""
 
 # Each syntax by what it begins with. The earliest wins, since an argument may quote another.

@@ -1,6 +1,7 @@
 """Tokenize a reply from offline data as the ids that the model would have to sample."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from callgrove.chat.abilities import QUESTION
 from callgrove.chat.messages import as_call
@@ -8,7 +9,7 @@ from callgrove.chat.parsing import THINKING, split_thinking
 from callgrove.chat.replies import Ids, Prompt, encode, header_end, shared_length
 from callgrove.chat.template import ChatTemplate
 from callgrove.errors import InputError
-from callgrove.records import Message, Tool
+from callgrove.records import Message, Tool, ToolCall
 
 
 def spell(
@@ -25,12 +26,24 @@ def spell(
     _check_thinking(template, prompt, ids, reply)
     calls = list(map(as_call, reply.get("tool_calls", ())))
     read = template.read(prompt, ids, stopped=True).tool_calls if calls and tools else calls
-    if [(c.name, set(c.arguments)) for c in read] != [(c.name, set(c.arguments)) for c in calls]:
+    if len(read) != len(calls) or not all(map(partial(_is_read_as, template), calls, read)):
         raise InputError(
             "in this model's format, a reply's calls would not be read back from "
             f"{template.decode(ids)[:200]!r}"
         )
     return prompt.ids, ids
+
+
+def _is_read_as(template: ChatTemplate, written: ToolCall, read: ToolCall) -> bool:
+    """A syntax may change a value's type or its margins, and a tokenizer may normalise it."""
+    if (written.name, set(written.arguments)) != (read.name, set(read.arguments)):
+        return False
+    pairs = ((value, read.arguments[key]) for key, value in written.arguments.items())
+    return all(
+        got.strip() in (value.strip(), template.decode(encode(template.tokenizer, value)).strip())
+        for value, got in pairs
+        if isinstance(value, str) and isinstance(got, str)
+    )
 
 
 def _continuation(template: ChatTemplate, prompt: Prompt, whole: Ids) -> Ids | None:

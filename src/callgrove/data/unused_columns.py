@@ -8,7 +8,6 @@ from callgrove.records import Task
 from callgrove.util.values import decoded
 
 _SHOWN = {
-    **dict.fromkeys(("audio", "audios"), "It is not a sound, or the row has images too"),
     **dict.fromkeys(("video", "videos"), "Models get text, images and sounds alone"),
     "documents": "Join it to the messages",
     **dict.fromkeys(("chat_template_kwargs", "enable_thinking"), "Set chat.options for the run"),

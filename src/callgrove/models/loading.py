@@ -21,7 +21,7 @@ from callgrove.models.kernels.matmul import speed_up_linears
 from callgrove.models.lora import add_lora, share_base
 from callgrove.models.media.encoder import MediaEncoder
 from callgrove.models.media.vision import preprocessor_of
-from callgrove.models.memory.budgets import bytes_each, check_fits, count_parameters
+from callgrove.models.memory.budgets import Dimensions, bytes_each, check_fits, count_parameters
 from callgrove.models.memory.heap import heap
 from callgrove.models.memory.recompute import recompute_activations
 from callgrove.models.model import MEDIA_PARTS, Model
@@ -38,7 +38,7 @@ from callgrove.models.pretrained import (
 from callgrove.models.probe import probe_head, switch_to_tree
 from callgrove.models.revisions import optional_file
 from callgrove.models.scalar_head import take_head
-from callgrove.models.tree.routing import put_routers_on_tree
+from callgrove.models.tree.routing import NOT_REPLAYED, put_routers_on_tree
 from callgrove.protocols import Parser
 from callgrove.records import MAIN
 
@@ -215,6 +215,9 @@ def load_model(
     if model.on_tree and config.replay_routing and not model.scalar:
         model.has_routers = put_routers_on_tree(network)
         model.replays = model.has_routers and trainable
+    is_wanted = config.replay_routing and config.plays and trainable and not model.scalar
+    if is_wanted and not model.replays and Dimensions.of(network.config).experts > 1:
+        _log.warning(NOT_REPLAYED)
     if ranks and not model.on_tree and ranks.shape.pipeline * ranks.shape.context > 1:
         raise InputError(
             "mesh.pipeline and mesh.context need the token tree, which this model is not on "

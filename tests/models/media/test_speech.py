@@ -220,7 +220,33 @@ def test_a_row_may_be_speech_alone(tmp_path):
         )
         return read_tasks(file, Data())[0][0].messages
 
-    assert read() == read(transcript="a") == read(prompt="", speaker="c")
+    assert read() == read(transcript="a") == read(prompt="", speaker="c") == read(duration=1.2)
     assert [(m["content"], len(m["images"])) for m in read()] == [("\ufffc", 1)]
     with pytest.raises(cg.InputError, match=r"data.columns.prompt"):
         read(asked="Who is it?")
+
+
+@pytest.mark.parametrize("column", ["audio", "audio_path"])
+def test_a_sound_is_heard_or_refused_whatever_its_name(tmp_path, column):
+    whole = as_bytes(samples(0))
+    for name, data in {
+        "plain": whole,
+        "a.webm": b"\x1aE\xdf\xa3",
+        "cut.wav": whole[:-2000],
+    }.items():
+        (tmp_path / name).write_bytes(data)
+
+    def read(name):
+        row = {column: name, "images": [], "duration": 1.2, "answer": "b", "prompt": "Do it."}
+        return read_tasks(support.write_lines(tmp_path / "a.jsonl", [row]), Data())[0][0].messages
+
+    assert images_in(read("plain"))[0].digest == as_media(whole).digest
+    for name, cause in {"a.webm": "not one of WAV", "gone": "not exist", "cut.wav": "cut"}.items():
+        with pytest.raises(cg.InputError, match=f"the sound .*{cause}"):
+            read(name)
+
+
+def test_channels_may_come_first():
+    stereo = np.stack([samples(0), samples(1)])
+    first, last = (as_media({"array": one, "sampling_rate": RATE}) for one in (stereo, stereo.T))
+    assert first == last

@@ -144,7 +144,7 @@ def _mapped_columns(row: Columns) -> Content:
 
 def _prompt_and_answer(row: Columns) -> Content:
     history, prompt = take_history(row), take_prompt(row)
-    if not prompt and row.peek(*SOUNDS) is not None:
+    if not prompt and (row.peek(*SOUNDS) is not None or row.is_mapped("images")):
         prompt = [{"role": "user", "content": ""}]
     return Content("prompt", prompt and history + prompt, take_answer(row))
 
@@ -152,7 +152,9 @@ def _prompt_and_answer(row: Columns) -> Content:
 def _is_only_spoken(row: Columns) -> bool:
     """A column that we do not know may hold a written request, which must not be lost."""
     known = KNOWN_COLUMNS.union(SOUNDS, ("category", "transcript", "transcription"))
-    return row.has(*SOUNDS) and known.issuperset(map(canonical, row.others()))
+    texts = (key for key, value in row.others().items() if any(map(str.isalpha, str(value or ""))))
+    has_clip = row.has(*SOUNDS) or row.is_mapped("images")
+    return has_clip and known.issuperset(map(canonical, texts))
 
 
 def _conversation(row: Columns) -> Content:

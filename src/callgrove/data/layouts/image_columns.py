@@ -6,26 +6,34 @@ from pathlib import Path
 from typing import Any
 
 from callgrove.chat.image_places import loaded
-from callgrove.chat.media import looks_like_media
+from callgrove.chat.media import as_media, looks_like_media
 from callgrove.data.columns import Columns
 from callgrove.errors import InputError
 from callgrove.records import IMAGE_MARK, Message
 from callgrove.util.values import decoded
 
 SOUNDS = ("audio", "audios", "audio_path", "audio_file", "audio_filepath", "audio_url")
-_COLUMNS = ("images", "image", "image_path", "image_paths", "image_file", "image_url", *SOUNDS)
+_COLUMNS = ("images", "image", "image_path", "image_paths", "image_file", "image_url")
 _PLACE = re.compile("<image>|<audio>")
 
 
 def with_images(messages: Sequence[Message], row: Columns, folder: Path | None) -> list[Message]:
     """A column's images fill the places that the messages leave, or go before the first request."""
-    if row.is_mapped("images") or _holds_images(row.peek(*_COLUMNS), messages):
-        sources = _listed(row.take(*_COLUMNS))
+    has_images = row.is_mapped("images") or _holds_images(row.peek(*_COLUMNS), messages)
+    sounds = [
+        as_media(one, folder, is_sound=True)
+        for key in SOUNDS
+        if row.has(key)
+        for one in _listed(row.take(key))
+    ]
+    if has_images or sounds:
+        sources = [*(_listed(row.take(*_COLUMNS)) if has_images else ()), *sounds]
         places = sum(
             len(_PLACE.findall(m["content"])) + m.get("images", []).count(None) for m in messages
         )
         if places and places != len(sources):
-            raise InputError(f"it has {len(sources)} images, and its messages {places} places")
+            kind = "sounds" if sounds else "images"
+            raise InputError(f"it has {len(sources)} {kind}, and its messages {places} places")
         if sources and not places:
             first = next((at for at, m in enumerate(messages) if m["role"] == "user"), 0)
             content = "<image>" * len(sources) + messages[first]["content"]

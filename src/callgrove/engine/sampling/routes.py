@@ -3,6 +3,7 @@
 S: slots, N: tokens, L: the model's layers, K: the experts of one token.
 """
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from callgrove.models.memory.budgets import Dimensions
 from callgrove.models.model import Model
-from callgrove.models.tree.routing import Route
+from callgrove.models.tree.routing import NOT_REPLAYED, Route
+
+_log = logging.getLogger(__name__)
 
 
 class RouteCache:
     def __init__(self, model: Model) -> None:
-        self._sizes = Dimensions.of(model.network.config)
+        self._model, self._sizes = model, Dimensions.of(model.network.config)
         self._experts_SLK: Tensor | None = None
 
     def recorder(self, slots_N: Tensor, issued: int) -> Route:
@@ -37,6 +40,9 @@ class RouteCache:
 
     def of(self, slots: Sequence[int]) -> np.ndarray | None:
         if self._experts_SLK is None:  # Its routers choose in some other way.
+            if self._model.has_routers:
+                self._model.has_routers = False
+                _log.warning(NOT_REPLAYED)
             return None
         experts_NLK = self._experts_SLK[list(slots)].cpu().numpy()
         return experts_NLK.astype(np.uint8) if self._sizes.experts <= 256 else experts_NLK

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from callgrove.config import Config, Mesh
@@ -47,11 +48,12 @@ class Dimensions:
 
     @classmethod
     def of(cls, architecture: Any) -> Self:
-        text = architecture.get_text_config()
+        """Where layers differ, as Gemma 4's do, each size is the largest layer's."""
+        layers = layer_configs(architecture)
 
         def size(names: str, otherwise: int) -> int:
-            value = next(filter(None, (getattr(text, n, None) for n in names.split())), otherwise)
-            return max(value) if isinstance(value, list | tuple) else int(value)
+            values = ([getattr(layer, name, None) for name in names.split()] for layer in layers)
+            return max(int(np.max(next(filter(None, own), otherwise))) for own in values)
 
         width, heads = size("hidden_size", 1024), size("num_attention_heads", 16)
         return cls(
@@ -63,6 +65,12 @@ class Dimensions:
             size("num_experts num_local_experts n_routed_experts", 1),
             size("num_experts_per_tok", 1),
         )
+
+
+def layer_configs(architecture: Any) -> list[Any]:
+    """transformers refuses to give one value for a size in which the layers differ."""
+    text = architecture.get_text_config()
+    return list(text.per_layer_config) if text.is_heterogeneous else [text]
 
 
 def count_parameters(architecture: Any) -> int:

@@ -1,9 +1,11 @@
 """Refuse, before any worker starts, a mesh or a server that this model cannot be laid out on."""
 
+from itertools import product
 from typing import Any
 
 from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
+from callgrove.models.memory.budgets import layer_configs
 from callgrove.models.pretrained import load_architecture
 from callgrove.records import MAIN
 
@@ -20,12 +22,12 @@ def check_parallelism(config: Config, *, training: bool) -> None:
             check_mesh(load_architecture(model), config.mesh)
     if config.samples and config.sampler.tensor > 1:
         for name in (MAIN, *config.policies):
-            _check_servers(load_architecture(config.of_policy(name).model), config.sampler.tensor)
+            for layer in layer_configs(load_architecture(config.of_policy(name).model)):
+                _check_servers(layer, config.sampler.tensor)
 
 
-def _check_servers(architecture: Any, tensor: int) -> None:
+def _check_servers(text: Any, tensor: int) -> None:
     """Check that `tensor` divides the heads. A server would, but after the learner has loaded."""
-    text = architecture.get_text_config()
     heads = getattr(text, "num_attention_heads", None) or tensor
     keys = getattr(text, "num_key_value_heads", None) or heads
 
@@ -52,8 +54,9 @@ def check_mesh(architecture: Any, mesh: Mesh) -> None:
     if mesh.tensor > 1:
         if not text.base_model_tp_plan:
             raise refuse("tensor", "transformers has no tensor-parallel plan for it")
-        for name in ("num_attention_heads", "num_key_value_heads"):
-            if (heads := getattr(text, name, None)) and heads % mesh.tensor:
+        names: tuple[str, ...] = ("num_attention_heads", "num_key_value_heads")
+        for layer, name in product(layer_configs(architecture), names):
+            if (heads := getattr(layer, name, None)) and heads % mesh.tensor:
                 raise refuse("tensor", f"its {name} is {heads}, which does not divide evenly")
     if mesh.expert > 1:
         if not text.base_model_ep_plan:

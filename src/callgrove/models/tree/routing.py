@@ -22,6 +22,10 @@ from callgrove.records import Turn
 
 Route = Callable[[int, Tensor], Tensor]
 """From a layer's number and its router's own choice for a pass's tokens, the choice to use."""
+NOT_REPLAYED = (
+    "This model's choice of experts cannot be replayed, so the learner makes its own. "
+    "replay_routing=false accepts that."
+)
 _FREE = -1
 _in_layer: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("route", default=None)
 
@@ -30,11 +34,13 @@ def put_routers_on_tree(network: Any) -> bool:
     """Gives whether there are any. With no `route` in the tree's layout, they do as they did."""
     modules, found = network.get_decoder().modules(), False
     for layer in (module for module in modules if isinstance(module, GradientCheckpointingLayer)):
-        routers: list[Any] = [module for module in layer.modules() if _is_router(module)]
+        routers: list[Any] = [module for module in layer.modules() if _choice_of(module)]
         if len(routers) == 1 and (number := _number_of(layer, network)) is not None:
             # A router is not given the tree, so its layer hands it on, also when it is recomputed.
             layer.forward, found = partial(_layer_forward, layer.forward, number), True
-            routers[0].forward = partial(_router_forward, routers[0], routers[0].forward)
+            routers[0].forward = partial(
+                _router_forward, _choice_of(routers[0]), routers[0].forward
+            )
     return found
 
 
@@ -64,7 +70,7 @@ def replayed(
 
 
 class _Choosing(TorchFunctionMode):
-    """Every router weighs its experts in its own way, but they all choose them with `topk`."""
+    """Every router weighs its experts in its own way, but nearly all choose them with `topk`."""
 
     def __init__(self, shape: tuple[int, int], choose: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -83,8 +89,14 @@ class _Choosing(TorchFunctionMode):
         return torch.return_types.topk((scores_NE.gather(1, chosen_NK), chosen_NK))  # type: ignore[attr-defined, unused-ignore]
 
 
-def _is_router(module: Any) -> bool:
-    return hasattr(module, "top_k") and isinstance(getattr(module, "weight", None), Tensor)
+def _choice_of(module: Any) -> tuple[int, int] | None:
+    """For a router, E and K. Its weight is its own, or that of a linear layer in it."""
+    parts = module.modules() if type(module).__name__.endswith(("Router", "Gate")) else [module]
+    weights = (getattr(part, "weight", None) for part in parts)
+    weight = next((one for one in weights if isinstance(one, Tensor) and one.ndim == 2), None)
+    config = getattr(module, "config", None)
+    chosen = getattr(module, "top_k", None) or getattr(config, "top_k_experts", None)
+    return (len(weight), chosen) if weight is not None and chosen else None
 
 
 def _number_of(layer: Any, network: Any) -> int | None:
@@ -101,8 +113,8 @@ def _layer_forward(own: Any, number: int, /, *args: Any, **options: Any) -> Any:
         _in_layer.reset(token)
 
 
-def _router_forward(router: Any, own: Any, /, *args: Any, **options: Any) -> Any:
+def _router_forward(shape: Any, own: Any, /, *args: Any, **options: Any) -> Any:
     if (choose := _in_layer.get()) is None:
         return own(*args, **options)
-    with _Choosing((len(router.weight), router.top_k), choose):
+    with _Choosing(shape, choose):
         return own(*args, **options)
