@@ -286,7 +286,7 @@ def _excluded_by(data: Data) -> Requests:
             return bfcl_conversations()
         return (row.messages for row in _all_rows(entry, data, "data.exclude"))
 
-    return Requests(chain.from_iterable(map(conversations, entries(data.exclude or ()))))
+    return Requests(chain.from_iterable(map(conversations, entries(data.exclude))))
 
 
 def _cause(error: Exception) -> str:
