@@ -118,7 +118,7 @@ def test_each_recipe_trains_a_tiny_model(recipe, tiny, tmp_path):
         data = [f"data.train={file}"]
     elif recipe == "bfcl-turns":  # A whole conversation does not fit the tiny model.
         data = ["data.held_out=1", "rollout.categories=simple_python", "sampling.max_tokens=200"]
-    elif "rollout" in read_settings(recipe) and recipe != "granite-calls":
+    elif "rollout" in read_settings(recipe) and not recipe.endswith("-calls"):
         support.need_sandbox(recipe in ("python-math", "coding", "repository"))
         data = ["data.held_out=1", "minibatches=1"]
     else:
