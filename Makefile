@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Installs skip compiling. With this set, each worker process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-adapters test-frameworks test-gpu test-wheel wheels
+.PHONY: train test test-adapters test-agents test-frameworks test-gpu test-wheel wheels
 
 train: .venv/.installed
 	$(BIN)/callgrove train $(ARGS)
@@ -32,6 +32,13 @@ test-frameworks: .venv/.installed-dev .venv/peers/.frameworks
 	export CALLGROVE_FRAMEWORKS_PYTHON=.venv/peers/frameworks/bin/python; \
 	export CALLGROVE_CREWAI_PYTHON=.venv/peers/crewai/bin/python; \
 	$(BIN)/pytest tests/serving/endpoint/test_agents.py -k framework -rP'
+
+# The real coding agents, from npm and PyPI. They too run with no route out.
+test-agents: .venv/.installed-dev .venv/peers/.agents
+	$(BIN)/hf download ibm-granite/granite-4.0-350m --exclude '*.safetensors' >/dev/null
+	unshare --map-root-user --net sh -ec 'ip link set lo up; export HF_HUB_OFFLINE=1; \
+	PATH=$$PATH:$(CURDIR)/.venv/peers/npm/node_modules/.bin:$(CURDIR)/.venv/peers/mini/bin; \
+	$(BIN)/pytest tests/envs/test_ready_made.py -rP'
 
 # For a GPU host with no network: gather here what it lacks, and copy .wheels with the checkout.
 wheels: .venv/peers/.uv
@@ -74,6 +81,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(@D)/frameworks
 	$(@D)/frameworks/bin/pip install --no-compile openai-agents langchain langchain-openai langgraph \
 		autogen-agentchat 'autogen-ext[openai]' agent-framework-openai
+	touch $@
+
+.venv/peers/.agents: | $(BIN)/pip
+	npm install --prefix $(@D)/npm @anthropic-ai/claude-code @openai/codex @google/gemini-cli opencode-ai
+	$(PYTHON) -m venv $(@D)/mini && $(@D)/mini/bin/pip install mini-swe-agent
 	touch $@
 
 .venv/peers/.uv:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,15 @@ def python_with(package):
         pytest.skip(f"set {variable} to a Python that has {package}")
     need_no_route_out()
     return os.environ[variable]
+
+
+def sandboxes():
+    """Containers are tried if CALLGROVE_SANDBOXES lists images, as in `podman:python:3.12`."""
+    missing = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+    return [
+        pytest.param("bubblewrap", marks=missing),
+        *os.environ.get("CALLGROVE_SANDBOXES", "").split(),
+    ]
 
 
 def need_no_route_out():

@@ -47,6 +47,10 @@ class Context(Protocol):
         """The calls that have been answered so far."""
 
     @property
+    def ended(self) -> str | None:
+        """What `end` noted, or `context` or `turns` after a call that was refused at that limit."""
+
+    @property
     def policies(self) -> tuple[str, ...]:
         """`policy`, which is the run's model, and then the names in the `policies` setting."""
 

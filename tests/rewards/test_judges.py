@@ -1,6 +1,7 @@
 """Judges, against a server that stands for a model."""
 
 import asyncio
+import contextlib
 import json
 import sqlite3
 import threading
@@ -111,6 +112,22 @@ def test_the_judge_is_shown_the_tools_that_were_offered_once_each():
     task = cg.Task("1", support.ask("Q"), [a, b, never])
     shown = shown_of(task, support.episode("A", [b]), support.episode("B", [b, a]))
     assert shown["tools"] == [a["function"], b["function"]]
+
+
+@pytest.mark.parametrize(("text", "requests"), [("Slow down.", 13), ("insufficient_quota", 5)])
+def test_a_rate_limit_that_names_no_time_is_waited_out_for_minutes(monkeypatch, text, requests):
+    pauses, asked, sleep = [], [], asyncio.sleep
+
+    def busy(body, headers):
+        asked.append(body)
+        return (429, {}, text) if len(asked) < 13 else "Hi"
+
+    monkeypatch.setattr(api_model, "_FIRST_PAUSE", 0.5)
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    with api(busy) as url, contextlib.suppress(cg.CallgroveError):
+        asyncio.run(api_model.ApiModel(url, "m").complete({}))
+    assert len(asked) == requests
+    assert (sum(pauses) > 200) == (requests == 13)
 
 
 def test_retry_after_is_honoured():

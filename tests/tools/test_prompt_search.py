@@ -93,3 +93,23 @@ def test_a_prompt_that_never_reaches_the_model_is_not_searched_for(words):
 
 def deaf(prompt, base_url, api_key):
     agent(prompt, "Other.", base_url, api_key)
+
+
+def test_reasoning_models_are_asked_as_they_allow_and_the_proposer_has_no_limit(words, caplog):
+    accepted = []
+
+    def reasoner(body, headers):
+        """It refuses one field at a time, in the words of OpenAI's API."""
+        for key, cause in (("max_tokens", "parameter"), ("temperature", "value")):
+            if key in body:
+                error = {"message": f"Unsupported {cause}: '{key}' is not supported.", "param": key}
+                return 400, {}, json.dumps({"error": error})
+        accepted.append((body["model"], body.get("max_completion_tokens")))
+        return "<prompt>Shout.</prompt>"
+
+    with api(reasoner) as url:
+        options = ["--url", url, "--proposer=writer", "--rounds=1", "--validation=2"]
+        found = support.document("prompt", *words, "model=small", *options)
+    assert list(found["tried"]) == ["Repeat.", "Shout."]
+    assert set(accepted) == {("small", 25_256), ("writer", None)}
+    assert "its own reward" not in caplog.text

@@ -9,7 +9,7 @@ import support
 
 import callgrove as cg
 from callgrove.envs import Sandbox
-from callgrove.util import sandbox
+from callgrove.util import confinement
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_time_memory_and_output_are_limited(run, kind):
 
 def test_without_a_sandbox_code_is_refused_unless_asked_for(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    sandbox._available_kind.cache_clear()
+    confinement.available_kind.cache_clear()
     with pytest.raises(cg.InputError, match=r"(?s)none works here.*rollout.sandbox=unsafe"):
         Sandbox()
     with pytest.raises(cg.InputError, match="Choose from"):

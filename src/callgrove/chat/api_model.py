@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 import os
+import random
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import cache
+from itertools import count
 from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -17,12 +20,22 @@ from pydantic import AfterValidator
 
 from callgrove.errors import CallgroveError, InputError
 from callgrove.util.deadlines import in_turn, off_the_clock
+from callgrove.util.notices import WarnOnce
 from callgrove.util.secrets import remember, without_keys
 
 T = TypeVar("T")
 ATTEMPTS = 5
 LONGEST_PAUSE = 120.0
+PATIENCE = 600.0
+"""How long a rate limit is waited out, in all. Most are counted by the minute."""
+THINKING_TOKENS = 25_000
+"""What a reasoning model gets beyond `max_tokens`, since its hidden thinking counts too."""
 _FIRST_PAUSE = 0.5
+_WORTH_SAYING = 30.0
+_OPTIONAL = ("max_tokens", "temperature", "top_p")
+_refused: dict[tuple[str, str], set[str]] = {}
+"""Which of those each model has refused."""
+_warn_once = WarnOnce(logging.getLogger(__name__))
 
 
 def check_storable(url: str, otherwise: str) -> None:
@@ -70,8 +83,7 @@ class ApiModel:
         try:
             # A request keeps its slot while it waits to retry, so a busy server gets fewer.
             async with in_turn((self.url, self.model), self.at_once):
-                url, body = f"{self.url}/chat/completions", {"model": self.model, **body}
-                return await post(url, body, _first_choice, key=key)
+                return await self._adapting({"model": self.model, **body}, key)
         except RequestFailed as error:
             hint = ""
             if error.status in (401, 403):
@@ -79,6 +91,24 @@ class ApiModel:
                 hint = f"Its key is read from {self.key_variable}{unset}. "
             text = f"{self.model} at {self.url} {error} {hint}"
             raise CallgroveError((text + error.text)[:600].strip()) from None
+
+    async def _adapting(self, body: dict[str, Any], key: str) -> dict[str, Any]:
+        """Only a model's refusal says that it is a reasoning model, so learn from that."""
+        refused = _refused.setdefault((self.url, self.model), set())
+        while True:
+            sent = {name: value for name, value in body.items() if name not in refused}
+            if "max_tokens" in refused and body.get("max_tokens"):
+                sent.setdefault("max_completion_tokens", body["max_tokens"] + THINKING_TOKENS)
+            try:
+                return await post(f"{self.url}/chat/completions", sent, _first_choice, key=key)
+            except RequestFailed as error:
+                named = {name for name in _OPTIONAL if name in sent and name in error.text}
+                is_unsupported = re.search(r"(?i)unsupported|not support|deprecated", error.text)
+                if not (error.status in (400, 422) and named and is_unsupported):
+                    raise
+                for name in named - {"max_tokens"}:
+                    _warn_once(f"{self.model} refuses `{name}`, so it uses its own.")
+                refused |= named
 
 
 def _first_choice(answer: Any) -> dict[str, Any]:
@@ -106,7 +136,8 @@ async def post(
     content = json.dumps(body, default=str)
     options = {"timeout": httpx2.Timeout(seconds, connect=10), "verify": certificates()}
     local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")  # A proxy has its own.
-    for attempt in range(ATTEMPTS):
+    waited = 0.0
+    for attempt in count():
         try:
             async with httpx2.AsyncClient(trust_env=not local, **options) as web:
                 answer = await web.post(url, content=content, headers=headers)
@@ -121,9 +152,16 @@ async def post(
             failure = RequestFailed(f"answered {status}.", status, answer.text)
             if (status < 500 and status not in (408, 409, 429)) or pause > LONGEST_PAUSE:
                 break
-        if attempt + 1 < ATTEMPTS:
-            with off_the_clock():
-                await asyncio.sleep(pause or _FIRST_PAUSE * 2**attempt)
+        # At random, so that requests that were turned away together do not come back together.
+        pause = pause or _FIRST_PAUSE * 2 ** min(attempt, 6) * random.SystemRandom().uniform(1, 1.5)
+        is_limited = failure.status == 429 and "insufficient_quota" not in failure.text
+        if waited > PATIENCE if is_limited else attempt + 1 >= ATTEMPTS:
+            break
+        if is_limited and waited < _WORTH_SAYING <= waited + pause:
+            _warn_once(f"{urlsplit(url).hostname} limits the rate of requests. Waiting for it.")
+        waited += pause
+        with off_the_clock():
+            await asyncio.sleep(pause)
     raise failure
 
 

@@ -53,7 +53,7 @@ def with_options_fixed(template: str) -> str:
     return re.sub(r"\{% set (\w+) = \1 if \1 is defined else ", r"{% set \1 = ", template)
 
 
-def _check_option(key: str, value: object, templates: Iterable[str]) -> None:
+def variables_in(templates: Iterable[str]) -> set[str]:
     try:
         tokens = [token for text in templates for token in jinja2.Environment().lex(text)]
     except jinja2.TemplateSyntaxError as error:
@@ -61,12 +61,15 @@ def _check_option(key: str, value: object, templates: Iterable[str]) -> None:
             f"The chat template is not valid, on line {error.lineno}: {error}"
         ) from None
     # After a dot, a name is a field of a message and no variable.
-    names = {
+    return {
         word
         for (_, _, before), (_, kind, word) in pairwise(tokens)
         if kind == "name" and before != "."
     }
-    if key not in names:
+
+
+def _check_option(key: str, value: object, templates: Iterable[str]) -> None:
+    if key not in (names := variables_in(templates)):
         near = {name for name in names if key in name} or names
         raise InputError(
             f"The chat template never reads the option {key!r}, so it would have no effect. "

@@ -1,14 +1,16 @@
 """One model's chat template, which turns messages into ids and sampled ids into a reply."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from callgrove.chat import parsing, syntaxes
 from callgrove.chat.abilities import QUESTION, Abilities
-from callgrove.chat.customising import stopped_clock
+from callgrove.chat.customising import stopped_clock, variables_in
 from callgrove.chat.excerpts import Excerpter
 from callgrove.chat.fitting import fit
 from callgrove.chat.image_places import MediaFormat, expanded, in_parts, loaded, tagged
@@ -33,9 +35,12 @@ class ChatTemplate:
         parser: Parser = parsing.auto,
         images: MediaFormat | None = None,
         day: date | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         """`day` takes the place of the clock, or every prompt could change at midnight."""
-        self._clock = stopped_clock(day) if day else ""
+        self._clock, self._options = stopped_clock(day) if day else "", dict(options or {})
+        same = partial(ChatTemplate, tokenizer, end_ids := tuple(end_ids), parser, images, day)
+        self._variant = lru_cache(16)(lambda text: same(json.loads(text)))
         self.tokenizer, self.media, self.needs_parts = tokenizer, images, False
         # Some templates that were made for images take text only as a list of parts.
         self.needs_parts = QUESTION["content"] not in self._try([QUESTION], [], True)
@@ -48,6 +53,20 @@ class ChatTemplate:
         self.stop_ids = frozenset(token for token in ends if token is not None)
         self._last: tuple[str, Prompt] | None = None
         self.excerpts = Excerpter(tokenizer, self.render, self.transcript)
+
+    @cached_property
+    def option_names(self) -> set[str]:
+        """The variables that the template reads, and that a caller may set."""
+        source = self.tokenizer.chat_template
+        names = variables_in(source.values() if isinstance(source, dict) else [source])
+        # These would be taken as orders to transformers, such as to run another template.
+        taken = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        return names - {*taken, *self.tokenizer.special_tokens_map, "messages", "conversations"}
+
+    def with_options(self, options: Mapping[str, Any]) -> "ChatTemplate":
+        """The template under these values of its variables, which may change what it can do."""
+        known = {key: value for key, value in options.items() if key in self.option_names}
+        return self._variant(json.dumps(known, sort_keys=True)) if known else self
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], omitted: int = 0
@@ -160,5 +179,5 @@ class ChatTemplate:
             [in_parts(message, always=self.needs_parts) for message in messages],
             tools=list(tools) or None,
             add_generation_prompt=ask,
-            **options,
+            **self._options | options,
         )

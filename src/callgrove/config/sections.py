@@ -300,6 +300,8 @@ class Checkpoint(Section):
     keep_weights: CountOrZero = 0
     """How many older checkpoints to keep as weights only. The weights of the step that evaluated
     best are always kept."""
+    keep_episodes: bool = False
+    """Whether a training service keeps the turns of episodes that no restart can need again."""
 
 
 class Eval(Section):

@@ -30,12 +30,14 @@ async def use_tools(
     pick: Pick = lambda messages, tools: tools,
     memory: Memory = whole,
     solver: Callable[[Messages], GivenReply] | None = None,
+    until: Callable[[], bool] = lambda: False,
     **sampling: Any,
 ) -> list[Message | Reply]:
     """Go on until a reply makes no call, or a limit is met. Returns the replies and the results.
 
     `tokens` is for all replies and `total_seconds` for all calls. Both are checked between turns.
-    `solver` gives a guide's next reply, from the replies and results so far.
+    `solver` gives a guide's next reply, from the replies and results so far. `until` is asked after
+    each turn's calls whether the task is over.
     """
     limits = turns, tokens, total_seconds, call_seconds, result_characters
     if not all(limit > 0 for limit in limits):
@@ -59,6 +61,8 @@ async def use_tools(
         history += await all_of(toolbox.result(call, names) for call in reply.tool_calls)
         if reply.parse_error:
             history.append({"role": "user", "content": f"Error: {reply.parse_error}"})
+        if until():
+            return history
         total_seconds -= time.monotonic() - started
         tokens -= sum(len(turn.sampled_ids) for turn in ctx.turns if turn.reply is reply)
         if min(total_seconds, tokens) <= 0:

@@ -77,7 +77,7 @@ class Checkpoints:
 
     def latest(self) -> Progress:
         """The progress at the newest checkpoint that can be resumed, or else at the start."""
-        resumable = self._resumable()
+        resumable = self.resumable()
         if not resumable and (self._folder.path / "model").exists():
             raise InputError(
                 f"The checkpoints of {self._folder.path} are gone, so resuming would start again "
@@ -98,7 +98,7 @@ class Checkpoints:
 
     def last_step(self) -> int:
         """The step from which the run would resume."""
-        return max(self._resumable(), default=0)
+        return max(self.resumable(), default=0)
 
     def save(
         self,
@@ -106,7 +106,7 @@ class Checkpoints:
         learners: Mapping[str, Learner],
         templates: Mapping[str, ChatTemplate],
     ) -> None:
-        if progress.step in self._resumable():  # The weights are there; `state` may be newer.
+        if progress.step in self.resumable():  # The weights are there; `state` may be newer.
             file = self.path(progress.step) / "progress.json"
             return write_text(file, sealed(read_json(file) | vars(progress)))
         self._root.mkdir(exist_ok=True)
@@ -125,7 +125,7 @@ class Checkpoints:
                 self._folder.note(format=FORMAT_WITH_PARTS)
 
     def prune(self, settings: Checkpoint) -> None:
-        whole = self._resumable()[-settings.keep :]
+        whole = self.resumable()[-settings.keep :]
         older = [step for step in self.steps() if step not in whole]
         weights = {*older[::-1][: settings.keep_weights], self._folder.best_step()}
         for step in older:
@@ -155,7 +155,7 @@ class Checkpoints:
             else:
                 shutil.copytree(source, draft, copy_function=_link_or_copy)
 
-    def _resumable(self) -> list[int]:
+    def resumable(self) -> list[int]:
         return [step for step in self.steps() if (self.path(step) / "progress.json").exists()]
 
 

@@ -12,12 +12,17 @@ from callgrove.engine.rollouts.api_context import ApiContext
 from callgrove.engine.rollouts.background import Background
 from callgrove.engine.rollouts.collector import Collector
 from callgrove.engine.rollouts.context import EpisodeContext
+from callgrove.engine.rollouts.requests import SamplingParams
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
 from callgrove.engine.rollouts.worker import RolloutWorker
-from callgrove.records import MAIN
+from callgrove.protocols import Context
+from callgrove.records import MAIN, Turn
 from callgrove.training.engine import Engine
 from callgrove.training.setup.prepare import load_functions, load_splits
 from callgrove.training.setup.resolving import with_reward_for
+
+_MOST_WRITTEN = 8192
+"""For a model that is loaded here, which may never stop."""
 
 
 def load_tasks_and_functions(config: Config) -> tuple[Config, Splits, dict[str, Any]]:
@@ -25,6 +30,13 @@ def load_tasks_and_functions(config: Config) -> tuple[Config, Splits, dict[str, 
     splits = load_splits(config)
     config = with_reward_for(config, splits.reward)
     return config, splits, load_functions(config, ["rollout", "reward", "parser", "load_model"])
+
+
+async def write_freely(ctx: Context, request: str, temperature: float) -> Turn:
+    """A turn that is no policy's, so `sampling.max_tokens` must not cut it or its thinking off."""
+    assert isinstance(ctx, EpisodeContext)
+    params = SamplingParams(_MOST_WRITTEN, temperature, fit_context=True)
+    return (await ctx.sample([{"role": "user", "content": request}], (), MAIN, None, params))[0]
 
 
 def collector_for(

@@ -21,11 +21,11 @@ from callgrove.engine.rollouts.collector import Collector
 from callgrove.errors import InputError
 from callgrove.protocols import Context, Rollout
 from callgrove.records import Episode, Evaluation, Group, Task
-from callgrove.tools.collectors import collector_for, load_tasks_and_functions
+from callgrove.tools.collectors import collector_for, load_tasks_and_functions, write_freely
 from callgrove.training.console import say
 from callgrove.training.evaluation import check_some, evaluation_of, paired_interval
 
-_FAILURES_SHOWN, _CASE_CHARACTERS, _PROPOSAL_TOKENS = 4, 600, 1024
+_FAILURES_SHOWN, _CASE_CHARACTERS = 4, 600
 _EXAMINED = 16
 """How many training tasks a prompt is run on, to find its failures."""
 _REQUEST = """An assistant was given this system prompt:
@@ -165,8 +165,11 @@ def _request_for(name: str, prompt: str, failures: Sequence[Group]) -> Task:
 
 
 async def _propose(task: Task, ctx: Context) -> float:
-    await ctx.chat(task.messages, temperature=1.0, max_tokens=_PROPOSAL_TOKENS)
+    await write_freely(ctx, task.messages[0]["content"], temperature=1.0)
     return 0.0
+
+
+vars(_propose)["replaces_reward"] = True  # The run's reward is for the policy's episodes.
 
 
 def _proposal_in(episode: Episode) -> str | None:

@@ -13,6 +13,7 @@ from rich.progress import Progress
 from callgrove.config import Config
 from callgrove.data.sources import describe_source
 from callgrove.data.splits import Splits
+from callgrove.envs.programs.ready_made import AGENTS
 from callgrove.records import Evaluation
 from callgrove.runs.folder import RunFolder
 from callgrove.runs.metrics import by_set, describe_change
@@ -44,7 +45,7 @@ def describe_data(config: Config, splits: Splits) -> str:
     unit = "pairs" if config.on_pairs else "rows" if config.offline else "tasks"
     counts = f"{len(splits.train)} training {unit}, {len(splits.held_out)} held out{skipped}"
     roles = ["loss"] if config.offline else ["reward", "advantage", "loss"]
-    is_program = name_of("rollout", config.rollout.use) == "program"
+    is_program = name_of("rollout", config.rollout.use) in ("program", *AGENTS)
     has_check = is_program and "check" in dict(config.rollout)
     if has_check or (brings_tasks(config) and "reward" not in config.model_fields_set):
         roles = [role for role in roles if role != "reward"]  # An environment scores itself.

@@ -1,38 +1,24 @@
 """Agents that know nothing of callgrove. `make test-frameworks` installs the frameworks."""
 
-import os
 import runpy
 import shlex
-import sys
 from functools import partial
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 import scripted
 import support
-from processes import wait_until
 from scripted import Actor, newest
 
 import callgrove as cg
 
 AGENTS = support.ROOT / "examples" / "agents"
 FRAMEWORKS = sorted(file.stem.removeprefix("with_") for file in AGENTS.glob("with_*.py"))
-ASKS = """
-import json, os, sys, urllib.request as web
-body = json.dumps({"messages": [{"role": "user", "content": sys.stdin.read()}]}).encode()
-key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
-answer = web.urlopen(web.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, key))
-open("said", "w").write(json.load(answer)["choices"][0]["message"]["content"])
-"""
-ASK = f"{shlex.quote(sys.executable)} ask.py"
 
 
 def play(rollout, prompt="Hi", say=newest, answer=None, **columns):
-    task = cg.Task(
-        "1", support.ask(prompt), answer=answer, extra={"files": {"ask.py": ASKS}, **columns}
-    )
+    task = cg.Task("1", support.ask(prompt), answer=answer, extra=columns)
     config = cg.Config(group_size=1, limits={"unscored": 1.0})
     (group,) = scripted.collected(rollout, Actor(say), [task], config)
     return (*group.episodes, *group.unscored)[0]
@@ -61,46 +47,6 @@ def test_a_function_gets_what_it_names(caplog):
         cg.train(rollout={"use": "agent", "function": lambda prompt: 0})
 
 
-def test_a_program_works_in_a_new_folder_and_its_prompt_stays_text(tmp_path):
-    prompt = f"$(touch {tmp_path}/a); `touch {tmp_path}/b` 'é\""
-    check = 'test "$(cat said)" = "$ANSWER" -a "$(cat)" = "$PROMPT"'
-    program = partial(cg.envs.program, run=f"{ASK}; pwd > {tmp_path}/where", check=check)
-    assert [play(program, prompt, answer=a).reward.correct for a in (prompt, "no")] == [True, False]
-    assert os.listdir(tmp_path) == ["where"]
-    assert not Path((tmp_path / "where").read_text().strip()).exists()
-
-
-def test_a_program_that_fails_or_never_ends(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("OTHER_TOKEN", "a-secret-of-the-users")
-
-    def program(run, **more):
-        return play(partial(cg.envs.program, run=run, **more))
-
-    assert "status 3, after 1 turns. [key]" in program(f"{ASK}; echo $GEMINI_API_KEY; exit 3").error
-    assert program(f"{ASK}; exit 3", failure=0).reward == cg.Reward(0, False)
-    assert "not found" in program("no-such-agent", failure=0).error
-    assert program("echo $OTHER_TOKEN").error.endswith("[key]")
-    assert not program(ASK, check="cat missing.txt").reward.correct
-    assert "missing.txt: No such file" in caplog.text
-    assert "could not be run" in program(ASK, check="no-such-check").error
-    slow = program(
-        f"{ASK}; setsid sleep 999 & echo $! > {tmp_path}/pid; wait", seconds=5, check="true"
-    )
-    assert (slow.ended, slow.reward.correct) == ("time", True)
-    pid = int((tmp_path / "pid").read_text())
-    wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie", 10)
-    assert (
-        "outside its folder" in play(partial(cg.envs.program, run="true"), files={"../a": ""}).error
-    )
-
-
-def test_waiting_for_a_turn_to_run_counts_against_no_deadline():
-    program = partial(cg.envs.program, run=f"sleep 0.6; {ASK}", at_once=1)
-    task = cg.Task("1", support.ask("Hi"), extra={"files": {"ask.py": ASKS}})
-    config = cg.Config(group_size=5, limits={"rollout_seconds": 2})
-    assert len(scripted.collected(program, Actor(newest), [task], config)[0].episodes) == 5
-
-
 def test_no_agent_imports_callgrove():
     assert len(FRAMEWORKS) == 6
     for file in (*AGENTS.glob("with_*.py"), AGENTS / "store.py"):
@@ -118,7 +64,11 @@ def test_a_framework_calls_a_tool_and_its_history_is_spliced(framework):
     def say(prompt):
         return "It is that." if "Result: " in prompt else "price( item = 'tea' )"
 
-    episode = play(partial(cg.envs.program, run=command(framework)), "How much is tea?", say)
+    episode = play(
+        partial(cg.envs.program, run=command(framework), readable=[str(AGENTS)]),
+        "How much is tea?",
+        say,
+    )
     assert episode.error is None
     first, second = episode.turns
     assert second.parent is first
@@ -138,6 +88,7 @@ def clerk(tmp_path_factory):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_framework_on_the_real_model_passes_the_guard(framework, clerk, tmp_path):
     rollout = {"use": "program", "run": command(framework), "failure": 0, "at_once": 2}
+    rollout["readable"] = [str(AGENTS)]
     settings = {"data": [{"prompt": "What is the price of tea?"}], "rollout": rollout, "steps": 1}
     settings |= {"tasks_per_step": 1, "group_size": 2, "sampling.max_tokens": 16, "eval.every": 0}
     settings |= {"model": clerk, "sampling.temperature": 0.5}

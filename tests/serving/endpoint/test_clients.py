@@ -147,9 +147,9 @@ def test_each_client_understands_an_error():
             by_messages(url, "wrong", stream=True)
         assert error.value.body["error"]["type"] == "authentication_error"
         with gemini(url, key) as client, pytest.raises(genai.errors.ClientError) as error:
-            client.models.generate_content(model="m", contents="Hi", config={"candidate_count": 2})
+            client.models.generate_content(model="m", contents="Hi", config={"presence_penalty": 1})
         assert error.value.status == "INVALID_ARGUMENT"
-        assert "candidateCount" in error.value.message
+        assert "presencePenalty" in error.value.message
 
     async def rollout(task, ctx):
         await asyncio.to_thread(ask_wrongly, ctx.base_url, ctx.api_key)

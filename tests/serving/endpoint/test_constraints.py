@@ -153,7 +153,6 @@ SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"not": 
         (chat(tool_choice={"type": "function", "function": {"name": "f"}}), "not offered"),
         (chat(response_format={"type": "json_schema"}), "has a `schema` if"),
         (chat(response_format=SCHEMA), "cannot be enforced"),
-        (chat(thinking_token_budget=9), "does not think"),
         (chat(continue_final_message=True), "end with an assistant's message"),
         (chat(add_generation_prompt=False), "`continue_final_message` only"),
     ],

@@ -195,10 +195,10 @@ def test_a_reply_that_the_agent_rewrote_is_context_and_carries_no_loss():
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
-        (chat(n=2), 400, "`n`"),
+        (chat(n=0), 400, "`n`"),
         (chat(frequency_penalty=0.5), 400, "`frequency_penalty`"),
         (chat(response_format={"type": "grammar"}), 400, "`response_format.type`"),
-        (chat(reasoning_effort="high"), 400, "`reasoning_effort`"),
+        (chat(tools=[{"type": "web_search"}]), 400, "`web_search` is not shown"),
         (chat([{"type": "image_url", "image_url": {"url": "x"}}]), 400, "never fetched"),
         (chat("word " * 10**5), 400, "far over the model's context"),
         (chat("a" * 2 * 10**6), 413, "limits.request_bytes"),

@@ -85,6 +85,11 @@ def test_a_client_trains_while_others_use_the_newest_weights(server):
     *_, last = client.episodes("a")
     moved = sum(line["grad_norm"] > 0 for line in lines[:9])  # With equal rewards, it does not.
     assert (last["step"], set(last["turns"][0]["versions"])) == (10, {moved})
+    # Only the last update is after the older of the two checkpoints.
+    kept = [
+        (one["step"], bool(one["turns"]), one["reward"] is None) for one in client.episodes("a")
+    ]
+    assert kept == [(step, step == 10, False) for step in range(1, 11) for _ in range(8)]
     assert client.call("POST", "updates", {"step": 3}) == lines[2]
     assert status_of(client.update) == 409
 

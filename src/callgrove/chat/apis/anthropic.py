@@ -19,16 +19,21 @@ class _Call(Part):
     input: Json
 
 
+class _Reference(Part):
+    """A tool that a search has found. The request's `tools` hold its definition."""
+
+    type: Literal["tool_reference"]
+    text: str = Field(alias="tool_name")
+
+
 class _Result(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Words] = ""
+    content: str | list[Annotated[Words | _Reference, Field(discriminator="type")]] = ""
     is_error: bool = False
 
     def text(self) -> str:
-        """Chat templates have no mark for a failed call, so the text must say it."""
-        text = parts.text_of(self.content)
-        return f"Error: {text}" if self.is_error and "error" not in text[:40].lower() else text
+        return parts.marked(parts.text_of(self.content), is_error=self.is_error)
 
 
 class _Thinking(Part):
@@ -44,7 +49,7 @@ _Block = Annotated[Words | _Call | _Result | _Thinking | _Encrypted, Field(discr
 
 
 class Message(Part):
-    role: Literal["user", "assistant"]
+    role: Literal["user", "assistant", "system"]
     content: str | list[_Block]
 
     def entries(self) -> Iterator[Json]:

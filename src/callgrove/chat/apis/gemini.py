@@ -1,9 +1,9 @@
 """The contents and tools of Gemini's generateContent, with keys in camel case or snake case."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from callgrove.chat.apis import parts
@@ -20,16 +20,23 @@ class _Call(Object):
     args: Json = Field(default_factory=dict)
 
 
+class _Words(Object):
+    text: str
+
+
 class _Result(Object):
     id: str | None = None
     name: str
     response: Json = Field(default_factory=dict)
+    parts: list[_Words] = Field(default_factory=list)
+    """Its images and sounds, which have become tags."""
 
     def text(self) -> str:
         """A result must be an object, so clients wrap any other."""
         wrapped = list(self.response) in (["result"], ["output"])
         value = next(iter(self.response.values())) if wrapped else self.response
-        return value if isinstance(value, str) else parts.compact(value)
+        text = value if isinstance(value, str) else parts.compact(value)
+        return "\n".join([text, *(part.text for part in self.parts)])
 
 
 class _Part(Object):
@@ -37,7 +44,14 @@ class _Part(Object):
     thought: bool = False
     function_call: _Call | None = None
     function_response: _Result | None = None
-    thought_signature: Any = None
+    inert = "thought_signature"
+
+    @model_validator(mode="after")
+    def _is_of_a_known_kind(self) -> Self:
+        others = [key for key, _ in parts.unread(self)]
+        if others and self.text is None and not (self.function_call or self.function_response):
+            raise ValueError(f"a model cannot be shown `{others[0]}`")
+        return self
 
 
 class Content(Object):
@@ -65,11 +79,12 @@ class _Declaration(Object):
     description: str | None = None
     parameters: Json = Field(default_factory=dict)
     parameters_json_schema: Json = Field(default_factory=dict)
-    response: Any = None
-    response_json_schema: Any = None
+    inert = "response response_json_schema"
 
 
 class Tools(Object):
+    """Any other key is one of Google's own tools."""
+
     function_declarations: list[_Declaration] = Field(default_factory=list)
 
     def functions(self) -> Iterator[Json]:

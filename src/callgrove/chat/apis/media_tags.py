@@ -15,6 +15,7 @@ _OURS = f"{IMAGE_MARK}{new_key()}"
 """No text that a user wrote can pass for a tag."""
 _TAG = re.compile(rf"{re.escape(_OURS)}:(\d+){IMAGE_MARK}")
 _LISTS = ("messages", "input", "contents", "content", "parts", "output")
+_OBJECTS = ("functionResponse", "function_response")
 
 
 def with_tags(holder: Json, sources: list[Any]) -> Json:
@@ -34,6 +35,9 @@ def with_tags(holder: Json, sources: list[Any]) -> Json:
     for key in _LISTS:
         if isinstance(holder.get(key), list):
             changed[key] = list(map(tagged, holder[key]))
+    for key in _OBJECTS:
+        if isinstance(holder.get(key), dict):
+            changed[key] = with_tags(holder[key], sources)
     if holder.get("type") == "tool_use":  # A table holds it as text, or pads an empty one away.
         changed["input"] = decoded(holder.get("input") or {})
     return changed

@@ -1,10 +1,11 @@
 """What the APIs' conversations have in common."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic.alias_generators import to_snake
 
 Json = dict[str, Any]
 
@@ -23,9 +24,29 @@ class Part(BaseModel):
 
 
 class Parameters(Part):
-    """An object whose unknown keys are refused, since they would have no effect."""
+    """An object that takes any key, since clients add some every month."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")
+    refused: ClassVar[str] = ""
+    """The keys that would change the result, and that cannot be honoured."""
+    inert: ClassVar[str] = ""
+    """The keys that are known to have no bearing on the reply."""
+
+
+def unread(value: object, place: str = "") -> Iterator[tuple[str, bool]]:
+    """The place of each key of a request that nothing reads, and whether it must be refused."""
+    if isinstance(value, list):
+        for item in value:
+            yield from unread(item, place)
+    elif isinstance(value, BaseModel):
+        for name, field in type(value).model_fields.items():
+            yield from unread(getattr(value, name), f"{place}{field.alias or name}.")
+    if isinstance(value, Parameters):
+        for key, given in (value.model_extra or {}).items():
+            name = to_snake(key[:100])
+            is_refused = name in value.refused.split()
+            if given if is_refused else name not in value.inert.split():
+                yield place + key[:100], is_refused
 
 
 class Words(Part):
@@ -33,7 +54,8 @@ class Words(Part):
     text: str
 
 
-def text_of(content: str | Sequence[Words]) -> str:
+def text_of(content: str | Sequence[Any]) -> str:
+    """Text, or parts that each have a `text`."""
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
@@ -43,6 +65,11 @@ def called(name: str, arguments: Any, id: str | None) -> Json:
 
 def thought(text: str) -> Json:
     return {"role": "assistant", "content": "", "reasoning_content": text}
+
+
+def marked(content: str, *, is_error: bool) -> str:
+    """Chat templates have no mark for a failed call, so the text must say it."""
+    return f"Error: {content}" if is_error and "error" not in content[:40].lower() else content
 
 
 def result(content: str, id: str | None, name: str | None = None) -> Json:

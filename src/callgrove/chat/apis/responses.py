@@ -9,7 +9,7 @@ from callgrove.chat.apis import parts
 from callgrove.chat.apis.parts import Json, Part, Words
 
 
-class _Message(Part):
+class Message(Part):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[Words]
@@ -18,30 +18,38 @@ class _Message(Part):
         yield {"role": self.role, "content": parts.text_of(self.content)}
 
 
-class _Call(Part):
+class Call(Part):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str = ""
     arguments: str | Json
 
     def entries(self) -> Iterator[Json]:
-        yield parts.called(self.name, self.arguments, self.call_id)
+        yield parts.called(flat_name(self.namespace, self.name), self.arguments, self.call_id)
 
 
-class _Result(Part):
-    type: Literal["function_call_output"]
+def flat_name(namespace: str, name: str) -> str:
+    """Chat templates have no namespaces, and some allow no dot in a name."""
+    return name if namespace in ("", "functions") else f"{namespace.rstrip('_')}__{name}"
+
+
+class Result(Part):
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: str | list[Words]
+    is_error: bool = False
 
     def entries(self) -> Iterator[Json]:
-        yield parts.result(parts.text_of(self.output), self.call_id)
+        text = parts.marked(parts.text_of(self.output), is_error=self.is_error)
+        yield parts.result(text, self.call_id)
 
 
 class _Thought(Part):
     text: str
 
 
-class _Reasoning(Part):
+class Reasoning(Part):
     type: Literal["reasoning"]
     content: list[_Thought] = Field(default_factory=list)
     summary: list[_Thought] = Field(default_factory=list)
@@ -51,11 +59,11 @@ class _Reasoning(Part):
             yield parts.thought("\n".join(one.text for one in thoughts))
 
 
-def _typed(item: Any) -> Any:
+def typed(item: Any) -> Any:
     """A message may leave out its type."""
     return {**item, "type": item.get("type") or "message"} if isinstance(item, dict) else item
 
 
 Item = Annotated[
-    _Message | _Call | _Result | _Reasoning, Field(discriminator="type"), BeforeValidator(_typed)
+    Message | Call | Result | Reasoning, Field(discriminator="type"), BeforeValidator(typed)
 ]

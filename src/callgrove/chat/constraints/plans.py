@@ -22,6 +22,12 @@ _NAMES = "tool_choice, response_format or thinking_budget"
 _writer = lru_cache(8)(GrammarWriter)
 
 
+def spellings(template: ChatTemplate, ids: Sequence[int]) -> list[bytes]:
+    """Each token's own bytes, of which decoding would lose a space or part of a character."""
+    tokens = _writer(template).lexicon.tokens
+    return [tokens.decode_bytes([token]) for token in ids]
+
+
 class ReplyPlan:
     def __init__(self, template: ChatTemplate, prompt: Prompt, options: OutputOptions) -> None:
         self._template, self.prompt, self._options = template, prompt, options

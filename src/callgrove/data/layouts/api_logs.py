@@ -140,7 +140,9 @@ def _from_gemini(row: Mapping[str, Any]) -> Mapping[str, Any]:
         elif system:
             plain["system"] = system
     if plain.get("tools"):
-        groups = (_validated(_GEMINI_TOOLS, one) for one in as_list(plain["tools"], "tools"))
+        groups = [_validated(_GEMINI_TOOLS, one) for one in as_list(plain["tools"], "tools")]
+        if own := [key for group in groups for key in group.model_extra]:
+            raise InputError(f"the tool `{own[0]}` is the API's own, and has no `parameters`")
         plain["tools"] = [function for group in groups for function in group.functions()]
     if "candidates" in plain:
         plain["response"] = {"candidates": decoded(plain.pop("candidates"))}

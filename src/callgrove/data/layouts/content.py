@@ -12,7 +12,7 @@ from callgrove.util.values import as_list, decoded
 
 # The names that a column may have, in order of preference.
 CONVERSATIONS = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "question", "query", "problem", "instruction", "input")
+PROMPTS = ("prompt", "question", "query", "problem", "problem_statement", "instruction", "input")
 REPLIES = ("completion", "output", "response")
 ANSWERS = (
     *("answer", "answers", "ground_truth", "tool_calls", "label", "target", "solution"),

@@ -46,10 +46,13 @@ class ApiContext(EpisodeContext):
             "tools": offered,
             "stop": params.stop,
             "top_p": params.top_p if params.top_p < 1 else None,
-            "chat_template_kwargs": self._config.chat.options,  # vLLM and llama.cpp take these.
+            # vLLM and llama.cpp take these.
+            "chat_template_kwargs": {**self._config.chat.options, **params.template_options},
         }
         body: dict[str, Any] = {"messages": list(map(_api_message, shown))}
-        body |= {"max_tokens": params.max_tokens, "temperature": params.temperature}
+        body["temperature"] = params.temperature
+        # Only the server knows what its context leaves, and with no limit it gives just that.
+        optional["max_tokens"] = None if params.fit_context else params.max_tokens
         optional |= _output_fields(params.output, offered)
         body |= {key: value for key, value in optional.items() if value}
         with self._clock.stopped():

@@ -68,8 +68,8 @@ class EpisodeContext:
         self._clock, self._judge, self._guide = clock, judge, guide
         self._turns: dict[int, Turn] = {}
         self._transcripts = Transcripts()
-        self._histories: dict[tuple[str, str | None], History] = defaultdict(History)
-        """Each policy and role has a conversation of its own."""
+        self._histories: dict[Hashable, History] = defaultdict(History)
+        """Each policy and role has a conversation of its own, under each form of its template."""
         self._calls = 0
         self._ended: str | None = None
         self._loop, self._key = clock.over.get_loop(), new_key()
@@ -78,6 +78,10 @@ class EpisodeContext:
     @property
     def turns(self) -> tuple[Turn, ...]:
         return tuple(self._turns[index] for index in sorted(self._turns))
+
+    @property
+    def ended(self) -> str | None:
+        return self._ended
 
     @property
     def guiding(self) -> bool:
@@ -142,7 +146,8 @@ class EpisodeContext:
         template, context_length = self._runtime.chats[check_policy(policy, self.policies)]
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError("ctx.chat takes a list of messages, each with a role and content.")
-        history = self._histories[policy, role]
+        template = template.with_options(params.template_options)
+        history = self._histories[policy, role, template]
         shown = history.read(template, messages)
         offered = tuple(map(as_tool, tools or ()))
         params = self._resolved(params, policy)
@@ -244,6 +249,7 @@ class EpisodeContext:
         if self._clock.over.done():
             raise InputError("This episode is over, so its ctx cannot call the model.")
         if self._calls == self._config.limits.turns:
+            self.end("turns")
             raise InputError(
                 f"The rollout called the model more than limits.turns={self._calls} times. "
                 "End it sooner, or raise the limit."

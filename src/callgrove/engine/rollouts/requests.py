@@ -1,7 +1,8 @@
 """A model call's sampling parameters, and the checks that its prompt fits."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from callgrove.chat.constraints.options import OutputOptions
 from callgrove.chat.messages import as_call, as_message, assistant_message
@@ -31,6 +32,7 @@ class SamplingParams:
     fit_context: bool = False
     """Lower `max_tokens` to what the context leaves, in place of refusing."""
     reply: GivenReply | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
 
     def resolved(
         self, config: Config, *, training: bool, trained: bool, warn: Callable[[str], None]
@@ -59,8 +61,14 @@ class SamplingParams:
         if top_p < 1e-6:  # It would round to no token at all.
             top_p, top_k = 1.0, 1
         self.output.check_stop(stop)
-        sampling = max_tokens, temperature, top_p, top_k
-        return SamplingParams(*sampling, stop, self.output, self.seed, self.fit_context, self.reply)
+        return replace(
+            self,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            stop=stop,
+        )
 
 
 def check_characters(count: int, context_length: int | None) -> None:

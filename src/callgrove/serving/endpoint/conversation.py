@@ -5,91 +5,27 @@ The history that it sends back is turned into our own replies again, whose ids a
 
 import asyncio
 import hashlib
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
-from callgrove.chat.messages import as_call
+from callgrove.chat.abilities import QUESTION
+from callgrove.chat.constraints.frames import thinking_marks
+from callgrove.chat.constraints.plans import spellings
 from callgrove.chat.parsing import split_thinking
 from callgrove.chat.schemas import misfit
+from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import parameters_of
 from callgrove.engine.rollouts.context import EpisodeContext
-from callgrove.engine.rollouts.requests import SamplingParams
+from callgrove.engine.rollouts.requests import SamplingParams, check_characters
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
 from callgrove.envs.memory import Messages
 from callgrove.errors import suggest
-from callgrove.records import MAIN, Message, Reply, Turn, images_in
-from callgrove.serving.endpoint.forms import Answer, Attempt, ChatRequest, Refused
-
-MAX_RESPONSES = 1024
-MAX_CHARACTERS = 2**27
-
-
-class StoredResponses:
-    """The conversations that `previous_response_id` can name. The oldest are dropped."""
-
-    def __init__(self) -> None:
-        self._kept: OrderedDict[str, tuple[Messages, int]] = OrderedDict()
-        self._characters = 0
-
-    def get(self, id: str | None) -> Messages:
-        if id and id not in self._kept:
-            advice = "Send the whole conversation."
-            raise Refused(
-                400, f"That response is not kept. {advice}", "previous_response_not_found"
-            )
-        return self._kept[id][0] if id else ()
-
-    def add(self, id: str, messages: Messages) -> None:
-        media = images_in(message for message in messages if not isinstance(message, Reply))
-        self._kept[id] = messages, len(repr(messages)) + sum(len(one.data) for one in media)
-        self._characters += self._kept[id][1]
-        while len(self._kept) > MAX_RESPONSES or self._characters > MAX_CHARACTERS:
-            self._characters -= self._kept.popitem(last=False)[1][1]
-
-    def add_alias(self, id: str, known: str) -> None:
-        if known in self._kept:
-            self.add(id, self._kept[known][0])
-
-
-class ReplyMatcher:
-    """Recognises an episode's replies, though clients change spacing, JSON, ids and thinking."""
-
-    def __init__(self) -> None:
-        self._replies: list[Reply] = []
-        self._by_length: dict[int, list[tuple[list[Message | Reply], Reply]]] = defaultdict(list)
-        """Each reply with the history that it answered, keyed by the length of that history."""
-
-    def add(self, history: Messages, reply: Reply) -> None:
-        self._replies.append(reply)
-        self._by_length[len(history)].append((list(history), reply))
-
-    def restored(self, messages: Sequence[Message]) -> Messages:
-        history: list[Message | Reply] = []
-        ids: dict[object, str | None] = {}
-        for message in messages:
-            if message["role"] == "assistant" and (reply := self._find(message, history)):
-                theirs = (call.get("id") for call in message.get("tool_calls", ()))
-                ids = {id: call.id for id, call in zip(theirs, reply.tool_calls, strict=True) if id}
-                history.append(reply)
-            elif message.get("tool_call_id") in ids:
-                history.append({**message, "tool_call_id": ids[message["tool_call_id"]]})
-            else:
-                history.append(message)
-        return history
-
-    def _find(self, message: Message, history: list[Message | Reply]) -> Reply | None:
-        calls, words = list(map(as_call, message.get("tool_calls", ()))), message["content"].split()
-
-        def is_alike(reply: Reply) -> bool:
-            return reply.tool_calls == calls and reply.content.split() == words
-
-        # The same call may have been made twice, in other tokens.
-        for asked, reply in reversed(self._by_length.get(len(history), ())):
-            if is_alike(reply) and asked == history:
-                return reply
-        return next(filter(is_alike, reversed(self._replies)), None)
+from callgrove.records import MAIN, Reply, Turn
+from callgrove.serving.endpoint.forms import Answer, Attempt, ChatRequest, Refused, Token
+from callgrove.serving.endpoint.recall import ReplyMatcher, StoredResponses
+from callgrove.util.threads import all_of
 
 
 class Conversation:
@@ -100,7 +36,7 @@ class Conversation:
         self.models = ctx.policies
         self._ctx, self._runtime, self._serving = ctx, runtime, responses is not None
         self._responses, self._replies = responses or StoredResponses(), ReplyMatcher()
-        self._sent: dict[bytes, asyncio.Task[tuple[Turn, Answer]]] = {}
+        self._sent: dict[bytes, asyncio.Task[tuple[list[Turn], Answer]]] = {}
         self._jobs: list[asyncio.Task[Any]] = []
 
     async def answer(
@@ -125,12 +61,23 @@ class Conversation:
         if job.cancelled():
             raise Refused(410, "The episode has ended.")
         answer = job.result()[1]
-        if earlier and replaces and self._ctx.forget(earlier.result()[0]):
+        replaced = earlier.result()[0] if earlier and replaces else []
+        if [turn for turn in replaced if self._ctx.forget(turn)]:
             self._runtime.warn(
                 "An agent repeated a request without saying whether that is a retry, so only the "
                 "last reply is kept. To keep each, send a new Idempotency-Key header with each."
             )
         return answer
+
+    def count(self, request: ChatRequest) -> int:
+        """How many tokens the request's prompt has. Nothing is sampled or recorded."""
+        policy = self._policy(request.model)
+        if not (template := self._template(request, policy)):
+            raise Refused(400, "Tokens cannot be counted for a model behind an API.")
+        messages = list(map(template.message, _shown(request, self._history(request))))
+        characters = sum(len(message["content"]) for message in messages)
+        check_characters(characters, self._runtime.chats[policy][1])
+        return len(template.render(messages, request.tools).ids)
 
     def refused(self, message: str) -> None:
         """Show that a request got an error, since an agent may hide that."""
@@ -146,14 +93,53 @@ class Conversation:
 
     async def _sample(
         self, request: ChatRequest, id: str, on_text: Callable[[str], None] | None
-    ) -> tuple[Turn, Answer]:
-        policy = self._policy(request.model)
-        earlier = self._responses.get(request.previous)
-        history = [*earlier, *self._replies.restored(request.messages)]
-        params, shown, tools = self._sampling_params(request, policy), history, request.tools
-        if request.instructions:
-            shown = [{"role": "system", "content": request.instructions}, *history]
-        turn, stopped_by = await self._ctx.sample(shown, tools, policy, None, params, on_text)
+    ) -> tuple[list[Turn], Answer]:
+        policy, history = self._policy(request.model), self._history(request)
+        template = self._template(request, policy)
+        params = self._sampling_params(self._fitted(request, template), policy)
+        on_text = on_text if request.n == 1 else None
+
+        async def choice(number: int) -> tuple[Turn, Answer]:
+            own = params if params.seed is None else replace(params, seed=params.seed + number)
+            asked = _shown(request, history), request.tools, policy, None, own, on_text
+            turn, stopped_by = await self._ctx.sample(*asked)
+            reply = self._delivered(turn, request, history, id)
+            counts = len(turn.prompt_ids), len(turn.sampled_ids)
+            tokens = _tokens(turn, template) if request.logprobs else ()
+            cut_off = turn.finish_reason == "length"
+            return turn, Answer(id, reply, *counts, cut_off, stopped_by, tokens)
+
+        turns, (first, *others) = zip(*await all_of(map(choice, range(request.n))), strict=True)
+        return list(turns), replace(first, others=others)
+
+    def _history(self, request: ChatRequest) -> Messages:
+        return [*self._responses.get(request.previous), *self._replies.restored(request.messages)]
+
+    def _template(self, request: ChatRequest, policy: str) -> ChatTemplate | None:
+        """A model behind an API has none."""
+        template = self._runtime.chats[policy][0]
+        return template and template.with_options(request.template_options)
+
+    def _fitted(self, request: ChatRequest, template: ChatTemplate | None) -> ChatRequest:
+        """Report what has no effect on this model. Any budget holds for one that does not think."""
+        for notice in request.notices:
+            self._runtime.warn(notice)
+        if request.sets_effort:
+            self._runtime.warn(
+                "An agent sets a verbosity or a reasoning effort. Here sampling.max_tokens and "
+                "chat.options, such as enable_thinking=false, decide those."
+            )
+        if template is None:
+            return request
+        for key in request.template_options.keys() - template.option_names:
+            self._runtime.warn(f"`chat_template_kwargs.{key:.100}` has no effect on this model.")
+        if request.output.thinking_budget is None or _thinks(template):
+            return request
+        self._runtime.warn("An agent sets a thinking budget, and this model does not think.")
+        return replace(request, output=replace(request.output, thinking_budget=None))
+
+    def _delivered(self, turn: Turn, request: ChatRequest, history: Messages, id: str) -> Reply:
+        """The reply as the client gets it, which is noted so as to be known again."""
         reply = _deliverable(turn.reply, request)
         self._replies.add(history, reply)
         if request.keep:
@@ -161,8 +147,7 @@ class Conversation:
         if prefill := request.output.prefill.lstrip():  # A client is sent only what follows it.
             begun = prefill if reply.content.startswith(prefill) else prefill.rstrip()
             reply = replace(reply, content=reply.content.removeprefix(begun))
-        counts = len(turn.prompt_ids), len(turn.sampled_ids)
-        return turn, Answer(id, reply, *counts, turn.finish_reason == "length", stopped_by)
+        return reply
 
     def _policy(self, model: str) -> str:
         """An agent that is unchanged still names the model that it was written for."""
@@ -176,16 +161,12 @@ class Conversation:
     def _sampling_params(self, request: ChatRequest, policy: str) -> SamplingParams:
         config = self._runtime.config
         wanted: Any = {key: value for key, value in request.sampling.items() if value is not None}
-        if request.brevity:  # The OpenAI Agents SDK asks by default, so it cannot be refused.
-            self._runtime.warn(
-                "An agent asks for low verbosity or reasoning effort. Here sampling.max_tokens and "
-                "chat.options, such as enable_thinking=false, decide that."
-            )
+        params = SamplingParams(
+            stop=request.stop, output=request.output, template_options=request.template_options
+        )
         if self._serving:  # It is no evaluation, which would be greedy by default.
             wanted.setdefault("temperature", config.sampling.temperature)
-            return SamplingParams(
-                **wanted, stop=request.stop, output=request.output, fit_context=True
-            )
+            return replace(params, **wanted, fit_context=True)
         limit = config.sampling.max_tokens
         used = wanted | {"max_tokens": min(wanted.get("max_tokens", limit), limit)}
         if self._ctx.training and policy in config.trained:
@@ -196,7 +177,27 @@ class Conversation:
                 "The run's sampling settings override the agent's: sampling.max_tokens bounds each "
                 "reply, and a trained one has sampling.temperature, with no top_p, top_k or seed."
             )
-        return SamplingParams(**used, stop=request.stop, output=request.output)
+        return replace(params, **used)
+
+
+def _shown(request: ChatRequest, history: Messages) -> Messages:
+    system = [{"role": "system", "content": request.instructions}] if request.instructions else []
+    return [*system, *history]
+
+
+@lru_cache(16)
+def _thinks(template: ChatTemplate) -> bool:
+    return thinking_marks(template, template.render([QUESTION], ())) is not None
+
+
+def _tokens(turn: Turn, template: ChatTemplate | None) -> list[Token]:
+    if template is None or not turn.logprobs:
+        raise Refused(
+            400, "An API gives no `logprobs`, and nor does a server under top_p or top_k."
+        )
+    ids = turn.sampled_ids
+    said = ids[:-1] if ids[-1] in template.stop_ids else ids
+    return list(map(Token, spellings(template, said), turn.logprobs))
 
 
 def _succeeded(job: asyncio.Task[Any]) -> bool:

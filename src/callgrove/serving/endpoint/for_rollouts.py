@@ -12,9 +12,9 @@ from callgrove.serving.endpoint.forms import Refused
 
 
 class EpisodeEndpoint:
-    def __init__(self, runtime: EpisodeRuntime, address: str | None = None) -> None:
-        """`address` is that of a server that already routes episodes' keys to `admit`."""
-        self._runtime, self._address = runtime, address
+    def __init__(self, runtime: EpisodeRuntime) -> None:
+        self._runtime = runtime
+        self._address: str | None = None
         self._episodes: dict[str, Conversation] = {}
         self._starting = threading.Lock()
 

@@ -28,8 +28,13 @@ class ChatRequest:
     sampling: Mapping[str, float | None] = field(default_factory=dict)
     """Any of `max_tokens`, `temperature`, `top_p`, `top_k` and `seed`."""
     stop: Sequence[str] = ()
-    brevity: bool = False
-    """It asks for a short reply, or no thinking, which the run's own settings decide."""
+    n: int = 1
+    logprobs: bool = False
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    sets_effort: bool = False
+    """It says how much to write or to think, which the run's own settings decide."""
+    notices: Sequence[str] = ()
+    """What the user should know, once, of how it is treated."""
     previous: str | None = None
     """The id of an answer whose messages come before these."""
     instructions: str | None = None
@@ -49,6 +54,16 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Token:
+    spelling: bytes
+    logprob: float
+
+    @property
+    def text(self) -> str:
+        return self.spelling.decode(errors="replace")
+
+
+@dataclass(frozen=True)
 class Answer:
     id: str
     reply: Reply
@@ -56,6 +71,14 @@ class Answer:
     reply_tokens: int
     cut_off: bool
     stopped_by: str | None = None
+    tokens: Sequence[Token] = ()
+    """What was sampled before the stop token, if `logprobs` were asked for."""
+    others: Sequence["Answer"] = ()
+    """With `n` over 1, the further samples."""
+
+    @property
+    def choices(self) -> list["Answer"]:
+        return [self, *self.others]
 
 
 class AnswerStream:

@@ -66,14 +66,31 @@ def model_api(admit: Admit, limits: Limits) -> FastAPI:
         response = await _respond(request, gemini, body, stream=alt == "sse")
         return response if alt == "sse" else _json(b"[%b]" % bytes(response.body))
 
+    @app.post("/v1/responses/input_tokens")
+    async def count_input(request: Request, body: responses.Body) -> dict[str, Any]:
+        return {"object": "response.input_tokens", "input_tokens": await _count(request, body)}
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_message(request: Request, body: messages.Body) -> dict[str, Any]:
+        return {"input_tokens": await _count(request, body)}
+
+    @app.post("/v1beta/models/{model:path}:countTokens")
+    async def count_content(request: Request, model: str, body: gemini.CountBody) -> dict[str, Any]:
+        body.model = model
+        return {"totalTokens": await _count(request, body)}
+
     return app
+
+
+async def _count(request: Request, body: parts.RequestBody) -> int:
+    return int(request.state.conversation.count(await body.translated()))
 
 
 async def _respond(request: Request, dialect: ModuleType, body: Any, *, stream: bool) -> Response:
     retries = request.headers.get("x-stainless-retry-count")
     is_retry = None if retries is None else retries != "0"
     attempt = Attempt(uuid.uuid4().hex, request.headers.get("idempotency-key"), is_retry)
-    asked = await body.with_media(body.ask())
+    asked = await body.translated()
     answering = partial(request.state.conversation.answer, asked, attempt)
     if not stream:
         return _json(compact(dialect.whole(body, await answering())).encode(errors="replace"))
@@ -105,6 +122,4 @@ def _medium(value: Any) -> str | None:
 def _explain(problem: dict[str, Any]) -> str:
     # The others are pydantic's names for the members of a union.
     place = ".".join(str(p) for p in problem["loc"][1:] if "[" not in str(p) and p != "str")
-    if problem["type"] == "extra_forbidden":
-        return f"`{place}` cannot be honoured here. Leave it out."
     return f"`{place or 'body'}` cannot be honoured as it is: {problem['msg']}."

@@ -11,15 +11,16 @@ from typing import Any
 from callgrove.engine.rollouts.context import EpisodeContext
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
 from callgrove.errors import InputError
-from callgrove.serving.endpoint.conversation import Conversation, StoredResponses
+from callgrove.serving.endpoint.conversation import Conversation
 from callgrove.serving.endpoint.for_rollouts import EpisodeEndpoint
 from callgrove.serving.endpoint.forms import Refused
+from callgrove.serving.endpoint.recall import StoredResponses
 from callgrove.util.deadlines import Clock
 from callgrove.util.secrets import is_episode_key
 
 KEY_VARIABLE = "CALLGROVE_API_KEY"
 _SHORTEST_KEY = 16
-_FOR_AN_EPISODE = re.compile(r"/v1/(models|chat/completions|responses|messages)|/v1beta/models/.*")
+_FOR_AN_EPISODE = re.compile(r"/v1(beta)?/(models|chat/completions|responses|messages)(/.*)?")
 _SEEDS = 1024
 """A pool of samplers remembers a home for each seed, so there are only so many."""
 

@@ -13,6 +13,7 @@ from callgrove.config import Config
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
 from callgrove.errors import CallgroveError, InputError, Interrupted
 from callgrove.models.revisions import at_commit
+from callgrove.runs.checkpoints import Checkpoints
 from callgrove.runs.folder import RunFolder
 from callgrove.serving.endpoint import listening
 from callgrove.serving.endpoint.for_rollouts import EpisodeEndpoint
@@ -82,7 +83,8 @@ def serve_and_train(
 
         while True:
             run.train_step(background.wait(background.start(updates.next()), poll))
-            background.start(updates.done(run.step)).result()
+            oldest = min(Checkpoints(folder).resumable(), default=0)
+            background.start(updates.done(run.step, oldest)).result()
 
 
 def _store_in(folder: RunFolder, model: str, stack: ExitStack) -> Store:
@@ -106,10 +108,8 @@ def _start(
     stack: ExitStack,
 ) -> Future[None]:
     """Serve the model's API, and these routes beside it."""
-    address = listening.address_of(listener)
-    # The rollouts that this server plays call it too. It may listen on every address.
-    own = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("[::]", "[::1]")
-    runtime.endpoint = endpoint = EpisodeEndpoint(runtime, own)
+    # Its own rollouts get another port, so that a confined program cannot reach these routes.
+    runtime.endpoint = endpoint = EpisodeEndpoint(runtime)
     app = model_api(Access(runtime, endpoint, key), runtime.config.limits)
     app.include_router(routes)
 
@@ -118,5 +118,5 @@ def _start(
         await job
 
     stack.callback(runtime.resources.close_on, engine.background)
-    say(f"Serving at {address}/v1")
+    say(f"Serving at {listening.address_of(listener)}/v1")
     return engine.background.start(serving())

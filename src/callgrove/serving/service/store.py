@@ -24,9 +24,13 @@ CREATE TABLE IF NOT EXISTS episodes (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, name TEXT, scored, step, document
 );
 CREATE TABLE IF NOT EXISTS collected_from (model);
+CREATE TABLE IF NOT EXISTS pruned (first_number, last_step);
 CREATE INDEX IF NOT EXISTS by_name ON episodes (name);
 CREATE INDEX IF NOT EXISTS by_step ON episodes (step);
+INSERT INTO pruned SELECT (SELECT coalesce(max(number), 0) + 1 FROM episodes), 0
+WHERE NOT EXISTS (SELECT * FROM pruned);
 """
+"""Episodes before `first_number` were stored by a release that kept them all, and stay whole."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,10 @@ class Store:
         return bool(self._one("SELECT count(*) FROM episodes WHERE name = ?", name))
 
     def after(self, number: int, group: str | None, limit: int) -> list[Entry]:
-        where = "number > ? AND name = coalesce(?, name) ORDER BY number LIMIT ?"
-        return list(self._entries(where, number, group, limit))
+        where = "number > ? ORDER BY number LIMIT ?"
+        if group is None:
+            return list(self._entries(where, number, limit))
+        return list(self._entries(f"name = ? AND {where}", group, number, limit))
 
     def counts(self) -> dict[str, int]:
         counted = "SELECT count(*) FROM episodes WHERE"
@@ -94,19 +100,33 @@ class Store:
                 self._table.execute(marking, [step, name])
         return groups
 
+    def prune(self, step: int) -> None:
+        """Drop the turns of what was trained on up to `step`. Its id and its reward stay known."""
+        first, done = self._table.execute("SELECT * FROM pruned").fetchone()
+        with self._table:
+            for entry in self._entries(
+                "step > ? AND step <= ? AND +number >= ?", done, step, first
+            ):
+                self._rewrite(entry, Episode(entry.episode.id, (), **_outcome(entry.episode)))
+            self._table.execute("UPDATE pruned SET last_step = max(last_step, ?)", [step])
+
     def go_back_to(self, step: int, versions: dict[str, int]) -> None:
         """Make episodes wait again if their update was after `step`, and so was lost.
 
         What those weights sampled gets the version -1, since their numbers will be given anew.
         """
         with self._table:
-            self._table.execute("UPDATE episodes SET step = NULL WHERE step > ?", [step])
+            lost = "step > ? AND (NOT scored OR json_array_length(document, '$.turns'))"
+            self._table.execute(f"UPDATE episodes SET step = NULL WHERE {lost}", [step])
+            self._table.execute("UPDATE pruned SET last_step = min(last_step, ?)", [step])
             for entry in list(self._entries("step IS NULL")):
                 turns = tuple(_within(turn, versions) for turn in entry.episode.turns)
                 if turns != entry.episode.turns:
-                    document = _document(replace(entry.episode, turns=turns))
-                    changing = "UPDATE episodes SET document = ? WHERE number = ?"
-                    self._table.execute(changing, [document, entry.number])
+                    self._rewrite(entry, replace(entry.episode, turns=turns))
+
+    def _rewrite(self, entry: Entry, episode: Episode) -> None:
+        changing = "UPDATE episodes SET document = ? WHERE number = ?"
+        self._table.execute(changing, [_document(episode), entry.number])
 
     def _entries(self, where: str, *values: Any) -> Iterator[Entry]:
         asked = f"SELECT number, name, step, document FROM episodes WHERE {where}"
@@ -115,6 +135,10 @@ class Store:
 
     def _one(self, query: str, *values: Any) -> Any:
         return self._table.execute(query, values).fetchone()[0]
+
+
+def _outcome(episode: Episode) -> dict[str, Any]:
+    return {"reward": episode.reward, "error": episode.error, "ended": episode.ended}
 
 
 def _within(turn: Turn, versions: dict[str, int]) -> Turn:

@@ -70,7 +70,10 @@ class Updates:
             await self._gate.close()
         return groups
 
-    async def done(self, step: int) -> None:
+    async def done(self, step: int, safe: int) -> None:
+        """No restart goes back before the step `safe`."""
+        if not self._config.checkpoint.keep_episodes:
+            self._episodes.store.prune(safe)
         self.step = step
         self._idle.set()
         self._gate.open()

@@ -25,7 +25,7 @@ from callgrove.util.lookup import place_and_name
 
 _HARMLESS_TEXT = frozenset(
     "actions agents categories corpus credit data dataset device domain expects file game label "
-    "model of pattern reads rejects rubric split tags view".split()
+    "level model of pages pattern reads rejects rubric split tags view".split()
 )
 """Any other text that a built-in rollout or reward takes may be code, a command or an address."""
 _OUTSIDE = ("sampler.python", "sampler.args", "sampler.url", "cluster.address", "log.to")
@@ -39,6 +39,7 @@ _FREE_ON_RESUME = (
     *("data.", "eval.sets", "log."),
     *SCALE_KEYS,
     "parallelize.",
+    *(f"rollout.{key}" for key in ("sandbox", "readable", "variables", "ports", "network")),
 )
 _CUTTING = ("data.max_tokens", "data.truncate", "data.passes")
 """They change what is made of the tasks, so the hash does not notice them."""
@@ -178,6 +179,8 @@ def _is_built_in(role: str, name: str) -> bool:
 
 def _is_harmless(role: str, name: str, key: str, value: object) -> bool:
     if role == "load_model":  # Even a switch, such as trust_remote_code, can run code.
+        return False
+    if key in ("network", "ports") and value:  # These open a sandbox.
         return False
     numbers = value if isinstance(value, list) else [value]
     if not value or value == FROM_OBJECT or all(isinstance(one, int | float) for one in numbers):

@@ -2,19 +2,17 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr, model_validator
 
 from callgrove.chat.apis.media_tags import with_tags, without_tags
-from callgrove.chat.apis.parts import Json, Parameters, Part, one_reply
-from callgrove.chat.constraints.options import OutputOptions
+from callgrove.chat.apis.parts import Json, Parameters, one_reply, unread
 from callgrove.chat.media import as_sent
 from callgrove.chat.messages import as_message
-from callgrove.chat.tools import as_tool
 from callgrove.records import Message, images_in
 from callgrove.serving.endpoint.forms import ChatRequest, Refused
 
@@ -23,27 +21,43 @@ Temperature = Annotated[float, Field(ge=0, le=2)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 TopK = Annotated[int, Field(ge=0, le=2**31)]
 Tokens = Annotated[int, Field(ge=1)]
+Samples = Annotated[int, Field(ge=1, le=128)]
 Budget = Annotated[int, Field(ge=0, le=2**20)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)]
-Off = Annotated[float, Field(ge=0, le=0)]
-"""A penalty must be 0, since the samplers have none."""
+PENALTIES = "presence_penalty frequency_penalty"
+"""The samplers have none."""
 
 
-class WithMedia(Parameters):
+class RequestBody(Parameters):
     """A request's body, whose messages may hold images and sounds."""
 
     _sources: list[Any] = PrivateAttr()
+    _sent: Json = PrivateAttr()
 
     @model_validator(mode="wrap")
     @classmethod
     def _tagged(cls, given: Any, validate: Any) -> Any:
         sources: list[Any] = []
         body = validate(with_tags(given, sources) if isinstance(given, dict) else given)
-        body._sources = sources
+        body._sources, body._sent = sources, given
         return body
 
-    async def with_media(self, request: ChatRequest) -> ChatRequest:
-        """The translated request, with each file decoded and in its place."""
+    def sent(self, key: str) -> Any:
+        """A field just as the client wrote it."""
+        return self._sent.get(key)
+
+    def ask(self) -> ChatRequest:
+        """Each dialect's own translation."""
+        raise NotImplementedError
+
+    async def translated(self) -> ChatRequest:
+        """The request, with each file decoded and in its place."""
+        keys = dict(unread(self))
+        if refused := [f"`{key}`" for key, is_refused in keys.items() if is_refused]:
+            raise Refused(400, f"{', '.join(refused[:4])} cannot be honoured here. Leave it out.")
+        request = self.ask()
+        unknown = (f"The field `{key}` of a request has no effect here." for key in keys)
+        request = replace(request, notices=[*request.notices, *islice(unknown, 32)])
         if not self._sources:
             return request
         media = await asyncio.to_thread(list, map(as_sent, self._sources))
@@ -55,10 +69,7 @@ class WithMedia(Parameters):
 
 class NamedSchema(Parameters):
     json_schema: Json = Field(alias="schema", default_factory=dict)
-    # The schema is always enforced, and the model is shown none of these.
-    name: Any = None
-    description: Any = None
-    strict: Any = None
+    inert = "name description strict"  # The schema is always enforced, and is not shown.
 
 
 FormatType = Literal["text", "json_object", "json_schema"]
@@ -71,32 +82,6 @@ def schema_of(kind: FormatType, named: NamedSchema | None) -> Json | None:
     if named and kind == "json_schema":
         return named.json_schema
     return {"type": "object"} if kind == "json_object" else None
-
-
-class Function(Part):
-    name: str
-    description: str | None = None
-    parameters: Json = Field(default_factory=dict)
-    strict: bool = False
-
-
-def offered(
-    functions: Sequence[Function], mode: str, names: Sequence[str] = (), **output: Any
-) -> Json:
-    """The fields of a `ChatRequest` for these tools, and for the other `OutputOptions`.
-
-    `mode` is auto, none or required. If there are `names`, only those tools may be called. A model
-    is not shown a tool that it can neither call nor be kept from calling.
-    """
-    if unknown := set(names) - {one.name for one in functions}:
-        raise Refused(400, f"The tool choice names {min(unknown)!r:.100}, which is not offered.")
-    is_forced = mode == "required"
-    shown = [
-        f for f in functions if is_forced or (mode == "auto" and f.name in (names or [f.name]))
-    ]
-    options = OutputOptions((list(names) or mode) if is_forced else None, **output)
-    tools = [as_tool(one.model_dump(exclude={"strict"})) for one in shown]
-    return {"tools": tools, "strict": [one.name for one in shown if one.strict], "output": options}
 
 
 def without_prefill(messages: list[Message]) -> tuple[list[Message], str]:

@@ -1,0 +1,1 @@
+"""Other people's browser, embodied and terminal tasks, as rollouts."""
