@@ -22,7 +22,7 @@ TASK = {"prompt": "Write a.txt in capitals to b.txt.", "files": {"a.txt": "quiet
 
 
 def call(name, **arguments):
-    # With other spacing than any client's, so that only our record can give these ids back.
+    # With other spacing than the template's, so that each turn branches off the one before.
     text = json.dumps({"name": name, "arguments": arguments}, separators=(" , ", " : "))
     return f"<tool_call>\n{text}\n</tool_call>"
 
@@ -95,8 +95,7 @@ def test_it_makes_three_calls_and_the_step_passes_the_guard(
     print(agent, {"flat": flat, "computed": computed, "gap": line["logprob_gap/max"]})
     assert line["episodes/turns"] == 4
     assert "refused" not in caplog.text
-    # Each episode is one sequence, and the two have one prompt.
-    assert computed < 0.65 * flat
+    assert computed < 0.2 * flat
 
 
 def test_codex_writes_code_for_a_custom_tool_under_its_own_models_name(

@@ -29,6 +29,18 @@ def test_a_prompt_over_the_budget_is_still_shared():
     assert pack(units, 64) == [list(range(8))]
 
 
+@pytest.mark.parametrize(("reply", "most"), [(2, 1.1), (12, 1.6)])
+def test_a_prompt_over_the_budget_is_shared_by_turns_that_branch_from_it(reply, most):
+    # As they do when the template spells a past reply otherwise, or drops its thinking.
+    turns = tuple(support.turn([7] * 400 + [1] * n, [2 + n] * reply) for n in range(6))
+    examples, found = [cg.Example(turns, (1.0,) * 6 * reply)], []
+    for model in (support.model(), support.model(tree=False)):
+        model.kept_tokens = 16
+        found.append((model, support.learner(model, 64).accumulate(examples, reinforce, PLAIN)))
+    assert found[0][1]["tokens/computed"] < most * 400
+    support.assert_same(*({n: p.grad for n, p in model.trained.items()} for model, _ in found))
+
+
 def test_batches_end_at_the_kept_tokens_unless_that_would_repeat_a_long_prefix():
     def groups(shared):
         prompts = ([7] * shared + [task] * (40 - shared) for task in (1, 2))

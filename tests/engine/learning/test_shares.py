@@ -52,7 +52,8 @@ def test_the_tree_of_chains_is_that_of_the_whole_prompts(turns):
 def test_each_piece_of_a_large_example_is_as_long_as_the_budget_allows(turns, budget):
     def fits(run):
         sequences = list(map(input_ids, run))
-        return len(build_tree(sequences).tokens) <= max(budget, *map(len, sequences))
+        room = max(budget, max(map(len, sequences)) + budget // 4)
+        return len(build_tree(sequences).tokens) <= room
 
     pieces = packing.cut(turns, budget)
     assert [turn for piece in pieces for turn in piece] == turns

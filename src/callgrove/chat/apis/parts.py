@@ -56,7 +56,9 @@ class Words(Part):
 
 def text_of(content: str | Sequence[Any]) -> str:
     """Text, or parts that each have a `text`."""
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.text for part in content)
 
 
 def called(name: str, arguments: Any, id: str | None) -> Json:

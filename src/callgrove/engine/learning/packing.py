@@ -54,17 +54,17 @@ def pack_turns(turns: Sequence[Turn], budget: int) -> list[list[int]]:
     return [[place for unit in batch for place in places[unit.place]] for batch in batches]
 
 
-def cut(turns: list[Turn], budget: int) -> list[list[Turn]]:
-    """Runs of turns that fit the budget, or that add nothing to their longest turn."""
+def cut(turns: list[Turn], budget: int, prefix: int = 0) -> list[list[Turn]]:
+    """Runs of turns that fit the budget, or that add little to their longest turn."""
     tree = tree_of(turns)
-    if len(tree.tokens) <= budget:
+    if len(tree.tokens) - prefix <= budget:
         return [turns]
     starts, used, longest = [0], 0, 0
     in_run_N = np.zeros(len(tree.tokens), bool)
     for place, path in enumerate(tree.paths):
         held = bisect(path, False, key=lambda node: not in_run_N[node])
         used, longest = used + len(path) - held, max(longest, len(path))
-        if used > max(budget, longest):
+        if used - prefix > _room(budget, longest - prefix):
             starts.append(place)
             in_run_N[:], held, used, longest = False, 0, len(path), len(path)
         in_run_N[path[held:]] = True
@@ -80,20 +80,26 @@ def by_shared_prefix(units: Sequence[Sequence[Turn]], budget: int, kept: int) ->
         for unit, own in zip(units, paths, strict=True)
     ]
     heads = [own[0][: common_prefix_length(*own)] for own in prompts]
+    cuts = [
+        len(cut(list(unit), budget)) - 1 if len(own) > 1 and tree.size(own) > budget else 0
+        for unit, own in zip(units, paths, strict=True)
+    ]
 
     def cost(tokens: int) -> float:
         return _PASS + tokens + _FORWARD * max(0, tokens - kept)
 
-    def packed(family: list[_Unit]) -> float:
-        batches = _batches(family, budget, kept)
-        return sum(cost(batch[0].shared + _added(batch)) for batch in batches)
+    def packed(family: list[_Unit], prefix: int) -> float:
+        batches = _batches(_after(prefix, family), budget, kept)
+        # Each piece of a unit that is cut begins with the unit's head again.
+        again = sum(cuts[unit.place] * (len(heads[unit.place]) - prefix) for unit in family)
+        return again + sum(cost(batch[0].shared + _added(batch)) for batch in batches)
 
     def cheapest(family: list[_Unit], least: int) -> tuple[float, list[Sharing]]:
         """Choose no prefix, one for all, or one for each run that shares more, such as a task."""
         places = [unit.place for unit in family]
         prefix = common_prefix_length(*(heads[place] for place in places))
-        with_prefix = _PASS + _FORWARD * prefix + cost(prefix) + packed(_after(prefix, family))
-        ways = [(packed(family), []), (with_prefix, [(prefix, places)])]
+        with_prefix = _PASS + _FORWARD * prefix + cost(prefix) + packed(family, prefix)
+        ways = [(packed(family, 0), []), (with_prefix, [(prefix, places)])]
         if len(family) > 1 and _added(family) > kept:
             parts = [cheapest(part, 2 * least) for part in _families(family, 2 * least)]
             ways.append((sum(work for work, _ in parts), [b for _, own in parts for b in own]))
@@ -144,9 +150,13 @@ def _batches(units: list[_Unit], budget: int, kept: int) -> list[list[_Unit]]:
                 used += unit.alone - unit.shared
             else:
                 batches.append([unit])
-                # A long prompt must not be computed again for each of its samples.
-                used, limit = unit.alone, max(budget, unit.alone + budget // 4)
+                used, limit = unit.alone, _room(budget, unit.alone)
     return batches
+
+
+def _room(budget: int, needed: int) -> int:
+    """A long prompt must not be computed again for each sample or turn that branches from it."""
+    return max(budget, needed + budget // 4)
 
 
 def _added(units: list[_Unit]) -> int:

@@ -84,7 +84,7 @@ def micro_batches(
         if len(turns) == len(places):  # Packing has already made these fit.
             pieces = [turns]
         elif model.on_tree:
-            pieces = packing.cut(turns, budget + prefix)
+            pieces = packing.cut(turns, budget, prefix)
         else:
             pieces = flat.cut(model, turns, budget)
         return MicroBatch([examples[place] for place in places], pieces, objective)

@@ -54,15 +54,13 @@ class _Instance:
                 raise InputError(f"git failed in {REPOSITORY} of {self.task.id!r}. {start.output}")
             await worker.work(_with_rules(self.task), ctx, shell, seconds)
             await shell.kill_all()
-            return (
-                await shell.run(_DIFF.format(start.output.split()[-1]), _SECONDS, last=_MOST_BYTES)
-            ).data
+            diff = _DIFF.format(start.output.split()[-1])
+            return (await shell.run(diff, _SECONDS, last=_MOST_BYTES)).data
 
     async def tested(self, patch: bytes, seconds: float) -> Verdict:
         async with self._started(None) as shell:
-            if (
-                ran := await shell.run(swe_grading.applying(self.task), _SECONDS, given=patch)
-            ).status != 0:
+            ran = await shell.run(swe_grading.applying(self.task), _SECONDS, given=patch)
+            if ran.status != 0:
                 return Verdict(0.0, ran.output)
             script, file = swe_grading.test_script(self.task).encode(), f"{shell.scratch}/tests.sh"
             ran = await shell.run(
@@ -83,17 +81,14 @@ class _Instance:
             kind = f"{kind}:{image}"
         root = folder if folder and (folder / REPOSITORY[1:]).is_dir() else None
         async with machine(kind, root, agent, network=self.network) as shell:
-            if folder and not root:
-                await (
-                    copy_in(shell, folder, REPOSITORY)
-                    if folder.name == name
-                    else self._checked_out(folder, shell)
-                )
             path = (await shell.run('printf %s "$PATH"', _SECONDS)).output
             variables = {"PATH": f"/opt/miniconda3/envs/testbed/bin:{path}"}
-            if (
-                folder and not root
-            ):  # Nothing has installed it, and the host may have another version.
+            if folder and not root:
+                if folder.name == name:
+                    await copy_in(shell, folder, REPOSITORY)
+                else:
+                    await self._checked_out(folder, shell)
+                # Nothing has installed it, and the host may have another version.
                 variables["PYTHONPATH"] = f"{REPOSITORY}/src:{REPOSITORY}"
             await shell.set(variables, REPOSITORY)
             yield shell
@@ -115,7 +110,7 @@ class _Instance:
     async def _checked_out(self, clone: Path, shell: Shell) -> None:
         commit = column(self.task, "base_commit", str)
         words = ["git", "-C", str(clone), "archive", "--format=tar", "--end-of-options", commit]
-        made = await in_thread(partial(subprocess.run, words, capture_output=True))
+        made = await in_thread(lambda: subprocess.run(words, capture_output=True))
         if made.returncode:
             raise InputError(
                 f"`{shlex.join(words)}` failed. {made.stderr.decode(errors='replace')}"

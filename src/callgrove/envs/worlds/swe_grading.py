@@ -55,11 +55,8 @@ def is_resolved(task: Task, log: str) -> bool:
             file.flush()
             prediction = {"instance_id": task.id, "model_patch": ""}
             grading = library("swebench.harness.grading", "swe")
-            return bool(
-                grading.get_eval_report(_spec(task), prediction, file.name, False)[task.id][
-                    "resolved"
-                ]
-            )
+            report = grading.get_eval_report(_spec(task), prediction, file.name, False)
+            return bool(report[task.id]["resolved"])
     passed, failed = set[str](), set[str]()
     summary = log.partition("short test summary info")[2]
     for status, rest in re.findall(r"(?m)^(PASSED|XFAIL|FAILED|ERROR) (.+)", summary):

@@ -176,7 +176,7 @@ async def events(body: Body, stream: AnswerStream) -> AsyncIterator[str]:
     places = count()
     for item in _reasoning(body, stream.known) if stream.known else ():
         at: Json = {"item_id": item["id"], "output_index": (index := next(places))}
-        opened = item | {"summary": [], "content": []}
+        opened: Json = item | {"summary": [], "content": []}
         yield event("output_item.added", output_index=index, item=opened)
         for part in item["summary"]:
             in_part = at | {"summary_index": 0}
