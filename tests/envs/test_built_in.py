@@ -37,7 +37,8 @@ def rewards(name, script, count=2):
 
 def test_each_has_a_recipe():
     used = {read_settings(recipe).get("rollout", {}).get("use") for recipe in RECIPES}
-    assert used - {None, "bfcl", "varied"} == set(NAMES)
+    worlds = {"miniwob", "babyai", "textworld", "alfworld", "harbor", "swe_bench"}
+    assert used - {None, "bfcl", "varied"} == {*NAMES, *worlds}
     assert len(NAMES) == 12
 
 
