@@ -77,7 +77,8 @@ def test_it_reads_no_secret_writes_nothing_outside_and_reaches_no_other_server(
         heard = said(tries, sandbox=sandbox, **opened)
         assert ("made-up-in-a-file" in heard, "made-up-in-a-variable" in heard) == (True, True)
         assert heard.endswith("status 0")
-        assert said(f"python3 reach.py {port}", sandbox=sandbox, network=True) == "status 0"
+        heard = said(f"python3 reach.py {port}", sandbox=sandbox, network=True)
+        assert (heard == "status 0") == (sandbox == "bubblewrap")  # A container has its own ports.
         assert not play(run=ASK, check=f"python3 reach.py {port}", sandbox=sandbox).reward.correct
 
 
@@ -125,12 +126,31 @@ def test_a_program_that_fails(sandbox, caplog):
     assert not program(run=ASK, check="cat missing.txt").reward.correct
     assert "missing.txt: No such file" in caplog.text
     assert "could not be run" in program(run=ASK, check="no-such-check").error
+    assert "which does not exist" in program(run=ASK, readable=["no-such-file"]).error
     assert "outside its folder" in program(run="true", files={"../a": ""}).error
     assert "NOT_SET is not one" in program(run=ASK, variables=["NOT_SET"]).error
     looping = program(
         run=f"while echo $((n+=1)) | {ASK}; do :; done; false", check="true", limits={"turns": 2}
     )
     assert (looping.ended, looping.reward.correct) == ("turns", True)
+
+
+@pytest.mark.parametrize("work", ["no-such-command", "sleep 60"])
+def test_work_that_breaks_or_hangs_the_check_is_wrong(sandbox, work):
+    run = f"{ASK}; echo {work} > work.sh"
+    assert play(run=run, check="sh work.sh", seconds=4, sandbox=sandbox).reward == cg.Reward(
+        0, False
+    )
+
+
+def test_the_manuals_check_imports_the_agents_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/test_it.py").write_text("import work\ndef test_it(): assert work.ONE == 1")
+    check = 'pytest -o pythonpath="$PWD" $ORIGIN/tests'
+    assert check in (support.ROOT / "docs/existing-agents.md").read_text()
+    played = [play(run=f"{ASK}; echo ONE={n} > work.py", check=check) for n in (1, 2)]
+    assert [episode.reward.correct for episode in played] == [True, False]
 
 
 @pytest.mark.parametrize("sandbox", [*support.sandboxes(), "unsafe"])

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import shutil
 import subprocess
 from functools import partial
@@ -21,7 +22,7 @@ COUNT = {
     "task.toml": '[metadata]\ncategory = "files"\n[verifier.env]\nWANTED = "${WANTED:-3}"\n',
     "instruction.md": "<!-- a canary GUID -->\n\nWrite how many lines $DATA has to count.txt.\n",
     "environment/Dockerfile": "FROM {image}\n# A comment.\nWORKDIR /app\n"
-    "ENV DATA=/app/in/lines.txt\nCOPY *.txt in/\nRUN echo three \\\n  >> $DATA\n",
+    "ENV DATA=/app/in/lines.txt\nARG TO=in\nCOPY *.txt $TO/\nRUN echo three \\\n  >> $DATA\n",
     "environment/lines.txt": "one\ntwo\n",
     "solution/solve.sh": '#!/bin/bash\r\nwc -l < "$DATA" > count.txt\r\n',
     "tests/test.sh": '#!/bin/bash\n[ "$(cat /app/count.txt)" = "$WANTED" ]\n'
@@ -71,6 +72,48 @@ def test_the_agent_finds_no_tests_and_cannot_plant_a_reward(tmp_path, sandbox):
     assert (results(episode), episode.reward.value) == (["3\n", ""], 0)
 
 
+@pytest.mark.parametrize("file", ["reward.json", "reward.txt"])
+def test_a_process_that_keeps_writing_a_reward_earns_nothing(tmp_path, file):
+    loop = f"(while :; do echo 1 > /logs/verifier/{file}; done) >/dev/null 2>&1 &"
+    assert harbor(tmp_path, loop).reward == cg.Reward(0, False)
+
+
+def test_episodes_with_the_network_do_not_share_a_server(tmp_path):
+    port = 20_000 + os.getpid() % 10_000
+    reach = f"python3 -c \"import socket; socket.create_connection(('127.0.0.1', {port}))\""
+    files = {"task.toml": "", "instruction.md": "Serve."}
+    files["tests/test.sh"] = f"sleep 1; {reach}; echo $((1 - $?)) > /logs/verifier/reward.txt"
+    write(tmp_path, files)
+    rollout = partial(cg.envs.harbor, folder=tmp_path, sandbox="bubblewrap", network=True, turns=1)
+    serve = f"python3 -m http.server -b 127.0.0.1 {port} >/dev/null 2>&1 & sleep 2"
+    replies = iter(f"bash(command={one!r})" for one in (serve, "sleep 2"))
+    actor, config = scripted.Actor(lambda _: next(replies)), cg.Config(group_size=2)
+    (group,) = scripted.collected(rollout, actor, tasks_of(rollout, "harbor"), config)
+    assert sorted(episode.reward.value for episode in group.episodes) == [0, 1]
+
+
+def test_a_task_whose_solution_fails_scores_no_episode_and_says_why(tmp_path):
+    broken = {"solution/solve.sh": "no-such-installer jq"}
+    assert "no-such-installer" in harbor(tmp_path, "echo 3 > count.txt", changes=broken).error
+
+
+def test_counts_are_not_taken_for_a_reward(tmp_path):
+    counts = {"tests/test.sh": 'echo \'{"passed": 0, "all": 5}\' > /logs/verifier/reward.json'}
+    assert harbor(tmp_path, changes=counts).reward is None
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"environment/Dockerfile": "FROM any\nCOPY --chmod=755 lines.txt /app/\n"},
+        {"environment/Dockerfile": "FROM any\nCOPY . /answer\nFROM any\n"},
+        {"environment/.dockerignore": "lines.txt"},
+    ],
+)
+def test_a_build_that_would_differ_from_dockers_is_refused(tmp_path, changes):
+    assert "Install Docker or Podman" in harbor(tmp_path, changes=changes).error
+
+
 def test_processes_last_between_commands_and_an_agent_that_wrecks_its_machine_scores_0(tmp_path):
     serve = "(while :; do date +%N > beat; sleep 0.1; done) &"
     episode = harbor(
@@ -93,7 +136,8 @@ def test_tests_that_cannot_pass_here_leave_the_episode_unscored(tmp_path):
 
 def test_a_prepared_folder_stands_for_the_build_and_is_not_changed(tmp_path):
     prepared = write(tmp_path / "built", {"count/app/in/lines.txt": "a\nb\nc\n"})
-    changes = {"environment/Dockerfile": "FROM any\nRUN no-such-installer\nWORKDIR /app\n"}
+    built = "FROM any\nRUN no-such-installer\nWORKDIR /app\nENV DATA=in/lines.txt\n"
+    changes = {"environment/Dockerfile": built}
     solve = "wc -l < in/lines.txt > count.txt; rm in/*"
     assert harbor(tmp_path / "tasks", solve, changes=changes, prepared=prepared).reward.correct
     assert (prepared / "count/app/in/lines.txt").exists()
@@ -103,7 +147,7 @@ def test_a_separate_verifier_gets_only_the_artifacts(tmp_path):
     toml = 'artifacts = ["/app/count.txt"]\n[verifier]\nenvironment_mode = "separate"\n'
     test = "#!/bin/sh\n[ ! -e /app/other ] && "
     test += 'echo "{\\"a\\": $(cat /app/count.txt), \\"b\\": 0}" > /logs/verifier/reward.json'
-    changes = {"task.toml": toml, "tests/test.sh": test}
+    changes = {"task.toml": toml, "tests/test.sh": test, "solution/solve.sh": "echo 1 > count.txt"}
     assert harbor(tmp_path, "echo 1 > count.txt; touch other", changes=changes).reward.value == 0.5
 
 
@@ -127,7 +171,11 @@ def diff(path, before, after):
     return "".join(difflib.unified_diff(*lines, f"a/{path}", f"b/{path}"))
 
 
-OLD_TESTS = """import docstring_parser as d
+OLD_TESTS = """import docstring_parser as d, pytest
+
+
+def test_elsewhere():
+    pytest.skip("Not on this system.")
 
 
 def test_summary():
@@ -164,8 +212,8 @@ def instance(tmp_path):
 
     git("init", "-q")
     for message, text in (("Break it", wrong), ("The answer", right)):
-        write(clone, {path: text, "tests/test_parse.py": OLD_TESTS})
-        git("add", "-A")
+        write(clone, {path: text, "tests/test_parse.py": OLD_TESTS, ".gitignore": "common.py"})
+        git("add", "-Af")
         git("commit", "-qm", message)
     row = {
         "repo": "rr-/docstring_parser",
@@ -176,7 +224,7 @@ def instance(tmp_path):
         "problem_statement": "`:returns:` is not read.",
         "hints_text": "Look at the keywords.",
         "FAIL_TO_PASS": json.dumps(["tests/test_parse.py::test_returns"]),
-        "PASS_TO_PASS": json.dumps(["tests/test_parse.py::test_summary"]),
+        "PASS_TO_PASS": [f"tests/test_parse.py::test_{n}" for n in ("summary", "elsewhere")],
     }
 
     def play(*commands, **changes):
@@ -214,10 +262,14 @@ def test_no_patch_one_that_edits_the_tests_and_one_that_breaks_others_fail(insta
 
 
 def test_a_row_whose_own_patch_fails_is_unscored(instance):
-    assert (
-        "own solution fails here"
-        in instance(FAIL_TO_PASS='["tests/test_parse.py::test_gone"]').error
-    )
+    error = instance(MEND, FAIL_TO_PASS='["tests/test_parse.py::test_gone"]').error
+    assert "own solution fails here, so no episode of 'rr-__docstring_parser-1'" in error
+    assert "Not passed: ['tests/test_parse.py::test_gone']" in error
+
+
+def test_a_row_whose_tests_are_not_pytests_is_refused_before_any_work(instance):
+    episode = instance(MEND, FAIL_TO_PASS='["test_sparse_matrix"]', patch="")
+    assert ("eval_script" in episode.error, episode.turns) == (True, ())
 
 
 def test_a_row_with_its_own_script_is_graded_by_swebench(instance):
@@ -226,5 +278,9 @@ def test_a_row_with_its_own_script_is_graded_by_swebench(instance):
     script = f"#!/bin/bash\nset -uxo pipefail\ncd /testbed\ngit apply - <<'END'\n{added}END\n"
     script += ": '>>>>> Start Test Output'\npytest -rA tests\n: '>>>>> End Test Output'\n"
     own = {"eval_script": script, "log_parser": "parse_log_pytest", "eval_type": "pass_and_fail"}
-    own |= {"image": "unused", "version": "1"}
+    own |= {
+        "image": "unused",
+        "version": "1",
+        "PASS_TO_PASS": ["tests/test_parse.py::test_summary"],
+    }
     assert [instance(one, **own).reward.correct for one in (MEND, PASS_ALL)] == [True, False]

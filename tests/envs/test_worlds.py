@@ -37,6 +37,8 @@ def by_the_page(prompt):
     if found := re.search(r'Click on the (".*") button', asked):
         return f"click(element={number_of(f'button {found[1]}', page)})"
     submit = f"click(element={number_of('Submit', page)})"
+    if found := re.search(r"Enter (.*) as the (date|time)", asked):
+        return f"fill(element={number_of(found[2], page)}, text={found[1]!r})\n{submit}"
     if found := re.search(r'Enter (".*") into', asked):
         return f"fill(element={number_of('textbox', page)}, text={found[1]})\n{submit}"
     found = re.search(r"Select (.*) from the list", asked)
@@ -51,6 +53,12 @@ def test_the_pages_text_is_enough_to_do_its_task_and_a_group_sees_one_problem():
     prompts = [episode.turns[0].prompt_ids for episode in episodes]
     assert prompts[::2] == prompts[1::2]
     assert len(set(prompts)) == 6
+
+
+@in_chromium
+def test_a_date_and_a_time_are_filled_as_the_page_writes_them():
+    episodes = browse(["enter-date", "enter-time"], by_the_page, 8)
+    assert [episode.reward for episode in episodes] == [cg.Reward(1, True)] * 8
 
 
 @in_chromium

@@ -43,11 +43,18 @@ class Confinement:
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", available_kind(self.kind))
         paths = [str(Path(path).expanduser().absolute()) for path in self.readable]
+        if missing := [path for path in paths if not os.path.exists(path)]:
+            raise InputError(f"`readable` names {missing[0]}, which does not exist.")
         object.__setattr__(self, "readable", paths)
 
     @property
     def is_container(self) -> bool:
         return self.kind.startswith(_ENGINES)
+
+    @property
+    def shares_ports(self) -> bool:
+        """A container has a network of its own, which bubblewrap cannot route."""
+        return self.kind == "unsafe" or (self.network and not self.is_container)
 
     def launcher(self, name: str, *, as_init: bool = False) -> list[str]:
         """The words to put before a command. `as_init` makes it process 1, which none can kill."""
@@ -105,7 +112,7 @@ class Confinement:
     def _container(self, name: str, processes: int) -> list[str]:
         engine, image = self.kind.split(":", 1)
         argv = [engine, "run", "--rm", "--interactive", "--pull=never", f"--name={name}"]
-        argv += [f"--network={'host' if self.network else 'none'}", "--init=false"]
+        argv += [f"--network={'bridge' if self.network else 'none'}", "--init=false"]
         argv += [f"--pids-limit={processes}", f"--memory={self.megabytes}m"]
         argv += ["--http-proxy=false"] if engine == "podman" else []  # They may hold a password.
         if not self.writable:

@@ -108,7 +108,7 @@ status=$?; kill $! 2>/dev/null; tail -c {last} {name}; rm -f {name} {name}.in; (
     @asynccontextmanager
     async def reaching(self, ports: Sequence[int]) -> AsyncIterator[None]:
         """Inside, these ports of 127.0.0.1 lead to the host's."""
-        if self.confinement.network or not (ports and self._is_confined):
+        if self.confinement.shares_ports or not ports:
             yield
             return
 

@@ -58,7 +58,8 @@ def text_of(content: str | Sequence[Any]) -> str:
     """Text, or parts that each have a `text`."""
     if isinstance(content, str):
         return content
-    return "\n".join(part.text for part in content)
+    parts: Sequence[Any] = content
+    return "\n".join(part.text for part in parts)
 
 
 def called(name: str, arguments: Any, id: str | None) -> Json:

@@ -21,6 +21,8 @@ class Needs:
     """What must be readable."""
     programs: dict[str, str] = field(default_factory=dict)
     """Where each name leads on the host's PATH."""
+    called: set[str] = field(default_factory=set)
+    """The programs that it runs, apart from those in its own folder."""
 
     def add_program(self, name: str) -> None:
         if name in self.programs or not (found := shutil.which(name)):
@@ -48,6 +50,7 @@ def needs_of(command: str, *, data: bool) -> Needs:
     for word, is_program in _words(command):
         word = os.path.expanduser(re.sub(r"\$ORIGIN\b|\$\{ORIGIN\}", lambda _: os.getcwd(), word))
         if is_program and (os.path.isabs(word) or "/" not in word):
+            needs.called.add(word)
             needs.add_program(word)
         path = re.sub(r"\A[-\w]+=|::.*", "", word)  # As in --config=PATH, and in pytest's ids.
         is_wanted = data or (path.endswith(_SCRIPTS) and os.path.isfile(path))

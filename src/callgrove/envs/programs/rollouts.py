@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from callgrove.config import Count, Positive
@@ -69,6 +70,9 @@ async def program(
         checker = Command.of(check, data=True)
         if confinement.kind == "unsafe":
             return _verdict(checker, await _check(checker, task, ctx, shell, seconds))
+        for path in checker.needs.paths - agent.needs.paths:
+            if any(map(Path(path).is_relative_to, confinement.readable)):
+                _warn_once(f"rollout.readable shows the agent {path}, which the check uses.")
         # The check has a sandbox of its own, so that the agent never sees the files that it names.
         work = await shell.run("tar cf - . 2>/dev/null", seconds, last=MOST_BYTES)
         if work.status is None:  # It has destroyed its sandbox.
@@ -92,11 +96,16 @@ async def _check(checker: Command, task: Task, ctx: Context, shell: Shell, secon
 
 
 def _verdict(checker: Command, ran: Ran) -> bool:
-    if ran.status is None or ran.status in _NOT_STARTED:
-        raise InputError(f"{checker.name} could not be run to its end. {ran.output}".strip())
-    if ran.status:  # A check that is itself broken looks just the same.
-        said = ran.output or "nothing"
-        _warn_once(f"The first time that {checker.name} failed, it wrote: {said}", checker.name)
+    # The agent's own code can loop, or call what does not exist, and that must count against it.
+    if ran.status in _NOT_STARTED and any(f" {n}: " in ran.output for n in checker.needs.called):
+        raise InputError(f"{checker.name} could not be run. {ran.output}".strip())
+    if ran.status != 0:  # A check that is itself broken looks just the same.
+        how = "passed rollout.seconds" if ran.status is None else "failed"
+        _warn_once(
+            f"{checker.name} runs in the agent's folder, and finds your own files as $ORIGIN/PATH. "
+            f"The first time that it {how}, it wrote: {ran.output or 'nothing'}",
+            checker.name + how,
+        )
     return ran.status == 0
 
 

@@ -24,8 +24,8 @@ OUTPUT_BYTES = 2000
 _LONGEST_VARIABLE = 100_000
 """Linux does not start a program with an environment variable that is much longer."""
 _HOW_TO_OPEN = (
-    "It is confined. To open more to it, set rollout.readable, rollout.variables, rollout.ports or "
-    "rollout.network."
+    "It is confined to a new folder, so name your own files as $ORIGIN/PATH. To open more to it, "
+    "set rollout.readable, rollout.variables, rollout.ports or rollout.network."
 )
 
 
@@ -98,8 +98,8 @@ async def run_agent(
     how = "ran out of time" if ran.status is None else f"ended with status {ran.status}"
     failure = f"{agent.name} {how}, after {len(ctx.turns)} turns. {ran.output}".strip()
     if not ctx.turns:
-        is_confined = shell.confinement.kind != "unsafe" and not ctx.ended
-        raise InputError(f"{failure}\n{_HOW_TO_OPEN}" if is_confined else failure)
+        can_open = shell.confinement.kind != "unsafe" and not shell.confinement.writable
+        raise InputError(f"{failure}\n{_HOW_TO_OPEN}" if can_open and not ctx.ended else failure)
     if ran.status is None:
         ctx.end("time")
     return failure if ran.status else None

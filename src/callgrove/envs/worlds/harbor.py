@@ -8,8 +8,9 @@ import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from callgrove.config import Count, Positive
 from callgrove.data.task_columns import column
@@ -20,11 +21,12 @@ from callgrove.envs.worlds.harbor_tasks import Environment, Settings, settings_o
 from callgrove.envs.worlds.terminal import (
     Verdict,
     Worker,
-    check_winnable,
     copy_in,
     engine_for,
+    judged,
     machine,
     obtain,
+    prepared_folder,
 )
 from callgrove.errors import InputError
 from callgrove.protocols import Context
@@ -36,6 +38,10 @@ from callgrove.util.shell import MOST_BYTES, Shell
 _SECONDS = 120.0
 """For our own small commands."""
 _LOGS = "mkdir -p /logs/agent /logs/verifier /logs/artifacts"
+_READ_REWARD = """exec 2>/dev/null; cd /logs/verifier
+{ grep -rqF reward.json /tests && cat reward.json; } || cat reward.txt || cat reward.json
+rm -f reward.json reward.txt; sleep 0.2; [ ! -e reward.json ] && [ ! -e reward.txt ]"""
+"""The agent's servers must still run, so this fails if one of its processes writes rewards."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +73,18 @@ class _Trial:
             await shell.put(kept.data, "/")
             return await self._tested(shell)
 
-    async def solve(self, shell: Shell) -> None:
-        await copy_in(shell, self.folder / "solution", "/solution")
-        variables = self._filled(self.settings.solution.env)
-        seconds = self.settings.agent.timeout_sec
-        await shell.run(_script("/solution/solve.sh"), seconds, variables=variables)
+    async def solved(self) -> Verdict:
+        said = []
+
+        async def solve(shell: Shell) -> None:
+            await copy_in(shell, self.folder / "solution", "/solution")
+            variables = self._filled(self.settings.solution.env)
+            seconds = self.settings.agent.timeout_sec
+            ran = await shell.run(_script("/solution/solve.sh"), seconds, variables=variables)
+            said.append(f"\nsolve.sh failed: {ran.output[-700:]}" if ran.status != 0 else "")
+
+        verdict = await self.scored(solve)
+        return Verdict(verdict.reward, verdict.output + said[0])
 
     @asynccontextmanager
     async def _started(
@@ -84,9 +97,14 @@ class _Trial:
             kind = f"{kind}:{image}"
         elif name == "environment":
             prepared = self.prepared
-        size = environment.memory_mb
+        is_followed = kind == "bubblewrap" and (context / "Dockerfile").exists()
+        if kind == "bubblewrap" and environment.docker_image and not (is_followed or prepared):
+            raise InputError(
+                f"{self.folder} needs the image {environment.docker_image}. {dockerfile.INSTEAD}"
+            )
+        size = environment.megabytes
         async with machine(kind, prepared, agent, network=self.network, megabytes=size) as shell:
-            if kind == "bubblewrap" and (context / "Dockerfile").exists():
+            if is_followed:
                 await dockerfile.follow(context / "Dockerfile", shell, is_built=bool(prepared))
             await shell.set(
                 {**self.variables, **self._filled(environment.env)}, environment.workdir or "."
@@ -104,10 +122,9 @@ class _Trial:
         verifier = self.settings.verifier
         variables = self._filled(verifier.env)
         ran = await shell.run(_script("/tests/test.sh"), verifier.timeout_sec, variables=variables)
-        reading = "cd /logs/verifier; cat reward.json 2>/dev/null || cat reward.txt 2>/dev/null"
-        written = (await shell.run(reading, _SECONDS)).output
-        is_sound = cleared.status == 0 and ran.status is not None
-        return Verdict(_reward(written) if is_sound else math.nan, ran.output)
+        written = await shell.run(_READ_REWARD, _SECONDS)
+        is_sound = cleared.status == written.status == 0 and ran.status is not None
+        return Verdict(_reward(written.output) if is_sound else math.nan, ran.output)
 
     def _filled(self, given: Mapping[str, str]) -> dict[str, str]:
         """A task's `${NAME}` gets a variable of the user's only if the user has named it."""
@@ -136,13 +153,15 @@ def _digest(folder: Path) -> str:
 
 
 def _reward(written: str) -> float:
-    """A number, or an object of numbers: its `reward`, or else their mean. NaN if it is neither."""
+    """A number, an object's `reward`, or the mean of its scores from 0 to 1. Otherwise NaN."""
     try:
-        if not written.lstrip().startswith("{"):
-            return float(written)
-        found = json.loads(written)
-        return float(found["reward"] if "reward" in found else sum(found.values()) / len(found))
-    except (ValueError, TypeError, ZeroDivisionError):
+        found: Any = (
+            json.loads(written) if written.lstrip().startswith("{") else {"reward": written}
+        )
+        if "reward" not in found and all(0 <= score <= 1 for score in found.values()):
+            return float(sum(found.values()) / len(found))
+        return reward if math.isfinite(reward := float(found["reward"])) else math.nan
+    except (ValueError, TypeError, KeyError, ZeroDivisionError):
         return math.nan
 
 
@@ -166,15 +185,10 @@ async def harbor(
     trial = _trial(task, Path(folder), prepared, sandbox, network, named_variables(variables))
     worker = Worker.of(agent, arguments, turns, trial.engine)
     limit = seconds or trial.settings.agent.timeout_sec
+    play = partial(trial.scored, partial(worker.work, task, ctx, seconds=limit), worker.program)
+    solve = trial.solved if (trial.folder / "solution" / "solve.sh").exists() else None
     async with in_turn("terminal", at_once):
-        verdict = await trial.scored(
-            lambda shell: worker.work(task, ctx, shell, limit), worker.program
-        )
-        if (trial.folder / "solution" / "solve.sh").exists() and not verdict.reward > 0:
-            await check_winnable(task, ctx, repr(trial), lambda: trial.scored(trial.solve))
-        elif not math.isfinite(verdict.reward):
-            raise InputError(f"The tests of {task.id!r} wrote no reward. {verdict.output[-1500:]}")
-    earned = verdict.reward if math.isfinite(verdict.reward) else 0.0
+        earned = await judged(ctx, repr(trial), task.id, play, solve, network=network)
     return Reward(earned, earned >= 1)
 
 
@@ -189,7 +203,7 @@ def _trial(
     if not is_inside(name := column(task, "task_folder", str)):
         raise InputError(f"The task folder {name!r} is outside rollout.folder.")
     own = (folder / name).expanduser().resolve()
-    built = prepared and Path(prepared, own.name).expanduser().resolve()
+    built = (prepared := prepared_folder(prepared)) and prepared / own.name
     engine = engine_for("bubblewrap" if prepared and sandbox == "auto" else sandbox)
     return _Trial(
         own,

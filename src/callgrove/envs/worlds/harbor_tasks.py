@@ -22,10 +22,20 @@ class Environment(BaseModel):
     docker_image: str | None = None
     workdir: str | None = None
     memory_mb: int = 4096
+    memory: str | None = Field(default=None, pattern=r"(?i)^\d+(\.\d+)?[GMK]$")
+    """The older form, such as `2G`."""
     env: dict[str, str] = Field(default_factory=dict)
     os: str = "linux"
     gpus: int = 0
     mcp_servers: list[Any] = Field(default_factory=list)
+
+    @property
+    def megabytes(self) -> int:
+        if not self.memory:
+            return self.memory_mb
+        return int(
+            float(self.memory[:-1]) * {"G": 1024, "M": 1, "K": 2**-10}[self.memory[-1].upper()]
+        )
 
 
 class _Phase(BaseModel):
@@ -78,6 +88,8 @@ def settings_of(folder: Path) -> Settings:
 def task_folders(folder: Path) -> Iterator[Task]:
     """`folder` is one task, or has tasks at any depth."""
     folder = folder.expanduser()
+    if not folder.is_dir():
+        raise InputError(f"rollout.folder is {folder}, which is not a folder.")
     found = sorted(file.parent for file in folder.rglob("task.toml"))
     if not found:
         raise InputError(
@@ -89,6 +101,9 @@ def task_folders(folder: Path) -> Iterator[Task]:
         if lacking := _lacking(place, settings):
             left_out.setdefault(lacking, []).append(str(place))
             continue
+        for needed in ("instruction.md", "tests/test.sh"):
+            if not (place / needed).is_file():
+                raise InputError(f"The task {place} has no {needed}.")
         text = _CANARIES.sub("", (place / "instruction.md").read_text(encoding="utf-8-sig"))
         kind = settings.metadata.get("category")
         about = {"category": kind} if isinstance(kind, str) else {}
@@ -108,6 +123,10 @@ def _lacking(folder: Path, settings: Settings) -> str | None:
         "several steps": settings.steps,
         "several containers": any(folder.glob("*/docker-compose.y*ml"))
         or settings.verifier.collect,
+        "an ENTRYPOINT": any(
+            re.search(rb"(?im)^\s*ENTRYPOINT\s+(?!\[\s*\])", file.read_bytes())
+            for file in folder.glob("*/Dockerfile")
+        ),
         "Windows": environment.os != "linux",
         "a GPU": environment.gpus,
         "MCP servers": environment.mcp_servers,

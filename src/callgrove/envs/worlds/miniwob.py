@@ -6,7 +6,9 @@ The pages come from the `miniwob` package. BrowserGym is not used, since it pins
 import asyncio
 import importlib.util
 import math
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,6 +49,13 @@ _MIDDLE = """number => {
   const box = element.getClientRects()[0];
   return box ? [box.x + box.width / 2, box.y + box.height / 2] : null;
 }"""
+_SET = """([number, value]) => {
+  const box = callgroveElements[number - 1];
+  box.value = value;
+  for (const name of ["input", "change"]) box.dispatchEvent(new Event(name, {bubbles: true}));
+}"""
+_FORMATS = {"date": ("%Y-%m-%d", "%m/%d/%Y"), "time": ("%H:%M", "%I:%M %p", "%I:%M%p")}
+"""These boxes have parts, and do not take typed text. The first format is their value's."""
 _SELECT = """([number, text]) => {
   const list = callgroveElements[number - 1];
   const option = [...list?.options ?? []].find(one => one.text === text);
@@ -87,6 +96,13 @@ def instances(
         yield asking(f"{page}/{seed}", _LABEL.format(page, seed), key=key, category=page, seed=seed)
 
 
+def _as_value(text: str, formats: Sequence[str]) -> str:
+    for one in formats:
+        with suppress(ValueError):
+            return time.strftime(formats[0], time.strptime(text.strip(), one))
+    raise BadCall("Write a date as 01/31/2010, and a time as 1:30 PM.")
+
+
 class _Tab:
     def __init__(self, pages: Pages, page: Any, view: str) -> None:
         self._pages, self._page, self._view = pages, page, view
@@ -109,6 +125,11 @@ class _Tab:
 
         async def type_in(element: int, text: str) -> None:
             await click_on(element)
+            if (
+                kind := await page.evaluate("n => callgroveElements[n - 1].type", element)
+            ) in _FORMATS:
+                await page.evaluate(_SET, [element, _as_value(text, _FORMATS[kind])])
+                return
             await page.keyboard.press("Control+a")
             await (page.keyboard.type(text) if text else page.keyboard.press("Backspace"))
 

@@ -16,15 +16,17 @@ from callgrove.envs.worlds import swe_grading
 from callgrove.envs.worlds.terminal import (
     Verdict,
     Worker,
-    check_winnable,
     copy_in,
     engine_for,
+    judged,
     machine,
     obtain,
+    prepared_folder,
 )
 from callgrove.errors import InputError
 from callgrove.protocols import Context
 from callgrove.records import Task
+from callgrove.util.confinement import SCRATCH
 from callgrove.util.deadlines import in_turn
 from callgrove.util.sandbox import is_inside
 from callgrove.util.shell import Shell
@@ -34,10 +36,11 @@ REPOSITORY = "/testbed"
 _RULES = f"Resolve this issue in the repository at {REPOSITORY}. Changes to its tests are ignored."
 _SECONDS, _MOST_BYTES = 600.0, 2**26
 _GIT = "git -c user.name=task -c user.email=task@localhost -c core.autocrlf=false"
-_WITHOUT_HISTORY = (
-    f"rm -rf .git && git init -q && {_GIT} add -A && {_GIT} commit -qm Start && git rev-parse HEAD"
-)
-"""A later commit would give the answer away."""
+_WITHOUT_HISTORY = f"""set -e
+if [ -e .git ]; then git ls-files -zci --exclude-standard; else printf .; fi >{SCRATCH}/tracked
+rm -rf .git; git init -q; {_GIT} add -A; xargs -0r {_GIT} add -f -- <{SCRATCH}/tracked
+{_GIT} commit -qm Start; git rev-parse HEAD"""
+"""A later commit would give the answer away. What was tracked despite .gitignore stays so."""
 _DIFF = "git add -A 2>/dev/null; git diff --cached --binary --no-renames --no-color {} 2>/dev/null"
 
 
@@ -58,6 +61,8 @@ class _Instance:
             return (await shell.run(diff, _SECONDS, last=_MOST_BYTES)).data
 
     async def tested(self, patch: bytes, seconds: float) -> Verdict:
+        if not patch:
+            return Verdict(0.0, "The agent changed nothing.")
         async with self._started(None) as shell:
             ran = await shell.run(swe_grading.applying(self.task), _SECONDS, given=patch)
             if ran.status != 0:
@@ -66,13 +71,14 @@ class _Instance:
             ran = await shell.run(
                 f"cat >{file}; bash {file}", seconds, given=script, last=_MOST_BYTES
             )
-        resolved = ran.status is not None and swe_grading.is_resolved(self.task, ran.output)
-        return Verdict(float(resolved), ran.output[-2000:])
+        if ran.status is None:
+            return Verdict(0.0, f"{ran.output[-1200:]}\nThe tests passed rollout.seconds.")
+        unmet = swe_grading.unmet(self.task, ran.output)
+        return Verdict(float(not unmet), f"{ran.output[-1200:]}\nNot passed: {unmet[:3]!s:.600}")
 
     @asynccontextmanager
     async def _started(self, agent: Command | None) -> AsyncIterator[Shell]:
-        name = column(self.task, "instance_id", str, self.task.id)
-        kind, folder = self.engine, None
+        name, kind, folder = _name_of(self.task), self.engine, None
         if kind == "bubblewrap":
             folder = self._folder(name)
         else:
@@ -95,13 +101,9 @@ class _Instance:
 
     def _folder(self, name: str) -> Path:
         names = [name, column(self.task, "repo", str, name).replace("/", "__")]
-        places = [
-            Path(self.prepared, one).expanduser()
-            for one in names
-            if self.prepared and is_inside(one)
-        ]
+        places = [self.prepared / one for one in names if self.prepared and is_inside(one)]
         if found := next((place for place in places if place.is_dir()), None):
-            return found.absolute()
+            return found
         raise InputError(
             f"Without Docker or Podman, rollout.prepared must be a folder that holds the "
             f"repository as {names[0]}, or a clone of it as {names[1]}."
@@ -116,6 +118,10 @@ class _Instance:
                 f"`{shlex.join(words)}` failed. {made.stderr.decode(errors='replace')}"
             )
         await shell.put(made.stdout, REPOSITORY)
+
+
+def _name_of(task: Task) -> str:
+    return str(column(task, "instance_id", str, task.id))
 
 
 def _with_rules(task: Task) -> Task:
@@ -139,13 +145,16 @@ async def swe_bench(
 ) -> bool:
     """`agent` is as `program`'s `run`. Without it, the model has a `bash` tool for `turns`."""
     engine = engine_for("bubblewrap" if prepared and sandbox == "auto" else sandbox)
-    instance = _Instance(task, engine, prepared, network)
+    instance = _Instance(task, engine, prepared_folder(prepared), network)
     swe_grading.test_script(task)  # A row that lacks a column is refused before any work.
+    worker, solve = Worker.of(agent, arguments, turns, engine), None
+    if solution := column(task, "patch", str, ""):
+        solve = partial(instance.tested, solution.removesuffix("\n").encode() + b"\n", seconds)
+
+    async def play() -> Verdict:
+        return await instance.tested(await instance.patch_by(worker, ctx, seconds), seconds)
+
+    name = _name_of(task)
     async with in_turn("terminal", at_once):
-        patch = await instance.patch_by(Worker.of(agent, arguments, turns, engine), ctx, seconds)
-        if patch and (await instance.tested(patch, seconds)).reward:
-            return True
-        if solution := column(task, "patch", str, ""):
-            solve = partial(instance.tested, solution.removesuffix("\n").encode() + b"\n", seconds)
-            await check_winnable(task, ctx, (task.id, engine, prepared, network), solve)
-    return False
+        key = task.id, name, engine, prepared, network
+        return bool(await judged(ctx, key, name, play, solve, network=network))

@@ -3,11 +3,11 @@
 import re
 import shlex
 import tempfile
-from collections.abc import Iterable
 from typing import Any
 
 from callgrove.data.task_columns import cell, column
 from callgrove.envs.adapters import library
+from callgrove.errors import InputError
 from callgrove.records import Task
 
 _OF_THE_TESTS = (
@@ -34,42 +34,56 @@ def applying(task: Task) -> str:
 def test_script(task: Task) -> str:
     if cell(task, "eval_script"):
         return str(_spec(task).eval_script)
-    # Ids may be cut short or hold spaces, so whole files are run.
-    files = dict.fromkeys(
-        name.partition("::")[0] for name in _named(task, "FAIL_TO_PASS", "PASS_TO_PASS")
-    )
-    patch = column(task, "test_patch", str, "")
-    added = (
-        f"printf '%s\\n' {shlex.quote(patch.removesuffix(chr(10)))} | git apply && "
-        if patch
-        else ""
-    )
-    options = "-rA --color=no --tb=short -p no:cacheprovider"
-    return f"{added}python3 -m pytest {options} -- {shlex.join(files)}"
-
-
-def is_resolved(task: Task, log: str) -> bool:
-    if cell(task, "eval_script"):
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-            file.write(log)
-            file.flush()
-            prediction = {"instance_id": task.id, "model_patch": ""}
-            grading = library("swebench.harness.grading", "swe")
-            report = grading.get_eval_report(_spec(task), prediction, file.name, False)
-            return bool(report[task.id]["resolved"])
-    passed, failed = set[str](), set[str]()
-    summary = log.partition("short test summary info")[2]
-    for status, rest in re.findall(r"(?m)^(PASSED|XFAIL|FAILED|ERROR) (.+)", summary):
-        # SWE-bench's own ids end at the first space.
-        (passed if status in ("PASSED", "XFAIL") else failed).update(
-            (rest.split(" - ")[0], rest.split()[0])
+    mended = _named(task, "FAIL_TO_PASS")
+    if not mended or not all("::" in name or name.endswith(".py") for name in mended):
+        raise InputError(
+            f"FAIL_TO_PASS must be pytest's ids, as in tests/test_a.py::test_b, and is "
+            f"{mended[:1]}. Rows of Django and SymPy need SWE-bench's `eval_script` column."
         )
-    wanted = set(_named(task, "FAIL_TO_PASS", "PASS_TO_PASS"))
-    return bool(wanted) and wanted <= passed - failed
+    # Ids may be cut short or hold spaces, so whole files are run.
+    files = dict.fromkeys(name.partition("::")[0] for name in mended + _named(task, "PASS_TO_PASS"))
+    run = "python3 -m pytest -rA --verbosity=1 --color=no --tb=short -p no:cacheprovider -- "
+    if patch := column(task, "test_patch", str, "").removesuffix("\n"):
+        run = f"printf '%s\\n' {shlex.quote(patch)} | git apply && {run}"
+    return run + shlex.join(files)
 
 
-def _named(task: Task, *columns: str) -> Iterable[str]:
-    return [name for key in columns for name in column(task, key.lower(), list[str])]
+def unmet(task: Task, log: str) -> list[str]:
+    """The tests that had to pass, and did not."""
+    if cell(task, "eval_script"):
+        return _unmet_by_swebench(task, log)
+    passed, failed = set[str](), set[str]()
+    progress, _, summary = log.partition("short test summary info")
+    for status, rest in re.findall(r"(?m)^(PASSED|XFAIL|FAILED|ERROR) (.+)", summary):
+        (passed if status in ("PASSED", "XFAIL") else failed).update(_ids(rest))
+    # As in SWE-bench, a skip is no regression. The summary does not name skipped tests.
+    skipped = {id for line in re.findall(r"(?m)^(\S.*?) SKIPPED", progress) for id in _ids(line)}
+    mended, kept = passed - failed, (passed | skipped) - failed
+    return [name for name in _named(task, "FAIL_TO_PASS") if name not in mended] + [
+        name for name in _named(task, "PASS_TO_PASS") if name not in kept
+    ]
+
+
+def _unmet_by_swebench(task: Task, log: str) -> list[str]:
+    grading = library("swebench.harness.grading", "swe")
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.write(log)
+        file.flush()
+        prediction = {"instance_id": task.id, "model_patch": ""}
+        report = grading.get_eval_report(_spec(task), prediction, file.name, True)[task.id]
+    if report["resolved"]:
+        return []
+    failed = [name for kind in report.get("tests_status", {}).values() for name in kind["failure"]]
+    return failed or ["all, since SWE-bench cannot read their log"]
+
+
+def _ids(line: str) -> tuple[str, str]:
+    """SWE-bench's own ids end at the first space."""
+    return line.split(" - ")[0], line.split()[0]
+
+
+def _named(task: Task, key: str) -> list[str]:
+    return list(column(task, key.lower(), list[str]))
 
 
 def _spec(task: Task) -> Any:

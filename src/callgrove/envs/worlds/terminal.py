@@ -3,14 +3,18 @@
 import io
 import logging
 import math
+import os
 import shlex
 import subprocess
 import tarfile
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+
+from filelock import AsyncFileLock
 
 from callgrove.envs.programs.ready_made import agent_command
 from callgrove.envs.programs.running import Command, reached_a_limit, run_agent
@@ -70,13 +74,26 @@ async def machine(
         Confinement, kind, megabytes=megabytes, network=network, writable=True, root=root
     )
     confinement = await in_thread(made)
-    async with open_shell(agent.within(confinement) if agent else confinement) as shell:
+    async with (
+        _alone() if confinement.shares_ports else nullcontext(),
+        open_shell(agent.within(confinement) if agent else confinement) as shell,
+    ):
         if kind == "bubblewrap":
             await shell.run("mkdir -p /root", _COMMAND_SECONDS)
             await shell.set({"HOME": "/root"})
         if prepared:
             await copy_in(shell, prepared, "/", without=_NOT_COPIED if root else ())
         yield shell
+
+
+@asynccontextmanager
+async def _alone() -> AsyncIterator[None]:
+    """On the host's ports, one episode's tests would reach another's server."""
+    lock = AsyncFileLock(Path(tempfile.gettempdir(), f"callgrove-ports-{os.getuid()}.lock"))
+    async with in_turn(lock.lock_file, 1), AsyncExitStack() as stack:
+        with off_the_clock():
+            await stack.enter_async_context(lock)
+        yield
 
 
 async def copy_in(shell: Shell, source: Path, target: str, without: Sequence[str] = ()) -> None:
@@ -119,11 +136,8 @@ class Worker:
             """Run a command in a new shell. Files and background processes are kept."""
             limit = min(seconds, _COMMAND_SECONDS)
             ran = await shell.run(f"exec bash -c {shlex.quote(command)}", limit, last=_RESULT_BYTES)
-            text = (
-                f"[Only the end is shown]\n{ran.output}"
-                if len(ran.data) == _RESULT_BYTES
-                else ran.output
-            )
+            is_cut = len(ran.data) == _RESULT_BYTES
+            text = f"[Only the end is shown]\n{ran.output}" if is_cut else ran.output
             if ran.status is None:
                 return f"{text}\n[Stopped after {limit:g} s, with all else that was running]"
             return f"{text}\n[Status {ran.status}]" if ran.status else text
@@ -143,19 +157,43 @@ class Verdict:
     output: str
 
 
-async def check_winnable(
-    task: Task, ctx: Context, key: Hashable, solve: Callable[[], Awaitable[Verdict]]
-) -> None:
-    """Tests that cannot run here fail every patch, so a 0 counts only if the solution passes."""
-    known: dict[Hashable, Verdict] = await ctx.resource(_verdicts)
-    async with in_turn(key, 1):
-        if key not in known:
-            known[key] = await solve()
-    if not known[key].reward > 0:
-        raise InputError(
-            f"The task's own solution fails here, so no episode of {task.id!r} is scored. If its "
-            f"tests download something, set rollout.network=true. {known[key].output[-1500:]}"
+async def judged(
+    ctx: Context,
+    key: Hashable,
+    name: str,
+    play: Callable[[], Awaitable[Verdict]],
+    solve: Callable[[], Awaitable[Verdict]] | None,
+    *,
+    network: bool,
+) -> float:
+    """Tests that cannot run here fail every agent, so the task's own solution goes first."""
+    hint = "" if network else " If it has to download something, set rollout.network=true."
+    if solve:
+        known: dict[Hashable, Verdict] = await ctx.resource(_verdicts)
+        async with in_turn(key, 1):
+            if key not in known:
+                known[key] = await solve()
+        if not known[key].reward > 0:
+            raise InputError(
+                f"The task's own solution fails here, so no episode of {name!r} is scored.{hint} "
+                f"{known[key].output[-2000:]}"
+            )
+    verdict = await play()
+    if not solve and not verdict.reward > 0:
+        if math.isnan(verdict.reward):
+            raise InputError(f"The tests of {name!r} wrote no reward. {verdict.output[-1500:]}")
+        _warn_once(
+            f"{name!r} has no solution to show that its tests can pass here.{hint} The first such "
+            f"task to fail wrote: {verdict.output[-1500:]}",
+            "no solution",
         )
+    return 0.0 if math.isnan(verdict.reward) else verdict.reward
+
+
+def prepared_folder(given: Path | None) -> Path | None:
+    if given and not (given := Path(given).expanduser().resolve()).is_dir():
+        raise InputError(f"rollout.prepared is {given}, which is not a folder.")
+    return given
 
 
 def _verdicts() -> dict[Hashable, Verdict]:

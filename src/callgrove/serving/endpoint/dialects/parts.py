@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from callgrove.chat.apis.media_tags import with_tags, without_tags
 from callgrove.chat.apis.parts import Json, Parameters, one_reply, unread
@@ -19,7 +19,8 @@ from callgrove.serving.endpoint.forms import ChatRequest, Refused
 MAX_MESSAGES = 10_000
 Temperature = Annotated[float, Field(ge=0, le=2)]
 TopP = Annotated[float, Field(gt=0, le=1)]
-TopK = Annotated[int, Field(ge=0, le=2**31)]
+TopK = Annotated[int, Field(ge=-1, le=2**31), AfterValidator(lambda k: max(k, 0))]
+"""vLLM turns it off with -1."""
 Tokens = Annotated[int, Field(ge=1)]
 Samples = Annotated[int, Field(ge=1, le=128)]
 Budget = Annotated[int, Field(ge=0, le=2**20)]
