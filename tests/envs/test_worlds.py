@@ -62,6 +62,14 @@ def test_a_date_and_a_time_are_filled_as_the_page_writes_them():
 
 
 @in_chromium
+def test_a_header_whose_icon_is_hidden_has_a_number():
+    (episode,) = browse("click-collapsible-2", scripted.in_turn("click(element=1)", "Done."))
+    closed, opened = (turn.messages[-1]["content"] for turn in episode.turns)
+    assert closed.startswith('[1] tab "Section #1"')
+    assert ("] link " in closed, "] link " in opened) == (False, True)
+
+
+@in_chromium
 def test_mistakes_are_told_to_the_model_and_a_wrong_answer_ends_the_task():
     say = scripted.in_turn("click(element=99)", "select(element=1, option='x')", "click(element=2)")
     (episode,) = browse("enter-text", say)

@@ -43,6 +43,7 @@
       else if (child instanceof Text && words(child)) {
         // A box's label, or a header's words after its icon, go on that element's line.
         if (lines.length === before + 1) lines[before] += ` ${JSON.stringify(words(child))}`;
+        else if (element.hasAttribute("role")) describe(element, words(child));
         else lines.push(words(child));
       }
     }
