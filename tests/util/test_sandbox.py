@@ -67,9 +67,12 @@ def test_without_a_sandbox_code_is_refused_unless_asked_for(monkeypatch, tmp_pat
     assert asyncio.run(Sandbox("unsafe").run("echo 1")).output == "1\n"
 
 
-def test_a_sandbox_that_does_not_start_is_not_the_models_failure(run, tmp_path):
-    with pytest.raises(cg.CallgroveError, match="did not start"):
+def test_a_sandbox_that_does_not_start_is_not_the_models_failure(run, tmp_path, monkeypatch):
+    with pytest.raises(cg.InputError, match="does not exist"):
         run("true", readable=[tmp_path / "missing"])
+    monkeypatch.setattr(confinement, "_SYSTEM", [])  # It then has no shell to start.
+    with pytest.raises(cg.CallgroveError, match="did not start"):
+        run("true")
 
 
 def test_a_command_line_checker_is_a_reward(run):

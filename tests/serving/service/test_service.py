@@ -146,7 +146,7 @@ def test_no_request_that_the_schema_suggests_fails_the_server(server):
     headers = {"Authorization": f"Bearer {KEY}"}
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=headers)
     operations, statuses = [result.ok() for result in schema.get_all_operations()], set()
-    assert len(operations) == 13
+    assert len(operations) == 16
     for operation in operations:
         for mode in schemathesis.GenerationMode:
 

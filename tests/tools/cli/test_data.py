@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -110,6 +111,26 @@ def test_a_broken_row_leaves_no_converted_file(tmp_path):
     assert list(tmp_path.iterdir()) == [file]
 
 
+def world_of(recipe, folder):
+    """The settings that give a world one small task."""
+    if recipe == "alfworld":
+        pytest.skip("ALFWorld's games are a download")
+    if recipe == "miniwob":
+        if not shutil.which("chromium"):
+            pytest.skip("Chromium is not on the PATH")
+        return ["rollout.count=1", "data.held_out=0", "rollout.must_call=false"]
+    support.need_sandbox(True)
+    (task := folder / "tasks" / "one" / "tests").mkdir(parents=True)
+    (task / "test.sh").write_text("echo 0 > /logs/verifier/reward.txt")
+    if recipe == "harbor":
+        (task.parent / "task.toml").touch()
+        (task.parent / "instruction.md").write_text("Do it.")
+        return [f"rollout.folder={task.parent}", "rollout.sandbox=bubblewrap"]
+    row = {"instance_id": "one", "problem_statement": "Do it.", "PASS_TO_PASS": []}
+    rows = support.write_lines(folder / "rows.jsonl", [row | {"FAIL_TO_PASS": ["a.py::test_a"]}])
+    return [f"data.train={rows}", f"rollout.prepared={folder / 'tasks'}"]
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_trains_a_tiny_model(recipe, tiny, tmp_path):
     data = [f"data.train={EXAMPLES / 'calls.jsonl'}", TOOLS]
@@ -118,6 +139,8 @@ def test_each_recipe_trains_a_tiny_model(recipe, tiny, tmp_path):
         data = [f"data.train={file}"]
     elif recipe == "bfcl-turns":  # A whole conversation does not fit the tiny model.
         data = ["data.held_out=1", "rollout.categories=simple_python", "sampling.max_tokens=200"]
+    elif recipe in ("harbor", "swe-bench", "alfworld", "miniwob"):
+        data = ["eval.every=0", *world_of(recipe, tmp_path)]
     elif "rollout" in read_settings(recipe) and not recipe.endswith("-calls"):
         support.need_sandbox(recipe in ("python-math", "coding", "repository"))
         data = ["data.held_out=1", "minibatches=1"]
@@ -136,5 +159,7 @@ def test_each_recipe_trains_a_tiny_model(recipe, tiny, tmp_path):
     else:
         assert line["episodes/scored"] == read_settings(recipe).get("group_size", 8)
     template.unlink()  # The run holds its text.
-    assert document("train", "--resume", f"out={tmp_path / 'run'}", "steps=2")["steps"] == 2
+    trust = ["--trust"] if recipe in ("harbor", "swe-bench") else []  # Their folders hold code.
+    resumed = document("train", "--resume", f"out={tmp_path / 'run'}", "steps=2", *trust)
+    assert resumed["steps"] == 2
     assert "enable_thinking" in (tmp_path / "run" / "model" / "chat_template.jinja").read_text()

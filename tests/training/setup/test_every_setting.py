@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import shutil
+import sqlite3
 import sys
 import threading
 import time
@@ -140,6 +141,7 @@ CHANGES = {
     "lora.bits": (4, LORA),
     "checkpoint.every": 2,
     "checkpoint.keep": 1,
+    "checkpoint.keep_episodes": True,
     "checkpoint.keep_weights": 1,
     "eval.every": 0,
     "eval.samples": 2,
@@ -213,6 +215,7 @@ SITUATIONS = {
     "optim.bits": {"steps": 2},
     "checkpoint.every": EVERY_STEP | {"checkpoint.keep": 9},
     "checkpoint.keep": EVERY_STEP,
+    "checkpoint.keep_episodes": EVERY_STEP,
     "checkpoint.keep_weights": EVERY_STEP,
     "limits.rollout_seconds": {"rollout": HERE + "dawdles"},
     "limits.reward_seconds": {"reward": HERE + "slow"},
@@ -383,6 +386,10 @@ def seen_in(out):
     ]
     numbers = json.loads(json.dumps([lines, weights]), parse_float=lambda x: f"{float(x):.5g}")
     files = {str(f.relative_to(out)): f.stat().st_size for f in out.rglob("*.safetensors")}
+    for file in out.glob("service.sqlite"):
+        with closing(sqlite3.connect(file)) as store:
+            asked = "SELECT sum(json_array_length(document, '$.turns')) FROM episodes"
+            files[file.name] = store.execute(asked).fetchone()
     return numbers, turns, files
 
 

@@ -181,8 +181,10 @@ def _of_the_algorithm(config: Config, own_loop: bool) -> Iterator[Rule]:
             unused = tuple(key for key in _FOR_SAMPLING if key not in ("reward", "sampling"))
             yield unused, f"{to_it} with eval.every=0, which samples nothing. Remove one."
     # A service has neither data nor evaluations, and its clients play as they like.
-    plays_all = not own_loop and (config.data.train or config.eval.every != 0)
-    if plays_all and name_of("rollout", config.rollout.use) == "single_turn":
+    has_tasks = config.data.train or config.eval.every != 0
+    if has_tasks:
+        yield ("checkpoint.keep_episodes",), "is for `callgrove serve --train`. Remove it."
+    if has_tasks and not own_loop and name_of("rollout", config.rollout.use) == "single_turn":
         only = "does nothing with rollout=single_turn, which only asks the run's own model once."
         keys = ("limits.turns", *_FOR_THE_ENDPOINT)
         yield keys, f"{only} Name a rollout that uses it, or remove it."
