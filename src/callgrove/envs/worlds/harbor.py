@@ -204,7 +204,7 @@ def _trial(
         raise InputError(f"The task folder {name!r} is outside rollout.folder.")
     own = (folder / name).expanduser().resolve()
     built = (prepared := prepared_folder(prepared)) and prepared / own.name
-    engine = engine_for("bubblewrap" if prepared and sandbox == "auto" else sandbox)
+    engine = engine_for(sandbox, prepared)
     return _Trial(
         own,
         settings_of(own),

@@ -144,7 +144,7 @@ async def swe_bench(
     network: bool = False,
 ) -> bool:
     """`agent` is as `program`'s `run`. Without it, the model has a `bash` tool for `turns`."""
-    engine = engine_for("bubblewrap" if prepared and sandbox == "auto" else sandbox)
+    engine = engine_for(sandbox, prepared)
     instance = _Instance(task, engine, prepared_folder(prepared), network)
     swe_grading.test_script(task)  # A row that lacks a column is refused before any work.
     worker, solve = Worker.of(agent, arguments, turns, engine), None

@@ -34,9 +34,9 @@ _warn_once = WarnOnce(logging.getLogger(__name__))
 
 
 @cache
-def engine_for(sandbox: str) -> str:
-    """For `auto`, Docker or Podman if one answers, and bubblewrap otherwise."""
-    for engine in ("docker", "podman") if sandbox == "auto" else ():
+def engine_for(sandbox: str, prepared: Path | None) -> str:
+    """For `auto`, Docker or Podman if one answers and nothing is prepared, else bubblewrap."""
+    for engine in ("docker", "podman") if sandbox == "auto" and not prepared else ():
         try:
             subprocess.run([engine, "info"], capture_output=True, check=True, timeout=30)
         except (OSError, subprocess.SubprocessError):
