@@ -109,6 +109,21 @@ def test_a_program_outside_the_system_comes_with_its_installation(tmp_path, monk
     )
 
 
+def test_a_version_managers_shim_stands_for_its_program(tmp_path, monkeypatch, sandbox):
+    home = tmp_path / ".toolenv"
+    scripts = {
+        "shims/my-tool": f'exec "$({home}/bin/toolenv which my-tool)"',
+        "bin/toolenv": f'echo "{home}/versions/2/$2"',
+        "versions/2/my-tool": "echo version 2",
+    }
+    for name, script in scripts.items():
+        (home / name).parent.mkdir(parents=True)
+        (home / name).write_text(f"#!/bin/sh\n{script}\n")
+        (home / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}/shims:{os.environ['PATH']}")
+    assert said("my-tool", sandbox=sandbox) == "version 2\nstatus 0"
+
+
 def test_with_no_sandbox_it_is_refused_and_the_setting_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     confinement.available_kind.cache_clear()

@@ -70,6 +70,7 @@ def test_without_a_sandbox_code_is_refused_unless_asked_for(monkeypatch, tmp_pat
 def test_a_sandbox_that_does_not_start_is_not_the_models_failure(run, tmp_path, monkeypatch):
     with pytest.raises(cg.InputError, match="does not exist"):
         run("true", readable=[tmp_path / "missing"])
+    assert run("true").status == 0
     monkeypatch.setattr(confinement, "_SYSTEM", [])  # It then has no shell to start.
     with pytest.raises(cg.CallgroveError, match="did not start"):
         run("true")

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,9 +26,8 @@ class Needs:
     """The programs that it runs, apart from those in its own folder."""
 
     def add_program(self, name: str) -> None:
-        if name in self.programs or not (found := shutil.which(name)):
+        if name in self.programs or not (file := _located(name)):
             return
-        file = Path(found).absolute()
         # A virtual environment's `python` is a link, and is in that environment only by this path.
         file = file if _is_environment(file.parent.parent) else file.resolve()
         if file.is_relative_to("/usr") and "node_modules" not in file.parts:
@@ -76,6 +76,21 @@ def _words(command: str) -> Iterator[tuple[str, bool]]:
             yield word, is_first and not stays_first
             is_first = bool(stays_first)
         previous = word
+
+
+def _located(name: str) -> Path | None:
+    """The file that a name runs. A shim of pyenv, asdf or mise works only beside its manager."""
+    if not (found := shutil.which(name)):
+        return None
+    file = Path(found).absolute()
+    home = file.parent.parent
+    places = os.pathsep.join([str(home / "bin"), *os.get_exec_path()])
+    if file.parent.name == "shims" and (
+        manager := shutil.which(home.name.lstrip("."), path=places)
+    ):
+        asked = subprocess.run([manager, "which", file.name], capture_output=True, text=True)
+        return Path(asked.stdout.strip()) if asked.returncode == 0 else None
+    return file
 
 
 def _installation(file: Path) -> Path:
