@@ -28,7 +28,8 @@ from callgrove.data.splits import read_tasks
 from callgrove.engine.learning.learner import compute_outputs
 from callgrove.engine.sampling import sampler as sampling
 from callgrove.engine.sampling.choice import choose
-from callgrove.models.loading import ModelSpec, load_chat, load_model
+from callgrove.models.chats import load_chat
+from callgrove.models.loading import ModelSpec, load_model
 from callgrove.protocols import Request
 
 

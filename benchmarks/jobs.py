@@ -13,7 +13,7 @@ from workloads import Workload, tool_result
 from callgrove import Config, Example, Task
 from callgrove.chat.parsing import auto
 from callgrove.chat.template import ChatTemplate
-from callgrove.models.loading import load_chat
+from callgrove.models.chats import load_chat
 from callgrove.training.setup.offline_examples import OfflineExamples
 
 Job = dict[str, Any]

@@ -31,7 +31,7 @@ from workloads import Workload
 import callgrove as cg
 from callgrove.data.order import take
 from callgrove.envs import assistant
-from callgrove.models.loading import load_chat
+from callgrove.models.chats import load_chat
 from callgrove.runs.folder import RunFolder
 
 STEPS = 40

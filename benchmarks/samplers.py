@@ -27,7 +27,8 @@ from workloads import WORKLOADS
 
 from callgrove import Config
 from callgrove.engine.sampling.sampler import BuiltinSampler
-from callgrove.models.loading import ModelSpec, load_chat, load_model
+from callgrove.models.chats import load_chat
+from callgrove.models.loading import ModelSpec, load_model
 from callgrove.protocols import Request
 from callgrove.tools.exporting.export import Export, export
 

@@ -91,9 +91,11 @@ def given(tiny, tmp_path):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache_of_embeddings(tmp_path_factory):
+def own_user_folders(tmp_path_factory):
+    """For the cache of embeddings, and the record of which runs are one's own."""
     folder = str(tmp_path_factory.mktemp("assets"))
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", folder)
         patch.setenv("HF_ASSETS_CACHE", folder)
         patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", folder)
         yield

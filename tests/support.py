@@ -200,6 +200,11 @@ def training_lines(out):
     return [{k: v for k, v in line.items() if not k.startswith(machine)} for line in lines]
 
 
+def last_step(out):
+    """The step that a run has last logged, and so the one that it may be evaluating."""
+    return max((line["step"] for line in read_lines(Path(out) / "metrics.jsonl")), default=0)
+
+
 def evaluation_lines(out):
     return [line for line in read_lines(Path(out) / "metrics.jsonl") if "eval/tasks" in line]
 

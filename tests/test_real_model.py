@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM
 
 import callgrove as cg
 from callgrove.envs import assistant
-from callgrove.models.loading import ModelSpec, load_chat, load_model
+from callgrove.models.chats import load_chat
+from callgrove.models.loading import ModelSpec, load_model
 from callgrove.protocols import Request
 
 

@@ -23,13 +23,17 @@ from callgrove.records import (
     ToolCall,
     Turn,
 )
+from callgrove.runs import display as _display
 from callgrove.runs.checkpoints import locate_model as _locate_model
 from callgrove.runs.earlier_stages import trained_keys_of as _trained_keys_of
 from callgrove.training.loops import train
-from callgrove.training.run import Result, Run
+from callgrove.training.results import Result
+from callgrove.training.run import STOP, Run
+from callgrove.training.standalone import evaluate, load_tasks
 from callgrove.util.secrets import strike_in_logs as _strike_in_logs
 
 __all__ = [
+    "STOP",
     "BadCall",
     "CallgroveError",
     "Config",
@@ -52,6 +56,8 @@ __all__ = [
     "WorkerFailed",
     "advantages",
     "envs",
+    "evaluate",
+    "load_tasks",
     "losses",
     "rewards",
     "shortlist",
@@ -79,3 +85,7 @@ _rollouts.EpisodeRuntime.make_endpoint = _make_endpoint
 _ToolRetriever.load_index = _load_index
 _ToolRetriever.trained_keys_of = _trained_keys_of
 _strike_in_logs()
+# The records lie below the code that can show them in a notebook.
+Episode._repr_html_ = _display.episode  # type: ignore[attr-defined]
+Evaluation._repr_html_ = _display.evaluation  # type: ignore[attr-defined]
+Group._repr_html_ = _display.group  # type: ignore[attr-defined]

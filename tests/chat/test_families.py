@@ -20,7 +20,7 @@ from callgrove.data.recordings import Recording
 from callgrove.data.splits import read_tasks
 from callgrove.engine.rollouts.context import EpisodeContext
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
-from callgrove.models.loading import load_chat
+from callgrove.models.chats import load_chat
 from callgrove.protocols import Completion
 from callgrove.util.deadlines import Clock
 

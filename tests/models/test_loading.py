@@ -13,7 +13,8 @@ from transformers import AutoConfig
 import callgrove as cg
 from callgrove.models import quantised
 from callgrove.models.adapter_files import stack_adapters
-from callgrove.models.loading import ModelSpec, load_chat, load_model
+from callgrove.models.chats import load_chat
+from callgrove.models.loading import ModelSpec, load_model
 from callgrove.models.pretrained import load_network
 
 

@@ -12,7 +12,8 @@ from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
 import callgrove as cg
 from callgrove.models.loading import ModelSpec, load_model
-from callgrove.models.pretrained import is_dequantised, load_architecture, merge_adapter
+from callgrove.models.metadata import load_architecture
+from callgrove.models.pretrained import is_dequantised, merge_adapter
 from callgrove.models.saving import save_model
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -4,7 +4,7 @@ import shutil
 import families
 import sentencepiece
 
-from callgrove.models.pretrained import load_tokenizer
+from callgrove.models.metadata import load_tokenizer
 
 
 def test_a_vocabulary_with_no_tokenizer_json_splits_indentation_as_its_makers_do(tmp_path):

@@ -98,12 +98,12 @@ def test_a_crash_between_the_first_two_files_can_be_started_again(settings, monk
     assert cg.train(**settings, resume=RunFolder(settings["out"]).exists).steps == 3
 
 
-def scored_by(accuracy, steps):
+def scored_by(accuracy, settings):
     async def rollout(task, ctx):
         await ctx.chat(task.messages)
-        return None if ctx.training else accuracy(len(steps))
+        return None if ctx.training else accuracy(support.last_step(settings["out"]))
 
-    return {"rollout": rollout, "on_step": steps.append}
+    return {"rollout": rollout}
 
 
 def test_the_best_is_one_that_was_saved(settings, monkeypatch):
@@ -113,7 +113,7 @@ def test_the_best_is_one_that_was_saved(settings, monkeypatch):
         return step == 2
 
     with pytest.raises(OSError):  # noqa: PT011
-        cg.train(**settings, **scored_by(accuracy, []), eval={"every": 1})
+        cg.train(**settings, **scored_by(accuracy, settings), eval={"every": 1})
     assert locate_model(f"{settings['out']}@best").endswith("step-000001/model")
 
 
@@ -126,7 +126,7 @@ def test_a_stop_during_the_evaluation_that_ends_patience_adds_no_step(settings):
             time.sleep(0.5)
         return step == 1
 
-    settings |= {"steps": 5, "eval": {"every": 1, "patience": 1}, **scored_by(accuracy, [])}
+    settings |= {"steps": 5, "eval": {"every": 1, "patience": 1}, **scored_by(accuracy, settings)}
     with pytest.raises(KeyboardInterrupt):
         cg.train(**settings)
     assert list(RunFolder(settings["out"]).evaluations()) == [0, 1]

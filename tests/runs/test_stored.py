@@ -163,11 +163,14 @@ def test_a_stop_during_an_evaluation_waits_for_one_layer(
     whole, layers, forward = cg.train(own, out=tmp_path / "whole").out, [], LlamaMLP.forward
 
     def counted(module, hidden):
-        layers.append(signal.raise_signal(signal.SIGTERM))
+        if (own["out"] / "metrics.jsonl").exists() and support.last_step(own["out"]):
+            layers.append(signal.raise_signal(signal.SIGTERM))
         return forward(module, hidden)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="after step 1"):
-        cg.train(own, on_step=lambda line: patch.setattr(LlamaMLP, "forward", counted))
+    with monkeypatch.context() as patch:
+        patch.setattr(LlamaMLP, "forward", counted)
+        with pytest.raises(KeyboardInterrupt, match="after step 1"):
+            cg.train(own)
     assert len(layers) == 1
     out = cg.train(own, resume=True).out
     assert support.weights(out) == support.weights(whole)

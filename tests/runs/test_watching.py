@@ -83,13 +83,12 @@ def test_no_logger_can_stop_training(settings, monkeypatch, caplog, fault, warni
 
 
 def test_a_run_stops_early_and_keeps_its_best(settings):
-    steps = []
-
     def reward(task, episode):
+        step = support.last_step(settings["out"])
         is_greedy = episode.turns[0].temperature == 0
-        return [0, 1, 3, 2, 3, 1, 9][len(steps)] if is_greedy else support.even_ids(task, episode)
+        return [0, 1, 3, 2, 3, 1, 9][step] if is_greedy else support.even_ids(task, episode)
 
-    more = {"reward": reward, "on_step": steps.append, "checkpoint": {"every": 1, "keep": 1}}
+    more = {"reward": reward, "checkpoint": {"every": 1, "keep": 1}}
     result = cg.train(settings, steps=6, eval={"every": 1, "patience": 3}, **more)
     assert (result.steps, RunFolder(result.out).best_step()) == (5, 2)
     assert sorted(path.name for path in result.out.glob("checkpoints/*")) == [

@@ -21,7 +21,7 @@ from callgrove.models.memory.budgets import (
     with_budgets,
 )
 from callgrove.models.memory.free_memory import Memory
-from callgrove.models.pretrained import load_architecture
+from callgrove.models.metadata import load_architecture
 from callgrove.protocols import Loss
 
 USABLE = 0.9

@@ -23,7 +23,7 @@ from callgrove.engine.rollouts.runtime import CLOSING_SECONDS, EpisodeRuntime
 from callgrove.engine.rollouts.worker import Play, RolloutWorker
 from callgrove.engine.sampling.absent import NoSampler
 from callgrove.errors import CallgroveError, WorkerDied, WorkerFailed
-from callgrove.models.loading import load_chats
+from callgrove.models.chats import load_chats
 from callgrove.protocols import Completion, Parser, Request, RewardFunction, Rollout, Sampler
 from callgrove.records import Group, Task
 from callgrove.util.tracebacks import describe

@@ -15,6 +15,7 @@ from callgrove.config.run_config import merge as merge
 from callgrove.config.sections import Chat as Chat
 from callgrove.config.sections import Checkpoint as Checkpoint
 from callgrove.config.sections import Data as Data
+from callgrove.config.sections import Eval as Eval
 from callgrove.config.sections import Limits as Limits
 from callgrove.config.sections import Optim as Optim
 from callgrove.config.sections import Vision as Vision

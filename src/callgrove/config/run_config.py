@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, ValidationError
 
+from callgrove.config.foreign_names import ours_for
 from callgrove.config.hardware import Cluster, Mesh, Reference, Sampler
 from callgrove.config.presets import PRESETS
 from callgrove.config.retrieval import Retriever
@@ -308,8 +309,10 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if key.startswith("policies"):
         key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     if problem["type"] == "extra_forbidden":
-        if isinstance(value, Mapping) and value:
-            key = f"{key}.{next(iter(value))}"
+        while isinstance(value, Mapping) and value:
+            key, value = f"{key}.{next(iter(value))}", next(iter(value.values()))
+        if ours := ours_for(key):
+            return f"Unknown setting {key!r}. Did you mean {ours!r}?"
         elsewhere = [known for known in keys() if known.split(".")[-1] == key.split(".")[-1]]
         # The critic's keys repeat the policy's, which are the likelier ones.
         elsewhere = [known for known in elsewhere if not known.startswith("critic.")] or elsewhere
@@ -320,6 +323,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"{key} is a section, not a value. Set one of: {', '.join(inner)}."
     if key == "algorithm" and value == "ipo":
         return "IPO is a loss for pairs. Write algorithm=dpo loss=ipo."
+    if key == "algorithm" and isinstance(value, Mapping) and value:  # verl's is a section.
+        return _explain({**problem, "type": "extra_forbidden"})
     if key == "algorithm":
         return f"There is no algorithm {value!r}. Choose from: {', '.join(PRESETS)}."
     if key == "sampler.url":  # It may hold a password.

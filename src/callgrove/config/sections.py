@@ -316,6 +316,13 @@ class Eval(Section):
     `sampling.temperature` for more."""
     patience: Count | None = None
     """Stop early after this many evaluations in a row without a new best result."""
+    metric: Text | None = None
+    """What ranks the steps, for `RUN@best` and `eval.patience`: a figure of the evaluation, such as
+    `reward`, `reward/PART` or `sets/NAME/accuracy`, or a name that your loop gives to `run.log`.
+    The default is accuracy, then reward, then loss."""
+    goal: Literal["max", "min"] | None = None
+    """Whether the best `eval.metric` is its largest or its smallest. The default is `min` for a
+    name that ends in `loss`, and otherwise `max`."""
     sets: dict[Annotated[str, Field(pattern=r"^[\w\-]+$")], Text] = Field(default_factory=dict)
     """Files of other tasks by name, as in `eval.sets.math=test.jsonl`. Each is evaluated whenever
     the held-out tasks are, to show forgetting. See docs/experiments.md#forgetting."""
@@ -332,6 +339,16 @@ class Eval(Section):
         if self.samples > 1 and self.temperature == 0:
             raise ValueError("greedy samples are all the same, so raise eval.temperature")
         return self
+
+    @model_validator(mode="after")
+    def _goal_has_a_metric(self) -> "Eval":
+        if self.goal and not self.metric:
+            raise ValueError("eval.goal is for eval.metric, so name one")
+        return self
+
+    @property
+    def maximises(self) -> bool:
+        return self.goal == "max" if self.goal else not str(self.metric).endswith("loss")
 
 
 class Log(Section):

@@ -27,7 +27,8 @@ class AcceptedCall:
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, ToolCall):
-            return other.name == self.name and all(check_arguments(self, other, self.schema))
+            same_name = other.name == self.name
+            return same_name and all(check_arguments(self, other, self.schema).values())
         return isinstance(other, AcceptedCall) and vars(self) == vars(other)
 
     def first(self) -> ToolCall:
@@ -48,7 +49,7 @@ Expected = ToolCall | AcceptedCall
 
 def check_arguments(
     expected: Expected, call: ToolCall, schema: Mapping[str, Any], *, exact_text: bool = False
-) -> list[bool]:
+) -> dict[str, bool]:
     """Whether each argument that is needed or given is right."""
     match = _Matcher(str if exact_text else _loose)
     declared, given = arguments_of(schema), call.arguments
@@ -61,18 +62,18 @@ def check_arguments(
             if "default" in about and k not in required
         }
         wanted, got = {**defaults, **expected.arguments}, {**defaults, **given}
-        return [
-            key in wanted
+        return {
+            key: key in wanted
             and key in got
             and match.same(wanted[key], got[key])
             and _has_type(got[key], declared.get(key, {}), schema, [wanted[key]])
             for key in {**expected.arguments, **given}
-        ]
+        }
 
     options = _listed(expected.arguments)
     needed = {*required, *(k for k in options if OPTIONAL not in options[k])}
-    return [False] * len(needed - given.keys()) + [
-        key in options
+    return dict.fromkeys(sorted(needed - given.keys()), False) | {
+        key: key in options
         and (key in declared or not declared)
         and _has_type(value, declared.get(key, {}), schema, options[key])
         and _items_have_type(value, declared.get(key, {}), schema, options[key])
@@ -81,7 +82,7 @@ def check_arguments(
             for option in options[key]
         )
         for key, value in given.items()
-    ]
+    }
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,6 @@ from typing import Any, Self
 import torch
 
 from callgrove.chat.constraints.matching import Lexicon
-from callgrove.chat.customising import customise
-from callgrove.chat.parsing import auto
-from callgrove.chat.template import ChatTemplate
 from callgrove.config import FUNCTION_KEYS, MODEL_FUNCTION_KEYS, Config, Mesh
 from callgrove.errors import InputError
 from callgrove.models.adapter_files import base_bits, is_adapter, whole_fingerprint
@@ -20,26 +17,17 @@ from callgrove.models.devices import pick_device, pick_dtype
 from callgrove.models.kernels.matmul import speed_up_linears
 from callgrove.models.lora import add_lora, share_base
 from callgrove.models.media.encoder import MediaEncoder
-from callgrove.models.media.vision import preprocessor_of
+from callgrove.models.media.families import preprocessor_of
 from callgrove.models.memory.budgets import Dimensions, bytes_each, check_fits, count_parameters
 from callgrove.models.memory.heap import heap
 from callgrove.models.memory.recompute import recompute_activations
+from callgrove.models.metadata import load_architecture, load_tokenizer
 from callgrove.models.model import MEDIA_PARTS, Model
 from callgrove.models.parallel.ranks import Ranks
-from callgrove.models.pretrained import (
-    is_classifier,
-    load_adapted,
-    load_architecture,
-    load_end_ids,
-    load_network,
-    load_quantised,
-    load_tokenizer,
-)
+from callgrove.models.pretrained import is_classifier, load_adapted, load_network, load_quantised
 from callgrove.models.probe import probe_head, switch_to_tree
-from callgrove.models.revisions import optional_file
 from callgrove.models.scalar_head import take_head
 from callgrove.models.tree.routing import NOT_REPLAYED, put_routers_on_tree
-from callgrove.protocols import Parser
 from callgrove.records import MAIN
 
 _log = logging.getLogger(__name__)
@@ -47,28 +35,6 @@ _NOT_SENT = ("data", *FUNCTION_KEYS)
 _LR_FACTORS = {"sft": 10, "reward_model": 10, "critic": 10, "dpo": 1 / 3}
 # A teacher gives a steadier gradient than a reward does, which bears larger steps.
 _LR_FACTORS |= dict.fromkeys(("distill", "self_distill"), 10 / 3)
-
-
-def load_chat(config: Config, parser: Parser = auto) -> tuple[ChatTemplate, int | None]:
-    """A model's chat template and context length, without its weights."""
-    architecture = load_architecture(config.model)
-    tokenizer = load_tokenizer(config.model)
-    if not (tokenizer.chat_template or config.chat.template) and optional_file(
-        config.model, "modules.json"
-    ):
-        raise InputError(
-            f"{config.model} is a retriever, and cannot write text. Shortlist with it as "
-            "retriever.model, or train and evaluate it with algorithm=retriever."
-        )
-    customise(tokenizer, config.chat)
-    preprocessor = preprocessor_of(config.model, architecture, config.vision)
-    images = preprocessor.format_for(tokenizer) if preprocessor else None
-    template = ChatTemplate(tokenizer, load_end_ids(config.model), parser, images, config.date)
-    return template, getattr(architecture.get_text_config(), "max_position_embeddings", None)
-
-
-def load_chats(config: Config, parser: Parser) -> dict[str, tuple[ChatTemplate, int | None]]:
-    return {name: load_chat(config.of_policy(name), parser) for name in (MAIN, *config.policies)}
 
 
 def completed(config: Config, *, fast_bf16: bool) -> Config:

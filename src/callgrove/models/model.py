@@ -16,13 +16,15 @@ from torch import Tensor
 
 from callgrove.chat.constraints.matching import Lexicon
 from callgrove.errors import InputError
+from callgrove.models.media.families import SPEECH
 from callgrove.models.parallel.ranks import Ranks
 from callgrove.models.tree.attention import Layout
 from callgrove.models.tree.trie import Ids
 from callgrove.records import Media
 
 if TYPE_CHECKING:
-    from callgrove.models.media.encoder import MediaEncoder
+    from callgrove.models.media.families import SPEECH
+from callgrove.models.media.encoder import MediaEncoder
 
 T = TypeVar("T")
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
@@ -30,7 +32,6 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 MEDIA_PARTS: tuple[str, ...] = ("visual", "vision_model", "vision_tower", "audio_tower")
 MEDIA_PARTS += ("connector", "multi_modal_projector")
 """The modules that turn an image or a sound into embeddings. These are never trained."""
-SPEECH = ("qwen2_audio", "voxtral")
 
 
 def auto_class(architecture: Any) -> Any:

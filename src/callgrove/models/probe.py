@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from callgrove.errors import CallgroveError
-from callgrove.models.model import SPEECH, TOLERANCE, Model
+from callgrove.models.media.families import SPEECH
+from callgrove.models.model import TOLERANCE, Model
 from callgrove.models.parallel.ranks import gathered
 from callgrove.models.parallel.stages import MissingLayer, held_layers
 from callgrove.models.tree.attention import (

@@ -98,7 +98,8 @@ def _compare(task: Task, episode: Episode, expected: list[Expected], exact_text:
     # Shares are of the longer list, so that spraying calls lowers them.
     count = max(len(expected), len(made))
     names = {tool_name(tool) for tool in tools} | {call.name for call in expected}
-    shares = _pair_up(tools, expected, made, exact_text)
+    partner = pair_up(tools, expected, made, exact_text)
+    shares = [_share_right(tools, expected[e], made[m], exact_text) for m, e in partner.items()]
     correct = shares == [1.0] * count
     parses = any(call.name in names or _fits_a_tool(call, tools, expected) for call in made)
     parts = {
@@ -118,18 +119,22 @@ def _fits_a_tool(call: ToolCall, tools: Sequence[Tool], expected: Sequence[Expec
     return bool(call.arguments) and any(call.arguments.keys() <= keys.keys() for keys in known)
 
 
-def _pair_up(
-    tools: Sequence[Tool], expected: Sequence[Expected], made: Sequence[ToolCall], exact_text: bool
-) -> list[float]:
-    """The share of right arguments for each pair of calls with one name."""
+def _share_right(
+    tools: Sequence[Tool], wanted: Expected, call: ToolCall, exact_text: bool
+) -> float:
+    checks = check_arguments(wanted, call, parameters_of(tools, call.name), exact_text=exact_text)
+    return sum(checks.values()) / len(checks) if checks else 1.0
 
-    def right(wanted: Expected, call: ToolCall) -> float:
-        schema = parameters_of(tools, call.name)
-        checks = check_arguments(wanted, call, schema, exact_text=exact_text)
-        return sum(checks) / len(checks) if checks else 1.0
 
+def pair_up(
+    tools: Sequence[Tool],
+    expected: Sequence[Expected],
+    made: Sequence[ToolCall],
+    exact_text: bool = False,
+) -> dict[int, int]:
+    """By the place of a call that was made, the place of the expected call that it answers best."""
     share = {
-        (e, m): right(wanted, call)
+        (e, m): _share_right(tools, wanted, call, exact_text)
         for e, wanted in enumerate(expected)
         for m, call in enumerate(made)
         if wanted.name == call.name
@@ -151,7 +156,7 @@ def _pair_up(
     for e, m in sorted(share, key=lambda pair: -share[pair]):
         if m not in partner and e not in partner.values():
             partner[m] = e
-    return [share[e, m] for m, e in partner.items()]
+    return partner
 
 
 def schema(task: Task, episode: Episode) -> Reward:

@@ -1,8 +1,9 @@
-"""Checkpoints, the final model, and the names `RUN`, `RUN@step` and `RUN@best`."""
+"""Checkpoints, the final model, and the names `RUN`, `RUN@step`, `RUN@name` and `RUN@best`."""
 
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -57,6 +58,15 @@ def state_as_json(state: dict[str, Any]) -> str:
         "run.state would not come back the same from a checkpoint. Keep to JSON values: dicts "
         "with text keys, lists, text, finite numbers, bools and None."
     )
+
+
+def check_label(name: str) -> str:
+    if name == "best" or not re.fullmatch(r"[A-Za-z][\w\-]*", str(name)):
+        raise InputError(
+            f"A checkpoint cannot be named {name!r}. Begin with a letter, go on with letters, "
+            "digits and dashes, and avoid `best`."
+        )
+    return name
 
 
 class Checkpoints:
@@ -128,6 +138,7 @@ class Checkpoints:
         whole = self.resumable()[-settings.keep :]
         older = [step for step in self.steps() if step not in whole]
         weights = {*older[::-1][: settings.keep_weights], self._folder.best_step()}
+        weights |= set(self._folder.named_steps().values())
         for step in older:
             if step not in weights:
                 remove(self.path(step))
@@ -236,13 +247,14 @@ def _located(name: str) -> str:
     if folder.info()["status"] == "finished" and not label and final.is_dir():
         return str(final.resolve())
     best = folder.best_step(checkpoints.steps())  # A better one may not be saved yet.
-    step = best if label == "best" else int(label) if label.isdecimal() else None
+    named = folder.named_steps()
+    step = int(label) if label.isdecimal() else {**named, "best": best}.get(label)
     if step is not None and step in checkpoints.steps():
         return str((checkpoints.path(step) / "model").resolve())
     cause = (
         f"has no checkpoint {label!r}" if label else f"has no final model: it is {folder.status()}"
     )
-    saved = ", ".join(f"{folder.path}@{step}" for step in checkpoints.steps())
+    saved = ", ".join(f"{folder.path}@{step}" for step in (*checkpoints.steps(), *named))
     fix = f"It has: {saved}." if saved else "It has no checkpoint: finish it with --resume."
     if best:
         fix += " @best is the one that evaluated best."

@@ -14,6 +14,7 @@ from callgrove.records import (
     Message,
     Reply,
     Reward,
+    Task,
     ToolCall,
     Turn,
 )
@@ -30,6 +31,8 @@ def rows_of(groups: Sequence[Group], examples: Sequence[Example] = ()) -> Iterat
             learned[id(turn.sampled_ids)] = own if len(set(own)) > 1 else own[:1]
     for number, group in enumerate(groups):
         task = {"task": group.task.id, "group": number, "answer": plain_answer(group.task.answer)}
+        if (category := category_of(group.task)) is not None:
+            task["category"] = category
         for episode in filter(
             None, (*group.episodes, *group.unscored, group.baseline, group.guide)
         ):
@@ -38,6 +41,11 @@ def rows_of(groups: Sequence[Group], examples: Sequence[Example] = ()) -> Iterat
                 if advantages := learned.get(id(turn.sampled_ids)):
                     fields["advantages"] = advantages
             yield row
+
+
+def category_of(task: Task) -> str | None:
+    category = task.environment or task.extra.get("category")
+    return None if category is None else str(category)
 
 
 def stored(episode: Episode) -> dict[str, Any]:

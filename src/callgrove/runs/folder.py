@@ -20,11 +20,12 @@ from filelock import FileLock, Timeout
 
 from callgrove.chat.media import contents
 from callgrove.cluster.placement import SCRATCH_PREFIX
-from callgrove.config import FUNCTION_KEYS
+from callgrove.config import FUNCTION_KEYS, Eval
 from callgrove.config.files import read_settings
 from callgrove.config.retrieval import KEYWORDS
 from callgrove.errors import InputError
 from callgrove.records import Evaluation, Example, Group
+from callgrove.runs import ranking
 from callgrove.runs.episodes import image_file, rows_of
 from callgrove.runs.withholding import episodes_to_keep, settings_to_keep
 from callgrove.util.secrets import remember, without_keys
@@ -117,7 +118,9 @@ class RunFolder:
         """The process that is training here, if it is on this machine."""
         info = self.info()
         noted = info.get("process") or {}
-        if info["status"] == "running" and noted.get("host") == socket.gethostname():
+        # A copy of a running run has its `run.json`, but is not where the process writes.
+        is_here = noted.get("folder") in (None, self.path.stat().st_ino)
+        if is_here and info["status"] == "running" and noted.get("host") == socket.gethostname():
             with suppress(psutil.Error):
                 process = psutil.Process(noted["pid"])
                 # A pid is used again, and the clock that gives the time may have been adjusted.
@@ -155,6 +158,7 @@ class RunFolder:
         packages = {name: version(name) for name in _PACKAGES}
         own = psutil.Process()
         process = {"host": socket.gethostname(), "pid": own.pid, "began": own.create_time()}
+        process["folder"] = self.path.stat().st_ino
         self.note(status="running", error=None, packages=packages, process=process, **facts)
         self._strike_stored_episodes()
         write_text(self.path / "config.toml", tomli_w.dumps(settings_to_keep(settings)))
@@ -189,10 +193,16 @@ class RunFolder:
         return found
 
     def best_step(self, among: Container[int] | None = None) -> int | None:
-        """The trained step with the best held-out accuracy, or else reward, or else loss."""
-        scores = {step: _merit(e) for step, e in self.evaluations().items() if step}
+        scores = self.merits()
         steps = (step for step in scores if among is None or step in among)
         return max(steps, key=scores.__getitem__, default=None)
+
+    def merits(self) -> dict[int, ranking.Merit]:
+        return ranking.merits(self.metrics(), Eval(**self.settings().get("eval", {})))
+
+    def named_steps(self) -> dict[str, int]:
+        """The checkpoints that `run.save(NAME)` keeps."""
+        return dict(self.info().get("named", {}))
 
     def write_episodes(
         self, kind: str, step: int, groups: Sequence[Group], examples: Sequence[Example] = ()
@@ -259,10 +269,3 @@ def _as_lines(rows: list[dict[str, Any]]) -> str:
 
 def _struck_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(without_keys(plain(value)), indent=indent)
-
-
-def _merit(found: Evaluation) -> tuple[float, ...]:
-    """Rank by the number of right answers, so that unscored hard tasks are no advantage."""
-    judged = 0 if found.accuracy is None else found.tasks
-    right = round((found.accuracy or 0) * judged, 9)
-    return right, judged, found.reward or 0, -(found.measured.get("loss") or 0)

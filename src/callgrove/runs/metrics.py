@@ -28,10 +28,7 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     rewards = [episode.reward for _, episode in everyone if episode.reward]
     turns = [turn for _, episode in everyone for turn in episode.trained_turns]
     judged = {group.task.environment for group in groups if gives_verdicts([group])}
-    series: dict[str, Iterable[float | None]] = {
-        _key_of_part(name): [reward.parts.get(name) for reward in rewards]
-        for name in {name: None for reward in rewards for name in reward.parts}
-    }
+    series: dict[str, Iterable[float | None]] = {}
     for reason in sorted({episode.ended for _, episode in everyone if episode.ended}):
         series[f"ended/{reason}"] = [episode.ended == reason for _, episode in everyone]
     for role in sorted({role for reward in rewards for role in reward.by_role}):
@@ -61,11 +58,21 @@ def describe_groups(groups: Sequence[Group]) -> dict[str, float]:
     present = {key: [v for v in values if v is not None] for key, values in series.items()}
     return {
         "reward/mean": math.nan,
+        **parts_of(groups),
         **{key: fmean(values) for key, values in present.items() if values},
         "episodes/scored": len(rewards),
         "episodes/unscored": len(everyone) - len(rewards),
         "groups/single": sum(len(group.episodes) == 1 < _size(group) for group in groups),
     }
+
+
+def parts_of(groups: Sequence[Group]) -> dict[str, float]:
+    """The mean of each part of the rewards, over the episodes that have it."""
+    parts = defaultdict(list)
+    for episode in (episode for group in groups for episode in group.episodes):
+        for name, value in episode.reward.parts.items() if episode.reward else ():
+            parts[_key_of_part(name)].append(value)
+    return {key: fmean(values) for key, values in parts.items()}
 
 
 def describe_environments(groups: Sequence[Group]) -> dict[str, float]:

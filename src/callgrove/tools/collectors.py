@@ -1,6 +1,6 @@
 """Collectors for tools that run rollouts outside training, with or without a loaded model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -25,9 +25,11 @@ _MOST_WRITTEN = 8192
 """For a model that is loaded here, which may never stop."""
 
 
-def load_tasks_and_functions(config: Config) -> tuple[Config, Splits, dict[str, Any]]:
+def load_tasks_and_functions(
+    config: Config, trained_before: Collection[str] | None = None
+) -> tuple[Config, Splits, dict[str, Any]]:
     """Load what rollouts need besides a model. The config gains the data's default reward."""
-    splits = load_splits(config)
+    splits = load_splits(config, trained_before=trained_before)
     config = with_reward_for(config, splits.reward)
     return config, splits, load_functions(config, ["rollout", "reward", "parser", "load_model"])
 

@@ -109,7 +109,7 @@ def _size(task: Task) -> int:
 
 def _load_chat(found: Inspection, config: Config, parser: Any) -> _Chat | None:
     """The chat template and context length, or None if the default model is out of reach."""
-    from callgrove.models.loading import load_chat  # Imports torch.
+    from callgrove.models.chats import load_chat  # Imports torch.
 
     try:
         return load_chat(config, parser)

@@ -73,7 +73,7 @@ def preview_recall(setup: Setup) -> dict[str, float]:
 
 def _first_tools(setup: Setup, tasks: Sequence[Task]) -> list[tuple[Task, list[Tool]]]:
     """Each task with the tools that its rollout first shows in evaluation."""
-    from callgrove.models import loading  # Imports torch.
+    from callgrove.models.chats import load_chats  # Imports torch.
 
     listed: list[Sequence[Tool]] = []
 
@@ -83,7 +83,7 @@ def _first_tools(setup: Setup, tasks: Sequence[Task]) -> list[tuple[Task, list[T
             return await super().sample(messages, tools, *others, **options)
 
     config, shown = setup.config.updated({"eval.samples": 1, "limits.unscored": 1.0}), []
-    chats = loading.load_chats(config, setup.functions["parser"])
+    chats = load_chats(config, setup.functions["parser"])
     with ExitStack() as stack:
         collector = stand_in_collector(
             config, lambda _: _RecordingSampler(), chats, _no_reward, stack, Recorder
@@ -119,13 +119,13 @@ def first_prompts(setup: Setup) -> tuple[list[tuple[int, ...]], ChatTemplate, st
 
     Returns the prompts' ids, the first one's chat template, and a note on the tasks that fail.
     """
-    from callgrove.models import loading  # Imports torch.
+    from callgrove.models.chats import load_chats  # Imports torch.
 
     config = setup.config.updated({"group_size": 1, "limits": {"unscored": 1.0}})
     if config.offline:  # SFT plays only guides, which ask the sampler for nothing.
         config = config.model_copy(update={"algorithm": "grpo"})
     tasks, sampler, errors = setup.splits.train[:_TASKS_TRIED], _RecordingSampler(), []
-    chats = loading.load_chats(config, setup.functions["parser"])
+    chats = load_chats(config, setup.functions["parser"])
     with ExitStack() as stack:
         collector = stand_in_collector(config, lambda _: sampler, chats, _no_reward, stack)
         for task in tasks:

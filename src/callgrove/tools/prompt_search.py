@@ -24,6 +24,7 @@ from callgrove.records import Episode, Evaluation, Group, Task
 from callgrove.tools.collectors import collector_for, load_tasks_and_functions, write_freely
 from callgrove.training.console import say
 from callgrove.training.evaluation import check_some, evaluation_of, paired_interval
+from callgrove.training.progress import progress
 
 _FAILURES_SHOWN, _CASE_CHARACTERS = 4, 600
 _EXAMINED = 16
@@ -100,7 +101,8 @@ def improve_prompt(
 
 def _run(collector: Collector, rollout: Rollout, prompt: str, tasks: Sequence[Task]) -> list[Group]:
     tasks = [_with_system_prompt(prompt, task) for task in tasks]
-    groups = collector.collect(rollout, tasks, batch=None)
+    with progress("Trying a prompt", len(tasks), announce=False) as advance:
+        groups = collector.collect(rollout, tasks, batch=None, poll=advance)
     turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
     if turns and not any(prompt.strip() in m["content"] for t in turns for m in t.messages):
         raise InputError(

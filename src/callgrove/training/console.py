@@ -2,13 +2,9 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
-
-from rich.console import Console
-from rich.progress import Progress
 
 from callgrove.config import Config
 from callgrove.data.sources import describe_source
@@ -22,10 +18,12 @@ from callgrove.training.setup.functions import name_of
 from callgrove.util.secrets import without_keys
 
 _RECENT_STEPS = 5
+CLEAR_LINE = "\x1b[K"
 
 
 def say(text: str) -> None:
-    print(printable(without_keys(text)), file=sys.stderr, flush=True)
+    clear = CLEAR_LINE if sys.stderr.isatty() else ""  # A line of progress may be there.
+    print(clear + printable(without_keys(text)), file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:
@@ -102,16 +100,9 @@ def describe_recall(measured: Mapping[str, float]) -> str:
     return text
 
 
-@contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        say(f"{label}...")
-        yield lambda done: None
-        return
-    with Progress(console=console, transient=True, redirect_stdout=False) as progress:
-        bar = progress.add_task(label, total=total)
-        yield lambda done: progress.update(bar, completed=done)
+def clock_time(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes}:{seconds:02d}" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
 class StepPrinter:
@@ -123,7 +114,6 @@ class StepPrinter:
         self._recent = [*self._recent, line][-_RECENT_STEPS:]
         step, total = int(line["step"]), self._config.steps
         pace = fmean(one["time/step"] - one.get("time/warm_start", 0) for one in self._recent)
-        minutes, seconds = divmod(round(pace * max(0, total - step)), 60)
         parts = [f"step {step}" if self._endless else f"step {step:>{len(str(total))}}/{total}"]
         shown = {"reward/mean": "reward {:.3f}", "reward/correct": "correct {:4.0%}"}
         shown |= {
@@ -148,7 +138,7 @@ class StepPrinter:
         ]
         parts += [f"{line['time/step']:4.1f} s"]
         if not self._endless:
-            parts.append(f"{minutes}:{seconds:02d} left")
+            parts.append(f"{clock_time(pace * max(0, total - step))} left")
         if line.get("episodes/unscored"):
             parts.append(f"{line['episodes/unscored']} unscored")
         if line.get("tools/expected_not_shown"):

@@ -8,6 +8,7 @@ from typing import Any
 from callgrove.config import Config
 from callgrove.engine.rollouts.background import Background
 from callgrove.engine.rollouts.collector import Collector
+from callgrove.engine.rollouts.context import EpisodeContext
 from callgrove.engine.rollouts.runtime import EpisodeRuntime
 from callgrove.engine.rollouts.worker import RolloutWorker, RolloutWorkers
 from callgrove.errors import InputError
@@ -24,12 +25,13 @@ class Engine:
         *,
         trainable: bool,
         weights: Mapping[str, Path] | None = None,
+        context: type[EpisodeContext] = EpisodeContext,
     ) -> None:
         """`weights` are a checkpoint's, by the name of the policy, or under `CRITIC`."""
         with ExitStack() as stack:
             machines = find_machines(config, stack, trainable)
             # transformers is slow to import, so that waits until the hardware is checked.
-            from callgrove.models.loading import load_chats
+            from callgrove.models.chats import load_chats
 
             config = with_commits(config, {})  # So that every worker loads the same.
             self.functions, self.trainable = functions, trainable
@@ -50,7 +52,7 @@ class Engine:
             if not workers:
                 runtime = EpisodeRuntime(self.samplers, self.chats, config)
                 stack.callback(runtime.resources.close_on, self.background)
-                workers = RolloutWorker(runtime, functions["reward"])
+                workers = RolloutWorker(runtime, functions["reward"], context)
             self.collector = Collector(workers, config, self.background)
             self.close = stack.pop_all().close
 

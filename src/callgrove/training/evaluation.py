@@ -13,8 +13,9 @@ from callgrove.errors import InputError
 from callgrove.protocols import Rollout
 from callgrove.records import Evaluation, Group, Task
 from callgrove.rewards.shown_tools import shown_tools
-from callgrove.runs.metrics import describe_groups, gives_verdicts
-from callgrove.training.console import progress_bar
+from callgrove.runs.episodes import category_of
+from callgrove.runs.metrics import describe_groups, gives_verdicts, parts_of
+from callgrove.training.progress import progress
 
 FEWEST_FOR_AN_INTERVAL = 30
 _log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def evaluate(
     check_stop: Callable[[], None] = lambda: None,
 ) -> tuple[Evaluation, list[Group]]:
     check_some(tasks)
-    with progress_bar(f"Evaluating {len(tasks)} tasks", len(tasks)) as advance:
+    with progress(f"Evaluating {len(tasks)} tasks", len(tasks)) as advance:
 
         def poll(done: int) -> None:
             advance(done)
@@ -59,9 +60,9 @@ def check_some(tasks: Sequence[Task]) -> None:
 def evaluation_of(groups: Sequence[Group]) -> Evaluation:
     by_environment, by_category = defaultdict(list), defaultdict(list)
     for group in groups:
-        by_environment[environment := group.task.environment].append(group)
-        if (category := environment or group.task.extra.get("category")) is not None:
-            by_category[str(category)].append(group)
+        by_environment[group.task.environment].append(group)
+        if (category := category_of(group.task)) is not None:
+            by_category[category].append(group)
     # One of a mix that never says what is correct has no accuracy, and then nor has the whole.
     judged = {name: gives_verdicts(own) for name, own in by_environment.items()}
     categories = {
@@ -69,7 +70,7 @@ def evaluation_of(groups: Sequence[Group]) -> Evaluation:
         for name, own in sorted(by_category.items())
     }
     whole = _summary(groups, all(judged.values()))
-    return replace(whole, categories=categories, measured=_recall(groups))
+    return replace(whole, categories=categories, measured=_recall(groups) | parts_of(groups))
 
 
 def _recall(groups: Sequence[Group]) -> dict[str, float]:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from callgrove.errors import WorkerFailed
-from callgrove.training.run import Result, Run
+from callgrove.training.results import Result
+from callgrove.training.run import Run
 from callgrove.training.setup.prepare import prepare
 from callgrove.training.setup.resolving import ConfigSource, as_config
 

@@ -35,6 +35,8 @@ class Measurement:
 
     @classmethod
     def of(cls, model: str, given: Mapping[str, Any], *, trust: bool = False) -> Self:
+        if "out" in given:
+            raise InputError("An evaluation writes no files. Remove `out`, and see --json.")
         if found := run_behind(model):
             config = config_of_run(model, found[0], given, trust=trust)
         else:

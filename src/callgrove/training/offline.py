@@ -17,9 +17,9 @@ from callgrove.errors import InputError
 from callgrove.protocols import Loss, Rollout, ValueInputs
 from callgrove.records import Evaluation, Example, Group, Task
 from callgrove.rewards.function_calls import calls_in
-from callgrove.training.console import progress_bar
 from callgrove.training.engine import Engine
 from callgrove.training.evaluation import check_some, evaluate, wilson
+from callgrove.training.progress import progress
 from callgrove.training.reference_cache import with_reference
 from callgrove.training.setup.functions import name_of
 from callgrove.training.setup.offline_examples import OfflineExamples
@@ -63,7 +63,7 @@ class OfflineSource:
             return
         size, seen = self._config.tasks_per_step, set[str]()
         starts = range(done * size, self._config.steps * size, size)
-        with progress_bar("Computing the reference's log-probabilities", len(starts)) as advance:
+        with progress("Computing the reference's log-probabilities", len(starts)) as advance:
             for number, start in enumerate(starts, 1):
                 tasks = setup.tasks_at(range(start, start + size), [])
                 self.examples([task for task in tasks if task.id not in seen])
@@ -113,7 +113,7 @@ class OfflineSource:
         loss = partial(_with_moments, self._loss) if scalar else self._loss
         series: dict[str, list[tuple[float, int]]] = defaultdict(list)
         count = 0
-        with progress_bar(f"Measuring the loss on {len(rows)} rows", len(rows)) as advance:
+        with progress(f"Measuring the loss on {len(rows)} rows", len(rows)) as advance:
             for start in range(0, len(rows), _MEASURED_AT_ONCE):
                 examples = self._usable(rows[start : start + _MEASURED_AT_ONCE])
                 if examples and self._learner:

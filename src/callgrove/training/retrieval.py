@@ -13,10 +13,10 @@ from callgrove.envs.shortlist import ToolRetriever, needed_tools, query_of, reca
 from callgrove.errors import InputError
 from callgrove.protocols import Rollout
 from callgrove.records import MAIN, Evaluation, Example, Group, Task, Tool, Turn
-from callgrove.training.console import progress_bar
 from callgrove.training.engine import Engine
 from callgrove.training.evaluation import check_some, wilson
 from callgrove.training.offline import OfflineSource
+from callgrove.training.progress import progress
 from callgrove.training.setup.retriever import tools_kept_out
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def evaluate_retriever(
     check_some(tasks)
     k, keywords = config.retriever.k, ToolRetriever(KEYWORDS)
     ours, theirs = [], []
-    with progress_bar(f"Measuring recall on {len(tasks)} tasks", len(tasks)) as advance:
+    with progress(f"Measuring recall on {len(tasks)} tasks", len(tasks)) as advance:
         for done, task in enumerate(tasks, 1):
             if needed_tools(task):
                 query = query_of(task.messages)

@@ -4,9 +4,8 @@ import json
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from callgrove.advantages import with_guides
@@ -14,21 +13,22 @@ from callgrove.config import Config
 from callgrove.errors import InputError, Interrupted
 from callgrove.protocols import Loss, Rollout
 from callgrove.records import Evaluation, Example, Group, Task
-from callgrove.runs.checkpoints import state_as_json
+from callgrove.runs.checkpoints import check_label, state_as_json
 from callgrove.runs.metrics import combine
 from callgrove.training import console, shaping
 from callgrove.training.engine import Engine
 from callgrove.training.eval_sets import evaluate_sets
 from callgrove.training.offline import REFERENCE_FILE, OfflineSource, PlayedSource
+from callgrove.training.results import Result
 from callgrove.training.retrieval import RetrievalSource
 from callgrove.training.saver import Saver
 from callgrove.training.setup.combinations import check_advantage
 from callgrove.training.setup.opening import open_run
-from callgrove.training.setup.prepare import OWN_LOOP, Setup, prepare
+from callgrove.training.setup.prepare import BUILT_IN_LOOP, OWN_LOOP, Setup, prepare
 from callgrove.training.setup.provenance import Functions
 from callgrove.training.setup.resolving import ConfigSource, as_config
 from callgrove.training.sources import RolloutSource
-from callgrove.training.step_log import StepLog, StepState
+from callgrove.training.step_log import Evaluated, StepLog, StepState
 from callgrove.training.teacher import with_hints
 from callgrove.training.updater import Plan, Updater, check_examples, with_model_outputs
 from callgrove.training.warm_start import is_at_a_loss, warm_start
@@ -38,20 +38,16 @@ from callgrove.util.tracebacks import describe
 Sample = Callable[[], list[Group]]
 
 
-@dataclass(frozen=True)
-class Result:
-    out: Path
-    steps: int
-    eval_before: float | None
-    """Held-out accuracy, from 0 to 1."""
-    eval_after: float | None
+STOP = object()
+"""What `on_step` returns to end the run after this step."""
 
 
 class Run:
     """A training run, to be used in a `with` block, whose end writes `model/`.
 
     `config` is a `Config`, a dict or a file, and `settings` override it. `on_step` is given each
-    step's metrics. With `trust`, resuming may load functions that only the run's folder names.
+    step's metrics, with those of its evaluation, and may return `STOP`.
+    With `trust`, resuming may load functions that only the run's folder names.
     """
 
     config: Config
@@ -88,10 +84,14 @@ class Run:
             self._source = RetrievalSource(self.engine, setup.splits)
         self._functions = Functions(self.config, setup.functions, self._folder, self.step + 1)
         self._updater, self._saver = Updater(self.engine), Saver(self.engine, self._folder)
-        self._log = StepLog(self.config, self._folder, endless=not self.tasks)
+        self._log = StepLog(
+            self.config, self._folder, endless=not self.tasks, own_loop=setup.loop != BUILT_IN_LOOP
+        )
         self._current = StepState.after(self._progress, self.engine.updates)
         self._stop = StopRequest()
-        self._entered = self._looping = self._save_asked = False
+        self._entered = self._looping = self._save_asked = self._stop_asked = False
+        self._names_asked: list[str] = []
+        self._evaluated: Evaluated | None = None
 
     def train_step(self, groups: Sequence[Group] | None = None) -> dict[str, float]:
         """One whole RL step, on the next tasks or on scored groups from elsewhere."""
@@ -110,8 +110,7 @@ class Run:
         self._warm_start(plan, sample)
         metrics = self._current.line()
         if not self._looping:  # In a loop these wait for its body, which may log or change `state`.
-            self._log_step()
-            self._evaluate_and_save()
+            self._end_step()
         return metrics
 
     @property
@@ -199,8 +198,16 @@ class Run:
     def evaluate(
         self, rollout: Rollout | None = None, tasks: Sequence[Task] | None = None
     ) -> Evaluation:
-        """Score the current weights, by default with the last rollout on the held-out tasks."""
-        return self._evaluate(rollout, tasks)[0]
+        """Score the current weights, by default with the last rollout on the held-out tasks.
+
+        With those defaults, it is recorded as the evaluation of the step that made these weights.
+        """
+        found = self._evaluate(rollout, tasks)
+        if tasks is None:
+            self._evaluated = found
+            if self.step and self._between_steps():  # Step 0 waits until its rollout is known.
+                self._evaluate_if_due()
+        return found.evaluation
 
     def log(self, metrics: dict[str, float]) -> None:
         """Add numbers to this step's line of `metrics.jsonl`; outside a loop, write a line."""
@@ -209,15 +216,18 @@ class Run:
             self._current.logged |= numbers
         else:
             self._log.write({"step": self.step, **numbers})
+            self._keep_if_best()
 
-    def save(self) -> None:
-        """Write a checkpoint: now, or inside a loop when its step ends."""
+    def save(self, name: str | None = None) -> None:
+        """Write a checkpoint: now, or inside a loop when its step ends. `RUN@name` is kept."""
+        if name is not None:
+            self._names_asked.append(check_label(name))
         if self._looping or self._current.updated:
             self._save_asked = True
         else:
             state, kl = state_as_json(self.state), self._current.kl_coefficient
             self._progress = replace(self._progress, state=state, kl=kl)
-            self._saver.save(self._progress)
+            self._save()
 
     def check_stop(self) -> None:
         """Raise if a worker has died, or if a signal asks to stop and no update is half made."""
@@ -282,6 +292,8 @@ class Run:
         self, examples: Sequence[Example], loss: Loss | None, plan: Plan
     ) -> dict[str, float]:
         self._check_open()
+        if self._evaluated and self._between_steps():
+            self._evaluate_if_due()
         current, sampled = self._current, self._current.oldest_versions
         # The configured loss is the policies', so the critic's is never compared with it.
         loss = loss if plan.critic_alone else self._functions.use("loss", loss, plan.step)
@@ -310,53 +322,70 @@ class Run:
             self._current.metrics.append(metrics := self._source.publish(plan.models))
         return metrics
 
-    def _log_step(self) -> None:
+    def _end_step(self) -> None:
+        line = self._log_step()
+        try:
+            if self._on_step and self._looping and self.step == self.config.steps:
+                self._save()  # The last evaluation is brought forward, for `on_step` to see.
+                line |= self._evaluate_if_due(final=True)
+            line |= self._evaluate_if_due()
+        finally:
+            self._stop_asked |= bool(self._on_step and self._on_step(line) is STOP)
+        self._keep_if_best()
+        every = self.config.checkpoint.every
+        if self._save_asked or (every and self.step % every == 0):
+            self._save()
+        self.check_stop()
+        self._current.started = time.perf_counter()
+
+    def _log_step(self) -> dict[str, float]:
         progress = self._current.progress(state_as_json(self.state))
         line = self._log.write_step(self._current, self.engine.host_memory())
         self._progress, self._current = progress, StepState.after(progress, self.engine.updates)
         self.engine.samplers.release()  # A resumed run has an empty cache, and must round alike.
         self._log.show_step(line)
-        if self._on_step:
-            self._on_step(line)
+        return line
 
-    def _evaluate_and_save(self) -> None:
-        self._evaluate_if_due()
-        every = self.config.checkpoint.every
-        if self._save_asked or (every and self.step % every == 0):
-            self._save_asked = False
+    def _save(self) -> None:
+        self._saver.save(self._progress, self._names_asked)
+        self._save_asked, self._names_asked = False, []
+
+    def _keep_if_best(self) -> None:
+        if self.step == self._log.best_step and self._between_steps():
             self._saver.save(self._progress)
-        self.check_stop()
-        self._current.started = time.perf_counter()
-
-    def _end_step(self) -> None:
-        self._log_step()
-        self._evaluate_and_save()
 
     def _has_steps_left(self) -> bool:
         if self.step and self.config.eval.patience and self._functions.has_last_rollout:
             self._evaluate_if_due()  # The run may have been stopped during this evaluation.
-        return self.step < self.config.steps and not self._log.out_of_patience
+        return self.step < self.config.steps and not (self._log.out_of_patience or self._stop_asked)
 
-    def _evaluate_if_due(self, *, final: bool = False) -> None:
-        if self._setup.splits.held_out and self._log.evaluation_is_due(self.step, final=final):
-            evaluation, groups = self._evaluate(None, None)
-            others, collector = {}, self.engine.collector
-            if sets := self._setup.sets:
-                with self._evaluating():
-                    others = evaluate_sets(sets, collector, self.config, self.check_stop)
-            self._log.write_evaluation(self.step, evaluation, groups, others)
-            if self.step == self._log.best_step:
-                self._saver.save(self._progress)
+    def _evaluate_if_due(self, *, final: bool = False) -> dict[str, float]:
+        """Record this step's evaluation, if it is due or was asked for. Gives its figures."""
+        found, self._evaluated = self._evaluated, None
+        if found and not (
+            found.updates == self.engine.updates
+            and self._functions.has_last_rollout
+            and found.rollout is self._functions.last_rollout()
+        ):
+            found = None
+        is_due = self._log.evaluation_is_due(self.step, final=final, made=bool(found))
+        if not (is_due and self._setup.splits.held_out):
+            return {}
+        found, others = found or self._evaluate(None, None), {}
+        if sets := self._setup.sets:
+            with self._evaluating():
+                others = evaluate_sets(sets, self.engine.collector, self.config, self.check_stop)
+        figures = self._log.write_evaluation(self.step, found.evaluation, found.groups, others)
+        self._keep_if_best()
+        return figures
 
-    def _evaluate(
-        self, rollout: Rollout | None, tasks: Sequence[Task] | None
-    ) -> tuple[Evaluation, list[Group]]:
+    def _evaluate(self, given: Rollout | None, tasks: Sequence[Task] | None) -> Evaluated:
         self._check_open()
-        functions = self._functions
-        rollout = functions.bound("rollout", rollout) if rollout else functions.last_rollout()
+        rollout = self._functions.for_evaluation(given)
         tasks = self._setup.splits.held_out if tasks is None else tasks
         with self._evaluating():
-            return self._source.evaluate(rollout, tasks, self.check_stop)
+            evaluation, groups = self._source.evaluate(rollout, tasks, self.check_stop)
+        return Evaluated(evaluation, groups, rollout, self.engine.updates)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -375,6 +404,7 @@ class Run:
         self.save()
         self._saver.export(self.step)
         self._evaluate_if_due(final=True)
+        self._log.warn_of_unseen_metric()
         self._saver.note_finished(self.step)
         console.show_result(self._folder, self.step)
 

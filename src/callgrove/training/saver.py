@@ -1,5 +1,6 @@
 """Save a run's models: as checkpoints, as its final `model/`, and when it stops on an error."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from callgrove.errors import CallgroveError, Interrupted
@@ -17,12 +18,16 @@ class Saver:
         self._engine, self._folder, self._checkpoints = engine, folder, Checkpoints(folder)
         self._saved: Progress | None = None
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, names: Sequence[str] = ()) -> None:
         if progress != self._saved:
             # Otherwise a power cut could keep the checkpoint and lose its steps' metrics.
             flush(self._folder.path / "metrics.jsonl")
             self._checkpoints.save(progress, self._engine.models, self._engine.templates)
             self._saved = progress
+        if names:
+            self._folder.note(
+                named=self._folder.named_steps() | dict.fromkeys(names, progress.step)
+            )
         self._checkpoints.prune(self._engine.config.checkpoint)
 
     def export(self, step: int) -> None:

@@ -16,6 +16,7 @@ from callgrove.records import Evaluation, Group, Task
 from callgrove.runs.metrics import prefix_of
 from callgrove.training.engine import Engine
 from callgrove.training.evaluation import evaluate
+from callgrove.training.progress import progress
 from callgrove.training.setup.prepare import Setup
 from callgrove.training.step_log import StepState
 
@@ -107,7 +108,13 @@ class RolloutSource:
         return step.curriculum.draw(place, task_at, config.filter.solved, config.seed)
 
     def _wait_for(self, batch: Batch, step: StepState, check_stop: CheckStop) -> list[Group]:
-        with step.timing("time/rollouts"), self._engine.checking(check_stop):
-            groups = self._engine.collector.finish(batch, lambda done: check_stop())
+        sampling = progress(f"Sampling step {step.number}", len(batch.groups), announce=False)
+        with step.timing("time/rollouts"), self._engine.checking(check_stop), sampling as advance:
+
+            def poll(done: int) -> None:
+                advance(done)
+                check_stop()
+
+            groups = self._engine.collector.finish(batch, poll)
         step.groups += groups
         return groups

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from callgrove.config import Config
+from callgrove.errors import InputError, suggest
+from callgrove.protocols import Rollout
 from callgrove.records import Evaluation, Example, Group
 from callgrove.runs.checkpoints import Progress
 from callgrove.runs.findings.watch import Watch
 from callgrove.runs.folder import RunFolder
 from callgrove.runs.loggers import Loggers
 from callgrove.runs.metrics import combine, describe_environments, describe_groups
+from callgrove.runs.ranking import figures_of
 from callgrove.training import console
 from callgrove.training.curriculum import Curriculum
 from callgrove.training.eval_sets import measures_of, stored_changes
@@ -84,18 +87,35 @@ class StepState:
         self.metrics.append({key: time.perf_counter() - started})
 
 
+@dataclass(frozen=True)
+class Evaluated:
+    """An evaluation, with what it measured: a rollout, and the weights after so many updates."""
+
+    evaluation: Evaluation
+    groups: list[Group]
+    rollout: Rollout
+    updates: int
+
+
 class StepLog:
-    def __init__(self, config: Config, folder: RunFolder, *, endless: bool) -> None:
-        self._config, self._folder = config, folder
+    def __init__(self, config: Config, folder: RunFolder, *, endless: bool, own_loop: bool) -> None:
+        self._config, self._folder, self._own_loop = config, folder, own_loop
         self._printer, self._watch = console.StepPrinter(config, endless), Watch(config)
-        self._evaluated, self.best_step = set(folder.evaluations()), folder.best_step()
+        self._evaluated, self._merits = set(folder.evaluations()), folder.merits()
         self.loggers = Loggers(config, folder)
         for line in folder.metrics():  # Findings from before a resume are not repeated.
             self._watch.see(line)
+            self._check_metric(line)
+
+    @property
+    def best_step(self) -> int | None:
+        return max(self._merits, key=self._merits.__getitem__, default=None)
 
     def write(self, line: dict[str, Any]) -> None:
         self._folder.log(line)
         self.loggers.send(line)
+        if "eval/tasks" in line or self._config.eval.metric in line:
+            self._merits = self._folder.merits()
 
     def write_step(self, step: StepState, host_memory: float) -> Metrics:
         line = step.line() | {"time/step": time.perf_counter() - step.started}
@@ -110,20 +130,22 @@ class StepLog:
     def show_step(self, line: Metrics) -> None:
         self._printer.show(line)
         self._show_findings(line)
+        if self._config.eval.metric in line:
+            self._announce_early_stop(int(line["step"]))
 
-    def evaluation_is_due(self, step: int, *, final: bool) -> bool:
+    def evaluation_is_due(self, step: int, *, final: bool, made: bool) -> bool:
         every = self._config.eval.every
         due = final or step == 0 or (every and step % every == 0)
-        return bool(due) and every != 0 and step not in self._evaluated
+        return bool(made or (due and every != 0)) and step not in self._evaluated
 
     @property
     def out_of_patience(self) -> bool:
         patience, best = self._config.eval.patience, self.best_step
-        return bool(patience and best and sum(step > best for step in self._evaluated) >= patience)
+        return bool(patience and best and sum(step > best for step in self._merits) >= patience)
 
     def write_evaluation(
         self, step: int, evaluation: Evaluation, groups: list[Group], sets: dict[str, list[Group]]
-    ) -> None:
+    ) -> Metrics:
         of_sets = measures_of(sets) | stored_changes(sets, self._folder, step)
         evaluation = replace(evaluation, measured={**evaluation.measured, **of_sets})
         if groups:
@@ -132,11 +154,31 @@ class StepLog:
         line = {"step": step, **{f"eval/{k}": v for k, v in fields.items() if k != "measured"}}
         self.write(line)
         self._evaluated.add(step)
-        self.best_step = best = self._folder.best_step()
         console.say(f"Held out at step {step}: {console.describe_evaluation(evaluation)}")
         self._show_findings(line)
+        self._check_metric(line)
+        self._announce_early_stop(step)
+        return {f"eval/{name}": value for name, value in figures_of(line).items()}
+
+    def warn_of_unseen_metric(self) -> None:
+        if (metric := self._config.eval.metric) and not self._merits:
+            _log.warning("No step has eval.metric=%s, so the run has no @best.", metric)
+
+    def _check_metric(self, line: dict[str, Any]) -> None:
+        """A loop of the user's own may log the metric later."""
+        metric = self._config.eval.metric
+        if not metric or self._own_loop or line["step"] or "eval/tasks" not in line:
+            return
+        if metric.removeprefix("eval/") not in (known := figures_of(line)):
+            raise InputError(
+                f"eval.metric={metric} is no figure of the evaluation. {suggest(metric, known)} "
+                f"Go on with --resume out={self._folder.path} eval.metric=NAME."
+            )
+
+    def _announce_early_stop(self, step: int) -> None:
         if self.out_of_patience and step < self._config.steps:
-            console.say(f"Stopping early. The best is {self._folder.path}@best, step {best}.")
+            best = f"{self._folder.path}@best, step {self.best_step}"
+            console.say(f"Stopping early. The best is {best}.")
 
     def _show_findings(self, line: dict[str, Any]) -> None:
         for finding in self._watch.see(line):

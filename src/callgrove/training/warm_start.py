@@ -15,6 +15,7 @@ from callgrove.records import Example, Group
 from callgrove.rewards.function_calls import calls_in
 from callgrove.training import console
 from callgrove.training.engine import Engine
+from callgrove.training.progress import progress
 from callgrove.training.setup.prepare import Setup
 from callgrove.training.step_log import StepState
 from callgrove.training.updater import with_model_outputs
@@ -48,8 +49,7 @@ def warm_start(
         f"The model gets almost nothing right, so step 1 also learns up to {config.warm_start} "
         "batches of guides alone (warm_start)."
     )
-    progress = console.progress_bar("Learning guides", config.warm_start)
-    with step.timing("time/warm_start"), progress as advance:
+    with step.timing("time/warm_start"), progress("Learning guides", config.warm_start) as advance:
         for number in range(1, config.warm_start + 1):
             tasks = setup.tasks_at(step.take_places(config.tasks_per_step), step.metrics)
             # With no samples, it is not known whether an answer in words would teach guessing.

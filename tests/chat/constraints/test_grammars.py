@@ -21,7 +21,7 @@ from callgrove.chat.spelling import spell
 from callgrove.chat.template import ChatTemplate
 from callgrove.chat.tools import as_tool, parameters_of
 from callgrove.data.splits import read_tasks
-from callgrove.models.loading import load_chat
+from callgrove.models.chats import load_chat
 from callgrove.protocols import Completion
 
 NODE = {

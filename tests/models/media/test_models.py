@@ -18,7 +18,8 @@ from callgrove.chat.media import opened
 from callgrove.engine.learning.shared_prefix import SharedPrefix
 from callgrove.engine.sampling import decoders
 from callgrove.engine.sampling.sampler import BuiltinSampler
-from callgrove.models.loading import ModelSpec, load_chat, load_model
+from callgrove.models.chats import load_chat
+from callgrove.models.loading import ModelSpec, load_model
 from callgrove.models.media import encoder as encoding
 from callgrove.protocols import Needs, Request
 from callgrove.records import images_in

@@ -20,7 +20,8 @@ from callgrove.config import Data
 from callgrove.data.splits import read_tasks
 from callgrove.engine.sampling.sampler import BuiltinSampler
 from callgrove.envs.toolbox import Toolbox
-from callgrove.models.loading import ModelSpec, load_chat, load_model
+from callgrove.models.chats import load_chat
+from callgrove.models.loading import ModelSpec, load_model
 from callgrove.protocols import Needs, Request
 from callgrove.records import images_in
 

@@ -23,8 +23,8 @@ import callgrove as cg
 from callgrove.chat.customising import customise
 from callgrove.chat.messages import as_call, as_message, assistant_message
 from callgrove.config import Chat
-from callgrove.models.loading import load_chat
-from callgrove.models.pretrained import load_tokenizer
+from callgrove.models.chats import load_chat
+from callgrove.models.metadata import load_tokenizer
 from callgrove.tools.exporting.ollama import modelfile
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

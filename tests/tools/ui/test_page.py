@@ -3,6 +3,7 @@ import shutil
 
 import psutil
 import support
+from browsing import click, wait_for
 
 import callgrove as cg
 from callgrove.runs.folder import RunFolder
@@ -15,14 +16,6 @@ def reward(task, episode):
         raise ValueError({HTML!r})
     return support.even_ids(task, episode)
 """
-
-
-def click(page, name, role="link"):
-    page.get_by_role(role, name=name, exact=True).first.click()
-
-
-def wait_for(page, status):
-    page.locator(f".title [data-status={status}]").wait_for()
 
 
 def put_html_in_a_reply(run):
@@ -67,13 +60,12 @@ def test_from_starting_a_run_to_an_episode_that_holds_html(page, dashboard, tiny
         wait_for(page, "interrupted")
         stopped = RunFolder(runs / "mine").info()["steps"]
         page.get_by_label("Resume until step").fill(str(stopped + 2))
-        page.get_by_label("Trust the code").check()
         click(page, "Resume", "button")
         wait_for(page, "finished")
         assert len(support.training_lines(runs / "mine")) == stopped + 2
         click(page, "Export", "button")
         page.get_by_text("The last export is done").wait_for()
-        assert (runs / "mine/exports/final-hf/model.safetensors").exists()
+        assert (runs / f"mine/exports/step-{stopped + 2}-hf/model.safetensors").exists()
 
         put_html_in_a_reply(runs / "mine")
         click(page, "Episodes")
@@ -104,7 +96,7 @@ def test_runs_are_compared_and_a_report_stands_alone(page, dashboard, settings, 
     shutil.rmtree(tmp_path / "runs")
     page.goto((tmp_path / "a.html").as_uri())
     page.locator("svg[aria-label='reward/mean']").wait_for()
-    click(page, "Before and after")
+    click(page, "Held-out tasks")
     assert "→" in page.locator(".large").first.text_content()
     click(page, "Episodes")
     assert_html_is_text(page)

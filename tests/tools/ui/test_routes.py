@@ -15,7 +15,7 @@ def client(folder, *, is_public=False):
     return TestClient(dashboard(Runs(folder), "token", is_public=is_public), HERE)
 
 
-@pytest.mark.parametrize("route", ["plan", "start", "stop", "resume", "export"])
+@pytest.mark.parametrize("route", ["plan", "start", "stop", "resume", "export", "play"])
 def test_an_action_needs_the_token_and_this_origin(tmp_path, route):
     def status(**headers):
         return client(tmp_path).post(f"/api/{route}", json={}, headers=headers).status_code
@@ -44,7 +44,7 @@ def test_nothing_outside_the_folder_is_reached(settings, tmp_path):
         == 400
     )
     answer = inner.post(
-        "/api/plan", json={"name": "../x", "settings": []}, headers={"origin": HERE, **TOKEN}
+        "/api/plan", json={"name": "../x", "fields": {}}, headers={"origin": HERE, **TOKEN}
     )
     assert "A run's name" in answer.json()["error"]
 

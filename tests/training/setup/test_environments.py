@@ -136,14 +136,16 @@ def test_play_by_hand_and_by_a_model(tiny, tmp_path):
     assert shown.endswith("Reward 1, right, in 2 turns.\nBy step: 0 1\n")
     cut = CliRunner().invoke(app, [*words, "--by-hand"], input="right\n")
     assert (cut.exit_code, "The input ended" in cut.stderr) == (2, True)
-    assert document(*words) == {
+    assert document(*words) | {"reply": None} == {
+        "reply": None,
+        "error": "cut off",
         "task": "0",
         "reward": 0,
         "correct": False,
         "turns": 4,
         "ended": "turns",
     }
-    assert "past the last task" in callgrove(*words, "--task", "1").stderr
+    assert "There is no task '1'" in callgrove(*words, "--task", "1").stderr
 
 
 def test_signs_of_collapse():

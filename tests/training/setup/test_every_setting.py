@@ -147,6 +147,11 @@ CHANGES = {
     "eval.samples": 2,
     "eval.temperature": 2,
     "eval.patience": (1, {"eval.every": 1, "steps": 3, "optim.lr": 1e-30}),
+    "eval.metric": ("tasks", {"eval.every": 1, "steps": 3, "eval.patience": 1}),
+    "eval.goal": (
+        "min",
+        {"eval.every": 1, "steps": 3, "eval.patience": 1, "eval.metric": "reward"},
+    ),
     "eval.sets": {"other": "more.jsonl"},
     "log.to": "wandb",
     "log.project": ("mine", {"log.to": "wandb"}),

@@ -13,7 +13,7 @@ import tomli_w
 import callgrove as cg
 from callgrove.models.loading import ModelSpec, load_model
 from callgrove.models.memory.budgets import count_parameters
-from callgrove.models.pretrained import REMOTE_CODE, load_architecture
+from callgrove.models.metadata import REMOTE_CODE, load_architecture
 from callgrove.runs.folder import RunFolder
 from callgrove.training.setup.components import components_of
 from callgrove.training.setup.reopening import reopened
@@ -71,6 +71,35 @@ def test_no_command_loads_what_only_the_run_names(run, code, command, role):
     if words[0] != "serve":  # It would not return.
         assert support.callgrove(*words, "--trust").exit_code == 0
         assert code.with_name("ran").exists()
+
+
+def test_ones_own_run_needs_no_trust_until_its_code_changes(settings, code, tmp_path):
+    (helper := tmp_path / "helper_of_theirs.py").write_text("")
+    code.write_text(CODE + "import helper_of_theirs")
+    run = cg.train(settings, reward=f"{code}:reward", steps=1).out
+    moved = run.rename(tmp_path / "moved")
+    assert cg.train(out=moved, resume=True, steps=2).steps == 2
+    assert support.callgrove("eval", moved).exit_code == 0
+    helper.write_text("EDITED = True")
+    assert "have changed since you made it" in support.callgrove("eval", moved).stderr
+    cg.train(out=moved, resume=True, steps=3, trust=True)
+    assert support.callgrove("eval", moved).exit_code == 0
+
+
+def test_anothers_run_stays_anothers(settings, code, tmp_path, monkeypatch):
+    run = cg.train(settings, reward=f"{code}:reward", steps=1).out
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+    assert "--trust" in support.callgrove("eval", run).stderr
+    cg.train(out=run, resume=True, steps=2, trust=True)
+    assert "--trust" in support.callgrove("eval", run).stderr
+
+
+def test_resuming_does_not_vouch_for_a_rollout_put_into_run_json(run, code):
+    history = RunFolder(run).info()["functions"]
+    history["rollout"].append(history["rollout"][0] | {"name": f"{code}:reward"})
+    RunFolder(run).note(functions=history)
+    cg.train(out=run, resume=True, steps=2)
+    assert f"rollout={code}:reward" in support.callgrove("eval", run).stderr
 
 
 def test_the_rollout_that_run_json_names_is_checked_too(run, code):

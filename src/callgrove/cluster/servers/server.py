@@ -26,7 +26,7 @@ from callgrove.cluster.transfer.buckets import Manifest
 from callgrove.cluster.transfer.links import NCCL_BACKENDS, Link
 from callgrove.errors import CallgroveError, ContextFull, InputError
 from callgrove.models.loading import ModelSpec
-from callgrove.models.pretrained import load_architecture
+from callgrove.models.metadata import load_architecture
 from callgrove.models.revisions import for_running_server
 from callgrove.protocols import Completion, Request
 from callgrove.records import Constraint

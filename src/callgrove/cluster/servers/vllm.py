@@ -23,8 +23,8 @@ from callgrove.cluster.transfer import shared_memory
 from callgrove.cluster.transfer.buckets import Manifest
 from callgrove.cluster.transfer.links import Link
 from callgrove.errors import InputError
-from callgrove.models.loading import load_chat
-from callgrove.models.pretrained import load_architecture
+from callgrove.models.chats import load_chat
+from callgrove.models.metadata import load_architecture
 from callgrove.protocols import Request
 from callgrove.records import Media
 

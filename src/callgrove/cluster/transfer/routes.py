@@ -76,7 +76,7 @@ def role_of(
 
 def _has_experts(model: str) -> bool:
     from callgrove.models.memory.budgets import Dimensions  # These import torch.
-    from callgrove.models.pretrained import load_architecture
+    from callgrove.models.metadata import load_architecture
 
     return Dimensions.of(load_architecture(model)).experts > 1
 

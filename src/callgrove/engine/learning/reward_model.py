@@ -14,7 +14,7 @@ from callgrove.config import Config
 from callgrove.data.examples import scored_whole
 from callgrove.engine.learning.learner import compute_outputs
 from callgrove.errors import InputError, suggest
-from callgrove.models import adapter_files, loading, pretrained
+from callgrove.models import adapter_files, loading, metadata, pretrained
 from callgrove.models.devices import pick_device, pick_dtype
 from callgrove.models.notes import Notes
 from callgrove.models.scalar_head import has_scalar_head
@@ -49,7 +49,7 @@ class Classifier:
         classifier = cls(model, stamp=stamp, **settings)
         classifier._label_index()
         if classifier.normalise:
-            _scale_of(model, pretrained.load_architecture(model))
+            _scale_of(model, metadata.load_architecture(model))
         return classifier
 
     def __call__(self, task: Task, episodes: Sequence[Episode]) -> list[float | InputError]:
@@ -61,7 +61,7 @@ class Classifier:
 
     def _label_index(self) -> int | None:
         """Which output is the reward, or None for a model with only one."""
-        architecture = pretrained.load_architecture(self.model)
+        architecture = metadata.load_architecture(self.model)
         labels = {name: index for index, name in architecture.id2label.items()}
         if adapter_files.is_adapter(self.model) or len(labels) == 1:
             if self.label is not None:
@@ -78,8 +78,8 @@ class Classifier:
 class _LoadedClassifier:
     def __init__(self, settings: Classifier) -> None:
         name, self._reads = settings.model, settings.reads
-        architecture, self._index = pretrained.load_architecture(name), settings._label_index()
-        self._tokenizer = pretrained.load_tokenizer(name)
+        architecture, self._index = metadata.load_architecture(name), settings._label_index()
+        self._tokenizer = metadata.load_tokenizer(name)
         chats = self._tokenizer.chat_template and settings.reads == "conversation"
         self._template = ChatTemplate(self._tokenizer) if chats else None
         self._mean, self._std = 0.0, 1.0

@@ -13,25 +13,10 @@ import transformers
 from callgrove.chat.media import opened
 from callgrove.config import Vision
 from callgrove.errors import InputError
-from callgrove.models.media.encoder import Features, Preprocessor
+from callgrove.models.media.encoder import Features
+from callgrove.models.media.families import TILED
 from callgrove.models.media.files import OWN, WHOLE, processor_files, save_files
-from callgrove.models.media.speech import Hearing
-from callgrove.models.model import SPEECH
 from callgrove.records import Media
-
-TILED = ("idefics3", "smolvlm")
-GRIDDED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
-
-
-def preprocessor_of(model: str, architecture: Any, vision: Vision) -> Preprocessor | None:
-    """The model's preprocessor of images or sounds, or None if callgrove can give it neither."""
-    kind = architecture.model_type
-    for key, kinds, family in (("tiles", TILED, "SmolVLM"), ("max_pixels", GRIDDED, "Qwen-VL")):
-        if getattr(vision, key) is not None and kind not in kinds:
-            raise InputError(f"vision.{key} is for {family}, and this model is {kind}. Remove it.")
-    if kind in SPEECH:
-        return Hearing(model, architecture)
-    return Sight(model, architecture, vision) if kind in (*TILED, *GRIDDED) else None
 
 
 class Sight:

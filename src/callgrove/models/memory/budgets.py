@@ -12,8 +12,8 @@ from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
 from callgrove.losses.options import needs_of
 from callgrove.models.memory.free_memory import memory_of
+from callgrove.models.metadata import allows_remote_code, layer_configs, load_architecture
 from callgrove.models.model import auto_class
-from callgrove.models.pretrained import allows_remote_code, load_architecture
 from callgrove.protocols import Loss
 
 SMALLEST_BUDGET = 256
@@ -65,12 +65,6 @@ class Dimensions:
             size("num_experts num_local_experts n_routed_experts", 1),
             size("num_experts_per_tok", 1),
         )
-
-
-def layer_configs(architecture: Any) -> list[Any]:
-    """transformers refuses to give one value for a size in which the layers differ."""
-    text = architecture.get_text_config()
-    return list(text.per_layer_config) if text.is_heterogeneous else [text]
 
 
 def count_parameters(architecture: Any) -> int:

@@ -5,8 +5,7 @@ from typing import Any
 
 from callgrove.config import Config, Mesh
 from callgrove.errors import InputError
-from callgrove.models.memory.budgets import layer_configs
-from callgrove.models.pretrained import load_architecture
+from callgrove.models.metadata import layer_configs, load_architecture
 from callgrove.records import MAIN
 
 

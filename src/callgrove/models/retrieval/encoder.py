@@ -11,7 +11,8 @@ from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from callgrove.models.pretrained import load_encoder, load_tokenizer
+from callgrove.models.metadata import load_tokenizer
+from callgrove.models.pretrained import load_encoder
 from callgrove.models.retrieval.layout import Layout
 
 Ids = tuple[int, ...]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from callgrove.errors import InputError
-from callgrove.models.pretrained import load_architecture
+from callgrove.models.metadata import load_architecture
 from callgrove.models.revisions import optional_file
 from callgrove.util.storage import read_json
 

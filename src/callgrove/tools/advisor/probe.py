@@ -7,8 +7,8 @@ from callgrove.config import SCALE_KEYS, Config
 from callgrove.runs.findings.history import Finding
 from callgrove.runs.findings.of_replies import room_for_replies
 from callgrove.runs.metrics import describe_groups
-from callgrove.training.console import progress_bar
 from callgrove.training.engine import Engine
+from callgrove.training.progress import progress
 from callgrove.training.setup.prepare import Setup
 
 TASKS = 8
@@ -24,7 +24,7 @@ def probe(setup: Setup, config: Config) -> tuple[dict[str, float], list[Finding]
     tasks = [train[index] for index in picked]
     with (
         closing(Engine(local, setup.functions, trainable=False)) as engine,
-        progress_bar(f"Sampling {len(tasks)} tasks", len(tasks)) as advance,
+        progress(f"Sampling {len(tasks)} tasks", len(tasks)) as advance,
     ):
         groups = engine.collector.collect(rollout, tasks, batch="probe", poll=advance)
     metrics = describe_groups(groups)

@@ -6,7 +6,7 @@ from functools import cache
 from callgrove.config import Config
 from callgrove.engine.sampling.sampler import MAX_RUNNING
 from callgrove.models.memory.budgets import Dimensions, count_parameters, dtype_of
-from callgrove.models.pretrained import load_architecture
+from callgrove.models.metadata import load_architecture
 from callgrove.protocols import Loss
 from callgrove.tools.advisor.hardware import Hardware
 from callgrove.tools.advisor.workload import StepShape, Workload

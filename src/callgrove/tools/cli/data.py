@@ -16,7 +16,7 @@ from callgrove.errors import CallgroveError, InputError
 from callgrove.records import Task
 from callgrove.runs.folder import RunFolder
 from callgrove.tools.cli.arguments import ApiUrl, AsJson, KeyVariable, Overrides, RunPath, api_model
-from callgrove.tools.cli.output import Document, Unsuccessful, check_new, show, write_new
+from callgrove.tools.cli.output import Document, Unsuccessful, briefly, check_new, show, write_new
 from callgrove.tools.collectors import collector_for
 from callgrove.tools.inspection import Inspection, inspect_data
 from callgrove.tools.synthesis.from_episodes import BestEpisodes
@@ -37,7 +37,8 @@ _MIN_REWARD = "Keep episodes with at least this reward. By default, correct ones
 def check(file: File, overrides: Overrides = None, as_json: AsJson = False) -> Document:
     """Show the layout, the counts, the problems by row, and a prompt as the model will see it."""
     config = with_absolute_paths(Config(**parse_overrides(overrides or [])))
-    found = inspect_data(file, config)
+    with briefly():
+        found = inspect_data(file, config)
     counts = found.row_counts
     layout = next((name for name, _ in counts.layouts.most_common()), None)
     document: Document = {"format": layout, "rows": counts.rows, "problems": counts.problems}

@@ -1,5 +1,6 @@
 """The commands that put a trained model to use: `export` and `serve`."""
 
+import signal
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -45,6 +46,7 @@ def export(
     dtype = dtype and dtype.lower().replace("fp16", "f16")
     format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     wanted = exporting.Export(format.lower(), out.expanduser(), dtype, push, public)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its draft is removed.
     document = exporting.export(run, wanted, parse_overrides(overrides or []), trust=trust)
     same, checked = document["prompts"]["same"], document["prompts"]["checked"]
     base_kl = document["base_kl"]

@@ -1,5 +1,7 @@
 """What a command gives back: its two output streams, its files and its exit status."""
 
+import atexit
+import gc
 import inspect
 import io
 import logging
@@ -16,6 +18,7 @@ from typer import Exit
 from callgrove.errors import CallgroveError, InputError
 from callgrove.tools.cli.arguments import AsJson
 from callgrove.training.console import printable, say
+from callgrove.util.signals import mute_closed_output
 from callgrove.util.storage import check_writable, to_json, write_text
 
 Document = dict[str, Any]
@@ -54,6 +57,9 @@ def command(body: Callable[..., Document | None]) -> Callable[..., None]:
         except KeyboardInterrupt as stop:
             say(str(stop) or "Stopped.")
             raise Exit(1) from None
+        except BrokenPipeError:  # Its reader, such as `head`, has seen enough.
+            mute_closed_output()
+            raise Exit(1) from None
         except (CallgroveError, OSError) as error:
             say(f"Error: {error}")
             raise Exit(2 if isinstance(error, InputError) else 1) from None
@@ -65,6 +71,18 @@ def command(body: Callable[..., Document | None]) -> Callable[..., None]:
         parameters = [*signature.parameters.values(), _JSON]
         run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return run
+
+
+@contextmanager
+def briefly() -> Iterator[None]:
+    """For a command that is mostly imports, whose objects the collector would keep scanning."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def check_new(file: Path, *suffixes: str) -> None:

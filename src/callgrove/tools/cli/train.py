@@ -10,7 +10,7 @@ from callgrove.cluster.placement import needs_workers
 from callgrove.config.files import RECIPES
 from callgrove.runs.withholding import settings_to_keep
 from callgrove.tools.cli.arguments import AsJson, ConfigArguments, Trust, config_and_settings
-from callgrove.tools.cli.output import Document, Unsuccessful, check_new, table, write_new
+from callgrove.tools.cli.output import Document, Unsuccessful, briefly, check_new, table, write_new
 from callgrove.tools.experiments import sweep as sweeping
 from callgrove.tools.importing.convert import convert
 from callgrove.tools.importing.sources import find_launch
@@ -49,7 +49,8 @@ def train(
         file, given = None, {"out": file, **given}
     config = as_config(file, given)
     if dry_run:
-        return _dry_run(prepare(config, resume=resume, trust=trust))
+        with briefly():
+            return _dry_run(prepare(config, resume=resume, trust=trust))
     result = loops.train(config, resume=resume, trust=trust)
     return vars(result) | {"out": str(result.out)}
 

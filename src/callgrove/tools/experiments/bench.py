@@ -24,8 +24,9 @@ from callgrove.records import Group, Task
 from callgrove.runs.checkpoints import run_behind, weights_of
 from callgrove.runs.earlier_stages import trained_keys_of
 from callgrove.runs.folder import BENCH_LOOP, RunFolder
-from callgrove.training.console import describe_model, say
+from callgrove.training.console import clock_time, describe_model, say
 from callgrove.training.engine import Engine
+from callgrove.training.progress import progress
 from callgrove.training.setup.fingerprints import fingerprints, with_commits
 from callgrove.training.setup.prepare import load_functions
 from callgrove.training.setup.resolving import resolve, storable
@@ -150,16 +151,20 @@ def _run(suite: Suite, config: Config, folder: RunFolder, key: Key) -> None:
             say(f"{'Resuming' if record['done'] else 'Writing'} {folder.path}")
             left, started = suite.tasks[record["done"] :], time.perf_counter()
             for batch in _batches(left, suite, engine):
-                groups = engine.collector.collect(functions["rollout"], batch, batch=None)
+                with progress("This batch", len(batch), announce=False) as advance:
+                    groups = engine.collector.collect(
+                        functions["rollout"], batch, batch=None, poll=advance
+                    )
                 _check_scored(groups)
                 size = folder.add_episodes("eval", 0, groups, after=record["bytes"])
                 record |= {"done": record["done"] + len(batch), "bytes": size}
                 folder.note(bench=record)
                 # What is left in the cache would round the next batch otherwise than on a resume.
                 engine.samplers.release()
-                minutes = (time.perf_counter() - started) / 60
+                to_do = len(suite.tasks) - record["done"]
+                pace = (time.perf_counter() - started) / (len(left) - to_do)
                 done = f"{record['done']}/{len(suite.tasks)}"
-                say(f"{done} tasks  {minutes:.1f} min  {_category(batch[0])}")
+                say(f"{done} tasks  {_category(batch[0])}  about {clock_time(pace * to_do)} left")
             folder.note(status="finished")
         except BaseException as error:
             stopped = isinstance(error, KeyboardInterrupt)

@@ -5,7 +5,7 @@ import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +15,7 @@ from callgrove.models.revisions import split_revision
 from callgrove.runs.checkpoints import run_behind, weights_of
 from callgrove.runs.episodes import rows_of
 from callgrove.runs.folder import RunFolder
+from callgrove.runs.outcomes import Outcome, outcomes
 from callgrove.tools.experiments.bench import differing, handicaps
 from callgrove.tools.experiments.scores import differences
 from callgrove.training.console import say
@@ -24,7 +25,6 @@ from callgrove.training.setup.trained import OF_THE_MODEL, model_settings, teamm
 from callgrove.util.storage import to_json
 
 Row = Mapping[str, Any]
-_EXCERPT = 2000
 _log = logging.getLogger(__name__)
 
 
@@ -95,7 +95,8 @@ def _stored_evaluation(name: str) -> tuple[object, Iterable[Row]] | None:
     folder, label = found
     info, settings = folder.info(), folder.settings()
     last = info.get("steps") if info["status"] == "finished" else None
-    step = int(label) if label.isdecimal() else {"": last, "best": folder.best_step()}.get(label)
+    named = {**folder.named_steps(), "": last, "best": folder.best_step()}
+    step = int(label) if label.isdecimal() else named.get(label)
     if step is None or step not in folder.steps_with_episodes("eval"):
         return None
     histories = [info["functions"][role] for role in ("rollout", "reward")]
@@ -137,29 +138,12 @@ def _evaluated(measurement: Measurement) -> list[Row]:
     return [json.loads(to_json(row)) for row in rows_of(groups)]
 
 
-@dataclass
-class _Outcome:
-    """How a model did on one task. It keeps no ids, so a large evaluation takes little memory."""
-
-    prompt: str
-    tools: list[str]
-    rewards: list[float] = field(default_factory=list)
-    verdicts: list[bool | None] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
-    reply: str = ""
-
-    @property
-    def accuracy(self) -> float:
-        return fmean(map(bool, self.verdicts))
-
-    @property
-    def reward(self) -> float:
-        return fmean(self.rewards)
-
-
 def paired(first: Iterable[Row], second: Iterable[Row]) -> dict[str, Any]:
     """Compare two sets of stored episodes by task. A difference is the second minus the first."""
-    a, b = _outcomes(first), _outcomes(second)
+    return compared(outcomes(first), outcomes(second))
+
+
+def compared(a: Mapping[str, Outcome], b: Mapping[str, Outcome]) -> dict[str, Any]:
     pairs = {
         task: (a[task], b[task]) for task in a if task in b and a[task].rewards and b[task].rewards
     }
@@ -169,7 +153,7 @@ def paired(first: Iterable[Row], second: Iterable[Row]) -> dict[str, Any]:
     measure, changes = "accuracy" if judged else "reward", defaultdict(list)
     for task, (old, new) in pairs.items():
         gain = getattr(new, measure) - getattr(old, measure)
-        entry = {"task": task, "prompt": old.prompt, "a": old.reply, "b": new.reply}
+        entry = {"task": task, "prompt": old.request, "a": old.reply, "b": new.reply}
         changes["fixed" if gain > 0 else "broken" if gain < 0 else "same"].append(entry)
     return {
         "tasks": len(pairs),
@@ -181,43 +165,14 @@ def paired(first: Iterable[Row], second: Iterable[Row]) -> dict[str, Any]:
     }
 
 
-def _outcomes(rows: Iterable[Row]) -> dict[str, _Outcome]:
-    outcomes: dict[str, _Outcome] = {}
-    for row in rows:
-        turns = [turn for turn in row["turns"] if not turn.get("frozen")] or row["turns"]
-        answer = row["answer"] if isinstance(row["answer"], list) else []
-        opening = turns[0]["added_messages"] if turns else []
-        asked = [message["content"] for message in opening if message["role"] == "user"]
-        expected = [call["name"] for call in answer if isinstance(call, dict) and "name" in call]
-        own = outcomes.setdefault(row["task"], _Outcome("".join(asked[-1:])[:_EXCERPT], expected))
-        if reward := row["reward"]:
-            own.rewards.append(reward["value"])
-            own.verdicts.append(reward["correct"])
-            if not reward["correct"]:
-                own.errors.append(_error(turns, expected))
-            own.reply = own.reply or (turns[-1]["reply"]["text"][:_EXCERPT] if turns else "")
-    return outcomes
-
-
-def _error(turns: list[Row], expected: list[str]) -> str:
-    if not turns:
-        return "too long"
-    called = [call["name"] for turn in turns for call in turn["reply"]["tool_calls"]]
-    if not called:
-        if turns[-1]["finish_reason"] == "length":
-            return "cut off"
-        return "malformed" if turns[-1]["reply"]["parse_error"] else "no call"
-    return "wrong arguments" if sorted(called) == sorted(expected) else "wrong tool"
-
-
-def _difference(pairs: Iterable[tuple[_Outcome, _Outcome]], measure: str) -> dict[str, Any]:
+def _difference(pairs: Iterable[tuple[Outcome, Outcome]], measure: str) -> dict[str, Any]:
     values = [(getattr(old, measure), getattr(new, measure)) for old, new in pairs]
     a, b = map(fmean, zip(*values, strict=True))
     interval = paired_interval([new - old for old, new in values])
     return {"a": a, "b": b, "difference": b - a, "interval": interval}
 
 
-def _by_tool(pairs: Iterable[tuple[_Outcome, _Outcome]]) -> dict[str, Any]:
+def _by_tool(pairs: Iterable[tuple[Outcome, Outcome]]) -> dict[str, Any]:
     tools: dict[str, Any] = defaultdict(lambda: {"tasks": 0, "a": Counter(), "b": Counter()})
     for old, new in pairs:
         for name in set(old.tools):

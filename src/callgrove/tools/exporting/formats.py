@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from callgrove.errors import InputError, missing_extra
-from callgrove.models import pretrained
+from callgrove.models import metadata, pretrained
 from callgrove.models.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE
 from callgrove.models.memory.budgets import check_fits
 from callgrove.models.notes import Notes
@@ -71,7 +71,7 @@ class Exporter:
         from callgrove.tools.exporting import gguf_vocabulary, gguf_weights
 
         tokenizer = serving_tokenizer(self._template, for_llama_cpp=True)
-        architecture = pretrained.load_architecture(self._source.weights)
+        architecture = metadata.load_architecture(self._source.weights)
         network, expected, base_kl = self._merged(dtype)
         if dtype:
             candidates = [dtype]
@@ -113,7 +113,7 @@ class Exporter:
             raise missing_extra("Writing GGUF", "export") from None
         if self._scalar:
             raise InputError("A reward model cannot be written to GGUF. Use --format hf.")
-        gguf_weights.check_writable(pretrained.load_architecture(self._source.weights))
+        gguf_weights.check_writable(metadata.load_architecture(self._source.weights))
         gguf_vocabulary.pre_tokenizer_of(self._tokenizer)
         if dtype and dtype not in gguf_weights.DTYPES:
             llama_cpp.quantiser()
@@ -121,7 +121,7 @@ class Exporter:
     def _merged(self, dtype: str | None) -> tuple[Any, torch.Tensor, float | None]:
         """The whole network in fp32, its predictions before merging, and the base's divergence."""
         source = self._source
-        architecture = pretrained.load_architecture(source.weights)
+        architecture = metadata.load_architecture(source.weights)
         check_fits(architecture, 4, torch.device("cpu"), None, "Export it on a machine with more.")
         if source.is_adapter:
             adapted = pretrained.load_adapted(source.weights, source.loader, scalar=self._scalar)
@@ -176,7 +176,7 @@ class Exporter:
     def _add_tokenizer(self, draft: Path) -> None:
         self._template.save(draft)
         self._tokenizer.save_pretrained(draft)
-        options = {"trust_remote_code": pretrained.allows_remote_code()}
+        options = {"trust_remote_code": metadata.allows_remote_code()}
         self._compare_prompts(transformers.AutoTokenizer.from_pretrained(draft, **options))
 
     def _compare_prompts(self, served: Any) -> None:

@@ -12,7 +12,7 @@ from callgrove.config import Config
 from callgrove.config.sections import Sampling
 from callgrove.errors import InputError
 from callgrove.models import adapter_files
-from callgrove.models.loading import load_chat
+from callgrove.models.chats import load_chat
 from callgrove.models.revisions import for_transformers, split_revision
 from callgrove.runs.checkpoints import locate_model, run_around, run_behind
 from callgrove.runs.folder import RunFolder

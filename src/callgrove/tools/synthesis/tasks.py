@@ -19,7 +19,7 @@ from callgrove.errors import CallgroveError
 from callgrove.protocols import Context
 from callgrove.records import Task, Tool, ToolCall
 from callgrove.tools.synthesis.sources import Passage
-from callgrove.training.console import progress_bar
+from callgrove.training.progress import progress
 
 ATTEMPTS_PER_TASK = 5
 _AT_ONCE = 32
@@ -89,7 +89,7 @@ def synthesise_tasks(
         return 0.0
 
     tried, most = 0, ATTEMPTS_PER_TASK * count
-    with progress_bar(f"Synthesising {count} tasks", count) as advance:
+    with progress(f"Synthesising {count} tasks", count) as advance:
         while len(results.tasks) < count and tried < most:
             size = min(_AT_ONCE, most - tried, count - len(results.tasks))
             attempts = [Task(f"{seed}/{n}", (), answer=n) for n in range(tried, tried + size)]

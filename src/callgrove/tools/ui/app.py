@@ -52,16 +52,19 @@ def dashboard(runs: Runs, token: str, *, is_public: bool) -> FastAPI:
         return FileResponse(runs.folder(name).image(file))
 
     def overview() -> dict[str, Any]:
-        return {"root": str(runs.root), "runs": runs.listing(), "jobs": actions.jobs()}
+        listed = runs.listing()
+        names = actions.jobs.latest.keys() - {run["name"] for run in listed}
+        starting = sorted(filter(actions.jobs.active, names))
+        return {"root": str(runs.root), "runs": listed, "starting": starting}
 
     lock = threading.Lock()
     app.get("/api/runs")(_route(overview, lock))
-    for view in (actions.jobs, runs.run, runs.episodes, runs.changes):
+    for view in (actions.job, runs.run, runs.episodes, runs.tasks, runs.task):
         app.get(f"/api/{view.__name__}")(_route(view, lock))
     for action in (actions.start, actions.stop, actions.resume, actions.export):
         app.post(f"/api/{action.__name__}")(_route(action, lock))
-    # Planning can take minutes, and must not hold up the rest of the page.
-    app.post("/api/plan")(_route(actions.plan, nullcontext()))
+    for slow in (actions.plan, actions.play):  # These must not hold up the rest of the page.
+        app.post(f"/api/{slow.__name__}")(_route(slow, nullcontext()))
     return app
 
 

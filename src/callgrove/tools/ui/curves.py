@@ -1,6 +1,7 @@
 """A run's metrics, read once and then followed, and downsampled for drawing."""
 
 import json
+import mmap
 from array import array
 from collections import defaultdict
 from typing import Any
@@ -61,8 +62,9 @@ class Curves:
         return [int(step) for step, value in zip(steps, values, strict=True) if value != usual]
 
     def best_step(self) -> int | None:
-        """The file is read again only after a new evaluation."""
-        if (count := len(self._watch.history.evaluations)) != self._best[0]:
+        """The file is read again only after a new evaluation, or a new value of `eval.metric`."""
+        logged, _ = self._series.get(self._metric or "", ((), ()))
+        if (count := len(self._watch.history.evaluations) + len(logged)) != self._best[0]:
             self._best = count, self._folder.best_step()
         return self._best[1]
 
@@ -70,7 +72,8 @@ class Curves:
         return with_ending(self._folder, self._watch)
 
     def _start(self) -> None:
-        self._offset, self._watch = 0, Watch(Config(**self._folder.settings()))
+        config = Config(**self._folder.settings())
+        self._offset, self._watch, self._metric = 0, Watch(config), config.eval.metric
         self._best = 0, None
         self._series: dict[str, tuple[array[float], array[float]]] = defaultdict(
             lambda: (array("d"), array("d"))
@@ -94,6 +97,21 @@ def latest(folder: RunFolder) -> dict[str, float]:
         return {
             k: v for line in lines for k, v in (numbers_in(line) | {"step": line["step"]}).items()
         }
+
+
+def held_out(folder: RunFolder) -> dict[str, Any] | None:
+    """The main figure of the last evaluation, which may lie many steps back."""
+    if not (file := folder.path / "metrics.jsonl").exists() or not file.stat().st_size:
+        return None
+    with file.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        if (found := text.rfind(b'"eval/tasks"', 0, text.rfind(b"\n") + 1)) < 0:
+            return None
+        text.seek(text.rfind(b"\n", 0, found) + 1)
+        line = _parsed(text.readline()) or {}
+    for figure in ("accuracy", "reward", "recall", "loss"):
+        if (value := line.get(f"eval/{figure}")) is not None:
+            return {"step": line["step"], "figure": figure, "value": value}
+    return None
 
 
 def _parsed(text: bytes) -> dict[str, Any] | None:

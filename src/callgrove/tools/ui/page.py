@@ -2,19 +2,17 @@
 
 import base64
 import hashlib
-from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from callgrove.errors import InputError
 from callgrove.runs.folder import RunFolder
 from callgrove.tools.ui.views import FILTERS, Runs
 from callgrove.util.secrets import without_keys
 from callgrove.util.storage import plain, to_json
 
 _STATIC = Path(__file__).parent / "static"
-_SCRIPTS = ("dom", "chart", "episodes", "changes", "run", "runs", "start", "main")
+_SCRIPTS = "dom state widgets chart episodes tasks task run runs start main".split()
 
 
 def page(snapshot: dict[str, Any] | None = None) -> str:
@@ -47,22 +45,21 @@ def page(snapshot: dict[str, Any] | None = None) -> str:
 
 
 def report(folder: RunFolder) -> str:
-    """A page that holds the first episodes of the first and last training step and evaluation."""
+    """A page with every held-out task, and the first episodes of the first and last step."""
     runs = Runs(folder.path)
     name = runs.root.name
     run, episodes = runs.run(name), {}
-    shown = {"step": run["trained"], "eval": run["evaluated"][:1] + run["evaluated"][-1:]}
+    run["evaluated"] = run["evaluated"][:1] + run["evaluated"][1:][-1:]
+    shown = {"step": run["trained"], "eval": run["evaluated"]}
     for kind, steps in shown.items():
         for step, only in product(steps, FILTERS):
             episodes[f"{kind}/{step}/{only}"] = runs.episodes(name, step, kind, only) | {
-                "previous": steps[0] if step > steps[0] else None,
-                "next": steps[-1] if step < steps[-1] else None,
+                "previous": None,
+                "next": None,
                 "more": False,
             }
-    changes = None
-    with suppress(InputError):
-        changes = runs.changes(name)
-    return page({"run": run, "episodes": episodes, "changes": changes})
+    tasks = runs.tasks(name) if run["evaluated"] else None
+    return page({"run": run, "episodes": episodes, "tasks": tasks})
 
 
 def _hash(text: str) -> str:

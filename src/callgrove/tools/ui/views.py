@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -14,21 +14,23 @@ from callgrove.config import Config
 from callgrove.config.overrides import flatten
 from callgrove.errors import InputError
 from callgrove.records import MAIN
+from callgrove.runs.checkpoints import Checkpoints
 from callgrove.runs.folder import RunFolder
+from callgrove.runs.outcomes import is_wrong, outcomes
 from callgrove.runs.withholding import STRUCK_ID, episodes_to_keep, settings_to_keep
-from callgrove.tools.experiments.compare import paired
 from callgrove.tools.experiments.scores import scores_of
-from callgrove.tools.ui import tokens
-from callgrove.tools.ui.curves import Curves, latest
+from callgrove.tools.ui import tasks, tokens
+from callgrove.tools.ui.curves import Curves, held_out, latest
 
 Row = Mapping[str, Any]
 Page = Annotated[int, Field(ge=0, lt=10**6)]
 FILTERS: dict[str, Callable[[Row], bool]] = {
     "all": lambda row: True,
-    "failed": lambda row: bool(row["reward"]) and _is_wrong(row["reward"]),
+    "failed": lambda row: bool(row["reward"]) and is_wrong(row["reward"]),
     "unscored": lambda row: not row["reward"],
 }
-_GROUPS_ON_A_PAGE, _EPISODES_OF_A_GROUP, _CHANGES_OF_A_KIND, _FOLDER_DEPTH = 4, 64, 100, 3
+_OF_A_MESSAGE = "role", "content", "images", "tool_calls"
+_GROUPS_ON_A_PAGE, _EPISODES_OF_A_GROUP, _FOLDER_DEPTH = 4, 64, 3
 
 
 class Runs:
@@ -56,7 +58,8 @@ class Runs:
 
     def run(self, name: str) -> dict[str, Any]:
         folder = self.folder(name)
-        curves = self._followed(folder)
+        curves, info = self._followed(folder), folder.info()
+        process = info.get("process") or {}
         settings = {key: str(v) for key, v in flatten(settings_to_keep(folder.settings())).items()}
         steps = {kind: folder.steps_with_episodes(kind) for kind in ("step", "eval")}
         return _summary(name, folder) | {
@@ -64,6 +67,10 @@ class Runs:
             "curves": curves.downsampled(),
             "findings": curves.findings(),
             "best": curves.best_step(),
+            "weights": _weights(folder, curves.best_step()),
+            # Stored episodes change only when a run is resumed, or as a bench goes on.
+            "version": f"{process.get('began')} {info.get('bench', {}).get('done')}",
+            "process": process.get("pid"),
             "trained": steps["step"][:1] + steps["step"][-1:],
             "evaluated": steps["eval"],
             "scores": _scores(folder) if folder.is_bench else None,
@@ -77,7 +84,7 @@ class Runs:
                 f"The kind is step or eval, and the filter one of {', '.join(FILTERS)}."
             )
         folder = self.folder(name)
-        tokenizer = cache(partial(tokens.tokenizer_for, folder, Config(**folder.settings())))
+        tokenizer = _tokenizers(folder)
         from_here = islice(_groups(folder, kind, step, only), page * _GROUPS_ON_A_PAGE, None)
         groups = list(islice(from_here, _GROUPS_ON_A_PAGE))
         others = self._steps_with(folder, kind, only)
@@ -88,18 +95,22 @@ class Runs:
             "next": min((s for s in others if s > step), default=None),
         }
 
-    def changes(self, name: str, step: int | None = None) -> dict[str, Any]:
-        folder = self.folder(name)
-        if len(steps := folder.steps_with_episodes("eval")) < 2:
-            raise InputError("Replies are compared once the run has been evaluated twice.")
-        if step is not None and step not in steps:
-            raise InputError(f"There is no evaluation at step {step}. The last is {steps[-1]}.")
-        sides = steps[0], steps[-1] if step is None else step
-        found = paired(*(folder.each_episode("eval", side) for side in sides))
-        kinds = ("fixed", "broken", "same")
-        counts = {kind: len(found[kind]) for kind in kinds}
-        shown = {kind: found[kind][:_CHANGES_OF_A_KIND] for kind in kinds}
-        return found | shown | {"counts": counts, "steps": sides}
+    def tasks(self, name: str, step: int | None = None) -> dict[str, Any]:
+        return tasks.table(self.folder(name), step)
+
+    def task(self, name: str, task: str, step: int | None = None) -> dict[str, Any]:
+        folder, sides = self.folder(name), {}
+        for at in tasks.compared_steps(folder, step):
+            own = (row for row in folder.each_episode("eval", at) if row["task"] == task)
+            if rows := list(islice(own, _EPISODES_OF_A_GROUP)):
+                sides[at] = rows
+        if not sides:
+            raise InputError(f"{name} has no held-out task {task!r}.")
+        last, tokenizer = sides[max(sides)], _tokenizers(folder)
+        return tasks.editable(episodes_to_keep(last)[0]) | {
+            "expected": outcomes(last)[task].tools,
+            "sides": [{"step": at, "group": _group(rows, tokenizer)} for at, rows in sides.items()],
+        }
 
     def _followed(self, folder: RunFolder) -> Curves:
         curves: Curves = self._curves(folder.path)
@@ -127,8 +138,8 @@ class Runs:
 def _summary(name: str, folder: RunFolder) -> dict[str, Any]:
     settings, last = folder.settings(), latest(folder)
     if bench := folder.info().get("bench"):  # Its progress is counted in tasks.
-        tasks = sum(map(len, bench["tasks"].values()))
-        settings |= {"algorithm": f"bench {bench['name']}", "steps": tasks}
+        count = sum(map(len, bench["tasks"].values()))
+        settings |= {"algorithm": f"bench {bench['name']}", "steps": count}
         last = {"step": bench["done"]}
     return {
         "name": name,
@@ -138,7 +149,7 @@ def _summary(name: str, folder: RunFolder) -> dict[str, Any]:
         **{key: settings[key] for key in ("model", "algorithm", "steps")},
         "step": last.get("step", 0),
         "reward": last.get("reward/mean"),
-        "accuracy": last.get("eval/accuracy"),
+        "held_out": held_out(folder),
     }
 
 
@@ -148,8 +159,21 @@ def _scores(folder: RunFolder) -> dict[str, Any]:
     return scores_of(folder) | {"trained_on": folder.info()["bench"]["trained_on"]}
 
 
-def _is_wrong(reward: Row) -> bool:
-    return bool(reward["value"] <= 0 if reward["correct"] is None else not reward["correct"])
+def _weights(folder: RunFolder, best: int | None) -> list[dict[str, Any]]:
+    """The steps whose weights are there, newest first, with what else each is called."""
+    info, steps = folder.info(), set(Checkpoints(folder).steps())
+    final = info.get("steps") if info["status"] == "finished" else None
+    if final and (folder.path / "model").is_dir():
+        steps.add(final)
+    called = [("final", final), ("best", best), *folder.named_steps().items()]
+    return [
+        {"step": step, "names": [name for name, own in called if own == step]}
+        for step in sorted(steps - {0}, reverse=True)
+    ]
+
+
+def _tokenizers(folder: RunFolder) -> Callable[[str], Any]:
+    return cache(partial(tokens.tokenizer_for, folder, Config(**folder.settings())))
 
 
 def _groups(folder: RunFolder, kind: str, step: int, only: str) -> Iterator[list[Row]]:
@@ -159,7 +183,7 @@ def _groups(folder: RunFolder, kind: str, step: int, only: str) -> Iterator[list
             yield list(kept)
 
 
-def _group(stored: list[Row], tokenizer: Callable[[str], Any]) -> dict[str, Any]:
+def _group(stored: Sequence[Row], tokenizer: Callable[[str], Any]) -> dict[str, Any]:
     # A secret that was stored would be cut into tokens here, and then not be recognised.
     rows = episodes_to_keep(stored)
     episodes = [
@@ -174,8 +198,8 @@ def _group(stored: list[Row], tokenizer: Callable[[str], Any]) -> dict[str, Any]
     for episode in episodes if shared else ():
         for turn in episode["turns"][:1]:
             turn["shown"] = None
-    task, answer = rows[0]["task"], rows[0]["answer"]
-    return {"task": task, "answer": answer, "shown": shared, "episodes": episodes}
+    ((task, outcome),) = outcomes(rows[:1]).items()
+    return {"task": task, "expected": outcome.expected, "shown": shared, "episodes": episodes}
 
 
 def _turn(turn: Row, tokenizer: Any) -> dict[str, Any]:
@@ -187,7 +211,7 @@ def _turn(turn: Row, tokenizer: Any) -> dict[str, Any]:
     if tokenizer and STRUCK_ID not in turn["sampled_ids"]:
         pieces = tokens.pieces(tokenizer, turn["sampled_ids"])
     shown = {
-        "messages": [{key: m.get(key) for key in ("role", "content", "images")} for m in messages],
+        "messages": [{key: m.get(key) for key in _OF_A_MESSAGE} for m in messages],
         "prompt": prompt,
     }
     return {

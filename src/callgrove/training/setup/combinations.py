@@ -28,7 +28,7 @@ def check_combination(config: Config, *, own_loop: bool) -> None:
         *_of_the_loss(config),
         *_of_memory(config),
     ]
-    if config.eval.patience and not config.eval.every:
+    if config.eval.patience and not (config.eval.every or own_loop):
         problems.append("eval.patience counts evaluations during the run. Set eval.every too.")
     if not config.offline:
         problems += [*_of_the_batch(config), *_of_the_teacher(config, own_loop)]

@@ -14,10 +14,10 @@ class OfflineExamples:
     def __init__(self, config: Config, parser: Parser) -> None:
         if config.trains_retriever:
             raise InputError("algorithm=retriever learns no replies. Remove it for this command.")
-        from callgrove.models import loading, pretrained  # Imports torch.
+        from callgrove.models import chats, metadata  # Imports torch.
 
-        template, context = loading.load_chat(config, parser)
-        pad_id = pretrained.load_architecture(config.model).get_text_config().pad_token_id
+        template, context = chats.load_chat(config, parser)
+        pad_id = metadata.load_architecture(config.model).get_text_config().pad_token_id
         limit = min(filter(None, (config.data.max_tokens, context)), default=None)
         self.maker = maker = ExampleMaker(template, limit, config.data.truncate, pad_id)
         kinds = {"sft": maker.demonstration, "dpo": maker.pair, "reward_model": maker.scored_pair}

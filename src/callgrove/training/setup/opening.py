@@ -6,7 +6,7 @@ from typing import Any
 from callgrove.config import DERIVED
 from callgrove.config.files import read_toml
 from callgrove.protocols import CRITIC
-from callgrove.runs import earlier_stages
+from callgrove.runs import earlier_stages, ownership
 from callgrove.runs.checkpoints import Checkpoints, Progress
 from callgrove.training import console
 from callgrove.training.engine import Engine
@@ -59,6 +59,7 @@ def _record_start(setup: Setup, engine: Engine, step: int) -> None:
     else:
         derived = derived_values(stored, setup.given)
     folder.begin(stored | {DERIVED: derived}, step, **facts)
+    (ownership.renew if setup.resume else ownership.claim)(folder)
     earlier_stages.record(folder, splits)
     console.say(console.describe_model(config.model, engine.facts))
     if splits.train:

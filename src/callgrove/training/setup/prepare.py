@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -157,6 +158,14 @@ def _new_folder(out: str | None) -> RunFolder:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = (_RUNS / (f"{stamp}-{n}" if n else stamp) for n in count())
     folder = RunFolder(out or next(p for p in names if not p.exists()))
+    if folder.exists and "ipykernel" in sys.modules:  # A notebook's cell is being run again.
+        beside = (Path(f"{folder.path}-{number}") for number in count(2))
+        folder = RunFolder(next(path for path in beside if not path.exists()))
+        _log.warning(
+            "%s already holds a run, which stays as it is. This one is %s, its result's `out`. To "
+            "continue the first, pass resume=True.",
+            *(out, folder.path),
+        )
     folder.check_unused()
     return folder
 
@@ -182,7 +191,7 @@ def _folder_to_resume(out: str | None, loop: str) -> RunFolder:
 
 
 def _load_template(config: Config, parser: Any) -> ChatTemplate:
-    from callgrove.models.loading import load_chat  # Imports torch.
+    from callgrove.models.chats import load_chat  # Imports torch.
 
     return load_chat(config, parser)[0]
 
@@ -205,7 +214,7 @@ def _check_vocabularies(config: Config) -> None:
     for role, model in (("critic", config.critic.model), ("teacher", config.teacher.model)):
         if not model:
             continue
-        from callgrove.models.pretrained import load_tokenizer  # Imports torch.
+        from callgrove.models.metadata import load_tokenizer  # Imports torch.
 
         ours, theirs = (load_tokenizer(name).get_vocab() for name in (config.model, model))
         if not ours.items() <= theirs.items():

@@ -8,6 +8,7 @@ from callgrove.config import Config, Function
 from callgrove.engine.rollouts.rewarding import functions_in
 from callgrove.envs.tasks import brings_its_own
 from callgrove.errors import InputError
+from callgrove.runs import ownership
 from callgrove.runs.folder import RunFolder
 from callgrove.runs.user_code import edited, module_hashes
 from callgrove.training.setup.functions import (
@@ -81,6 +82,14 @@ class Functions:
             self._rollout = function
         return function
 
+    def for_evaluation(self, given: AnyFunction | None) -> AnyFunction:
+        """The rollout that a loop passed, or else the last. Naming the last one gives just that."""
+        is_last = self._rollout not in (
+            None,
+            self.configured["rollout"],
+        ) and given is self._passed.get("rollout")
+        return self.last_rollout() if given is None or is_last else self.bound("rollout", given)
+
     @property
     def has_last_rollout(self) -> bool:
         """False after a resume, until the loop passes a rollout that the config does not name."""
@@ -115,3 +124,5 @@ class Functions:
             )
         history.append({**entry, "first_step": step})
         self._folder.note(functions=self._history)
+        if role == "rollout":
+            ownership.renew(self._folder, without_keys(entry["name"]))

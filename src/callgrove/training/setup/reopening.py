@@ -13,6 +13,7 @@ from typing import Any
 from callgrove.config import COMBINED, FUNCTION_KEYS, SCALE_KEYS, Config, Function, long_form, merge
 from callgrove.config.overrides import flatten
 from callgrove.errors import InputError
+from callgrove.runs import ownership
 from callgrove.runs.checkpoints import Checkpoints
 from callgrove.runs.folder import RunFolder
 from callgrove.runs.withholding import agrees, check_none_withheld, settings_to_keep
@@ -29,14 +30,14 @@ _HARMLESS_TEXT = frozenset(
 )
 """Any other text that a built-in rollout or reward takes may be code, a command or an address."""
 _OUTSIDE = ("sampler.python", "sampler.args", "sampler.url", "cluster.address", "log.to")
-_OPT_IN = "add --trust (in Python, trust=True)"
+OPT_IN = "add --trust (in Python, trust=True)"
 # These may change on a resume, since they leave the task and the algorithm as they are.
 # The data's paths may move, since its hash is checked.
 _FREE_ON_RESUME = (
     *("steps", "out", "device", "precision", "micro_batch_tokens", "recompute"),
     *("kept_tokens", "offload_activations"),
     *("sampling.cache_tokens", "eval.every", "eval.patience", "checkpoint.", "limits."),
-    *("data.", "eval.sets", "log."),
+    *("data.", "eval.sets", "eval.metric", "eval.goal", "log."),
     *SCALE_KEYS,
     "parallelize.",
     *(f"rollout.{key}" for key in ("sandbox", "readable", "variables", "ports", "network")),
@@ -107,11 +108,16 @@ def reopened(
         value = getattr(getattr(config, section), name)
         if value and value != ["tensorboard"] and key not in flatten(changes):
             unvetted.append((key, value))
-    if unvetted and not trust:
+    if unvetted and not (trust or ownership.is_own_and_unchanged(run)):
         listed = "".join(f"\n  {key}={value!s:.200}" for key, value in unvetted)
+        why = (
+            "They or their files have changed since you made it. "
+            if ownership.was_made_here(run)
+            else ""
+        )
         raise InputError(
             f"The run in {run.path} has settings that can run code or reach another machine:"
-            f"{listed}\nGive them again yourself or, if you trust the run, {_OPT_IN}."
+            f"{listed}\n{why}Give them again yourself or, if you trust the run, {OPT_IN}."
         )
     return config
 
@@ -124,7 +130,7 @@ def _check_links(run: RunFolder) -> None:
             if path.is_symlink() and not run.holds(path):
                 raise InputError(
                     f"{path} is a link out of the run, to {os.readlink(path)!r}. Remove it or, if "
-                    f"you trust the run, {_OPT_IN}."
+                    f"you trust the run, {OPT_IN}."
                 )
 
 

@@ -51,7 +51,10 @@ def config_of_run(model: str, run: RunFolder, given: Mapping[str, Any], *, trust
         raise InputError(f"Clients brought {run.path} its tasks. Name some with data.eval=FILE.")
     settings = {k: v for k, v in stored_settings(run).items() if k not in _FOR_TRAINING}
     changes: dict[str, Any] = dict.fromkeys(_WORKED_OUT_AGAIN)
-    changes |= {"model": model, "policies": teammates_of(Config(**settings), model)}
+    if model.endswith("@0"):  # The models that the run began with, which its settings name.
+        check_unchanged(run, [settings["model"]])
+    else:
+        changes |= {"model": model, "policies": teammates_of(Config(**settings), model)}
     # A loop of the user's own may have passed a rollout that the config does not name.
     changes["rollout"] = info["functions"]["rollout"][-1]["name"]
     if names_tasks:  # With 0, an SFT run's replies would not be sampled.

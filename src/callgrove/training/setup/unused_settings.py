@@ -38,6 +38,7 @@ _SCREENING = ("data.grounded", "data.exclude")
 _FOR_A_RETRIEVER = (
     *("model", "algorithm", "loss", "optimizer", "parser", "steps", "tasks_per_step", "epochs"),
     *("seed", "date", "out", "device", "precision", "recompute", "eval.every", "eval.patience"),
+    *("eval.metric", "eval.goal"),
     *("data.train", "data.weights", "data.eval", "data.held_out", "data.tools", "data.columns"),
     *("data.abstentions", "data.encoding", "data.skip_broken", "data.built_in"),
     *_SCREENING,

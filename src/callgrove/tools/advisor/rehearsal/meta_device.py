@@ -16,9 +16,9 @@ from torch import Tensor
 from callgrove.config import Mesh
 from callgrove.models.adapter_files import root_of
 from callgrove.models.loading import ModelSpec
+from callgrove.models.metadata import allows_remote_code, load_architecture
 from callgrove.models.model import auto_class
 from callgrove.models.parallel.ranks import Ranks, local
-from callgrove.models.pretrained import allows_remote_code, load_architecture
 from callgrove.models.tree.flex import fused_on_meta
 from callgrove.util import private_apis
 

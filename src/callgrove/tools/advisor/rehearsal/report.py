@@ -12,7 +12,8 @@ from callgrove.config import MODEL_FUNCTION_KEYS, Config
 from callgrove.errors import InputError
 from callgrove.models.loading import completed
 from callgrove.models.memory.budgets import count_parameters
-from callgrove.models.pretrained import has_tokenizer, is_dequantised, load_architecture
+from callgrove.models.metadata import has_tokenizer, load_architecture
+from callgrove.models.pretrained import is_dequantised
 from callgrove.runs.findings.history import Finding
 from callgrove.tools.advisor.hardware import GB, Hardware, described, found
 from callgrove.tools.advisor.rehearsal.job import Rehearsal

@@ -22,8 +22,8 @@ from callgrove.models.kernels.matmul import Copies, keeping_copies
 from callgrove.models.loading import ModelSpec, load_model
 from callgrove.models.memory import heap
 from callgrove.models.memory.budgets import Dimensions, dtype_of
+from callgrove.models.metadata import load_architecture
 from callgrove.models.model import Model
-from callgrove.models.pretrained import load_architecture
 from callgrove.protocols import Loss, Request
 from callgrove.records import Example, TopK, Turn
 from callgrove.tools.advisor.rehearsal.allocations import Allocations

@@ -2,9 +2,11 @@
 
 const WIDTH = 380, HEIGHT = 190, LEFT = 46, BOTTOM = 22, EDGE = 10;
 const colour = (index) => `var(--line-${index % 6})`;
+let pointed = null; // The chart and the step under the pointer.
 const HEADLINES = {
   "reward/mean": "Reward",
   "eval/accuracy": "Held-out accuracy",
+  "eval/reward": "Held-out reward",
   "reward/correct": "Correct in training",
   "eval/loss": "Held-out loss",
   "replies/surprise": "Entropy of replies",
@@ -43,31 +45,26 @@ function chart(key, lines) {
     ticks(0, last, 1).map((step) =>
       svg("text", { x: Math.min(x(step), WIDTH - 18), y: HEIGHT - 5, "text-anchor": "middle" }, String(step))),
   ];
-  const drawn = lines.map(({ points: own, index }) =>
+  const curves = lines.map(({ points: own, index }) =>
     svg("g", { style: { color: colour(index) } },
       svg("polygon", { class: "band", points: [...path(own, 2), ...path(own, 3).reverse()].join(" ") }),
       svg("polyline", { class: "line", points: path(own, 1).join(" ") }),
       own.length < 13 && own.map((point) => svg("circle", { cx: x(point[0]), cy: y(point[1]), r: 3 }))));
 
-  const reading = el("span.reading");
-  const cursor = svg("line", { class: "cursor", y1: EDGE, y2: HEIGHT - BOTTOM, visibility: "hidden" });
-  const read = (step) => {
-    const nearest = (own) => own.reduce((a, b) => (Math.abs(b[0] - step) < Math.abs(a[0] - step) ? b : a));
-    reading.replaceChildren(...lines.map(({ points: own, index }) =>
-      el("b", { style: { color: colour(index) } }, number(nearest(own)[1]))));
-    return nearest(points)[0];
-  };
+  const nearest = (own, step) => own.reduce((a, b) => (Math.abs(b[0] - step) < Math.abs(a[0] - step) ? b : a));
+  const at = pointed?.key === key ? nearest(points, pointed.step)[0] : null;
+  const reading = el("span.reading", at != null && `step ${at}`,
+    lines.map(({ points: own, index }) => el("b", { style: { color: colour(index) } }, number(nearest(own, at ?? last)[1]))));
+  const cursor = at != null && svg("line", { class: "cursor", x1: x(at), x2: x(at), y1: EDGE, y2: HEIGHT - BOTTOM });
+  const point = (figure, to) => ((pointed = to), patch(figure, chart(key, lines).children));
   const onpointermove = ({ clientX, currentTarget }) => {
     const box = currentTarget.getBoundingClientRect();
-    const step = read((((clientX - box.left) / box.width) * WIDTH - LEFT) / (WIDTH - LEFT - EDGE) * last);
-    reading.prepend(`step ${step}`);
-    fill(cursor, { x1: x(step), x2: x(step), visibility: "visible" }, []);
+    point(currentTarget.parentNode, { key, step: (((clientX - box.left) / box.width) * WIDTH - LEFT) / (WIDTH - LEFT - EDGE) * last });
   };
-  const onpointerleave = () => (read(last), cursor.setAttribute("visibility", "hidden"));
-  read(last);
+  const onpointerleave = ({ currentTarget }) => point(currentTarget.parentNode, null);
   const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": key, onpointermove, onpointerleave };
   const title = el("span", { title: key }, Object.hasOwn(HEADLINES, key) ? HEADLINES[key] : key);
-  return el("figure.card", el("figcaption", title, reading), svg("svg", frame, axes, drawn, cursor));
+  return el("figure.card", { key }, el("figcaption", title, reading), svg("svg", frame, axes, curves, cursor));
 }
 
 function charts(runs, where) {

@@ -1,95 +1,68 @@
-// Elements, addresses and requests. Text only ever enters the page as a text node.
+// Views describe the page as plain values, and `patch` changes only what differs from the last
+// description. So focus, scrolling, selections and open details outlive a refresh.
+// Text only ever enters the page as a text node.
 "use strict";
 
-const SNAPSHOT = JSON.parse(document.getElementById("snapshot").textContent);
-
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else if (name === "style") Object.assign(node.style, value);
-    else if (value !== false && value != null) node.setAttribute(name, value === true ? "" : value);
-  }
-  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
-  return node;
-}
+const SVG = "http://www.w3.org/2000/svg";
 
 // el("p.muted", {title: "..."}, "text", child); the attributes may be left out.
 function el(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
-  const node = document.createElement(tag);
-  node.classList.add(...classes);
-  const hasAttributes = children[0]?.constructor === Object;
-  return fill(node, hasAttributes ? children.shift() : {}, children);
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  return new Described(tag, { class: classes.join(" ") || null, ...attributes }, children);
 }
 
-function svg(tag, attributes, ...children) {
-  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-}
+const svg = (tag, attributes, ...children) => new Described(tag, attributes, children, SVG);
 
-function table(headings, rows) {
-  const head = el("thead", el("tr", headings.map((heading) => el("th", heading))));
-  const body = el("tbody", rows.map((row) => el("tr", row.map((cell) => el("td", cell)))));
-  return el("div.scroll", el("table", head, body));
-}
-
-function number(value) {
-  if (value == null) return "–";
-  const size = Math.abs(value);
-  if (size && (size < 0.001 || size >= 1e6)) return value.toExponential(1);
-  return String(size >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
-}
-
-const percent = (value) => (value == null ? "–" : `${(100 * value).toFixed(1)}%`);
-const signed = (value, format = number) => (value > 0 ? "+" : "") + format(value);
-const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-const query = (values) => new URLSearchParams(Object.entries(values).filter(([, v]) => v != null));
-const link = (values, ...children) => el("a", { href: `#${query(values)}` }, children);
-const go = (values) => (location.hash = query(values));
-
-// Links that each change one key of the address.
-function choices(key, options, current, base) {
-  const links = Object.entries(options).map(([value, label]) => {
-    const node = link({ ...base, [key]: value }, label);
-    if (value === current) node.setAttribute("aria-current", "true");
-    return node;
-  });
-  return el("nav.choices", links);
-}
-
-async function request(path, options = {}) {
-  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${localStorage.token}` };
-  const response = await fetch(`api/${path}`, { ...options, headers }).catch(() => {
-    throw new Error("callgrove ui does not answer. Start it again.");
-  });
-  if (!response.ok) {
-    const answer = await response.json().catch(() => ({ error: response.statusText }));
-    throw new Error(answer.error);
+class Described {
+  constructor(tag, attributes, children, namespace) {
+    Object.assign(this, { tag, attributes, children, namespace });
   }
-  return response;
+
+  create() {
+    return this.namespace ? document.createElementNS(this.namespace, this.tag) : document.createElement(this.tag);
+  }
 }
 
-async function get(route, values = {}) {
-  if (!SNAPSHOT) return (await request(`${route}?${query(values)}`)).json();
-  const key = `${values.kind}/${values.step}/${values.only}`;
-  const found = { ...SNAPSHOT, episodes: SNAPSHOT.episodes[key], jobs: [] }[route];
-  if (!found) throw new Error("This report does not hold that. callgrove ui shows all of a run.");
-  return found;
+// A child is the same one as before if it has the same `key`, or else the same tag, class and turn.
+function patch(parent, children) {
+  const wanted = new Map(), turns = {};
+  for (const child of [children].flat(Infinity).filter((one) => one || one === 0)) {
+    const kind = child instanceof Described ? `${child.tag} ${child.attributes.class} ${child.attributes.key}` : "text";
+    wanted.set(`${kind} ${(turns[kind] = (turns[kind] ?? 0) + 1)}`, child);
+  }
+  const kept = new Map();
+  for (const node of [...parent.childNodes]) wanted.has(node.identity) ? kept.set(node.identity, node) : node.remove();
+  let next = parent.firstChild;
+  for (const [identity, child] of wanted) {
+    const node = kept.get(identity) ?? Object.assign(child.create?.() ?? new Text(), { identity });
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+    if (child instanceof Described) update(node, child);
+    else retext(node, String(child));
+  }
 }
 
-async function post(route, body) {
-  return (await request(route, { method: "POST", body: JSON.stringify(body) })).json();
+function retext(node, text) {
+  if (!text.startsWith(node.data)) node.data = text;
+  else if (text !== node.data) node.appendData(text.slice(node.data.length)); // It keeps a selection.
 }
 
-// A button that waits for its work, and shows in `output` what went wrong.
-function action(spec, label, output, work) {
-  const onclick = async ({ currentTarget: button }) => {
-    button.disabled = true;
-    output.replaceChildren();
-    await work().catch((error) => output.replaceChildren(problem(error)));
-    button.disabled = false;
-  };
-  return el(spec, { type: "button", onclick }, label);
+// With `follow`, an element that is scrolled to its end stays there as it grows.
+function update(node, { attributes, children }) {
+  const before = node.described ?? {};
+  const follows = attributes.follow && node.scrollTop + node.clientHeight >= node.scrollHeight - 4;
+  node.described = attributes;
+  patch(node, children);
+  for (const name of Object.keys({ ...before, ...attributes })) {
+    const value = attributes[name];
+    if (name.startsWith("on")) node[name] = value;
+    else if (name === "style") Object.assign(node.style, value);
+    else if (name === "value" && node.tagName !== "OPTION") node.value === String(value) || (node.value = value);
+    else if (name === "checked" || name === "defaultValue") node[name] = value;
+    else if (value === before[name] || name === "key" || name === "follow") continue;
+    else if (value === false || value == null) node.removeAttribute(name);
+    else node.setAttribute(name, value === true ? "" : value);
+  }
+  if (follows) node.scrollTop = node.scrollHeight;
 }
-
-const problem = (error) => el("p.problem", { role: "alert" }, error.message);
-const badge = (status) => fill(el("span.badge", status), { "data-status": status }, []);

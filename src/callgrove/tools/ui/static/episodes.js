@@ -12,64 +12,72 @@ async function episodesView(run, where) {
   if (!available[kind]?.length) return el("p.muted", "The run has no such episodes yet.");
   const step = Number(where.step ?? available[kind].at(-1)), page = Number(where.page ?? 0);
   const only = where.only ?? "all", shading = where.shading ?? "probability";
-  const found = await get("episodes", { name: run.name, kind, step, only, page });
   const here = { ...where, kind, step }, top = { ...here, page: null };
+  // The newest step is then not swapped for a newer one while it is read.
+  if (where.step == null && place().tab === "episodes") amend({ ...place(), kind, step });
+  const version = `${run.version} ${Math.min(available[kind].at(-1), step + 1)}`; // Until the next step is there.
+  const found = await get("episodes", { name: run.name, kind, step, only, page, version }).catch((error) => ({ error, groups: [] }));
   const onchange = ({ target }) => go({ ...top, step: target.value || 0 });
+  const before = found.previous ?? (SNAPSHOT && available[kind].findLast((one) => one < step));
+  const after = found.next ?? (SNAPSHOT && available[kind].find((one) => one > step));
   return [
     el("div.bar",
       choices("kind", { step: "Training", eval: "Held out" }, kind, { ...top, step: null }),
       el("span.pager",
-        found.previous != null && link({ ...top, step: found.previous }, `← ${found.previous}`),
-        el("label", "Step ", el("input", { type: "number", min: 0, value: step, onchange })),
-        found.next != null && link({ ...top, step: found.next }, `${found.next} →`)),
+        before != null && link({ ...top, step: before }, `← ${before}`),
+        el("label", "Step ", el("input", { key: `${kind} ${step}`, type: "number", min: 0, defaultValue: step, onchange })),
+        after != null && link({ ...top, step: after }, `${after} →`)),
       choices("only", { all: "All", failed: "Failed", unscored: "Unscored" }, only, top),
       choices("shading", SHADINGS, shading, here),
       el("span.muted", LEGENDS[shading])),
-    found.groups.map((group) => groupView(group, run.name, shading)),
-    !found.groups.length && el("p.muted", `Step ${step} has no ${only === "all" ? "" : only} episodes.`),
+    await Promise.all(found.groups.map((group) => groupView(group, run.name, shading))),
+    found.error ? problem(found.error) : !found.groups.length && el("p.muted", `Step ${step} has no ${only === "all" ? "" : only} episodes.`),
     el("p.pager",
       page > 0 && link({ ...here, page: page - 1 }, "← Earlier groups"),
       found.more && link({ ...here, page: page + 1 }, "More groups →")),
   ];
 }
 
-function groupView(group, name, shading) {
-  const calls = Array.isArray(group.answer) && group.answer.length && group.answer.every((one) => one?.name);
-  const answer = calls ? group.answer.map(callText).join("\n") : JSON.stringify(group.answer);
-  return el("section.group",
+async function groupView(group, name, shading) {
+  const media = await mediaOf(group, name);
+  return el("section.group", { key: group.task },
     el("h3", `Task ${group.task}`),
-    group.shown && shownView(group.shown, name),
-    group.answer != null && el("div.message", el("span.role", "expected"), el("code", answer)),
-    el("div.episodes", group.episodes.map((episode) => episodeView(episode, name, shading))));
+    group.shown && shownView(group.shown, media),
+    group.expected && el("div.message", el("span.role", "expected"), el("code", group.expected)),
+    el("div.episodes", group.episodes.map((episode) => episodeView(episode, media, shading))));
 }
 
-function callText(call) {
-  const pairs = Object.entries(call.arguments ?? call.accepted ?? {});
-  return `${call.name}(${pairs.map(([key, value]) => `${key}=${JSON.stringify(value)}`).join(", ")})`;
+function callText({ name, arguments: given }) {
+  const pairs = Object.entries(given).map(([key, value]) => `${key}=${JSON.stringify(value)}`);
+  return `${name}(${typeof given === "string" ? given : pairs.join(", ")})`;
 }
 
-function shownView({ messages, prompt }, name) {
-  const message = ({ role, content, images }) =>
+function shownView({ messages, prompt }, media) {
+  const message = ({ role, content, images, tool_calls: calls }) =>
     el("div.message", el("span.role", String(role)),
-      el("div.text", String(content ?? "").replaceAll("\ufffc", ""), (images ?? []).map((file) => imageView(name, file))));
+      el("div.text", String(content ?? "").replaceAll("\ufffc", ""), (images ?? []).map((file) => mediaView(file, media[file])),
+        (calls ?? []).map((call) => el("div.call", el("span.role", "calls"), el("code", callText(call.function))))));
   return [
     messages.map(message),
     prompt && el("details", el("summary", "As the model read it"), el("pre", prompt)),
   ];
 }
 
-function imageView(name, file) {
-  if (SNAPSHOT) return el("span.muted", " [image]");
-  const isSound = /\.(wav|flac|ogg|mp3)$/.test(file);
-  const image = isSound ? el("audio", { controls: true }) : el("img", { alt: "[image]" });
-  request(`image?${query({ name, file })}`).then(async (response) => {
-    image.src = URL.createObjectURL(await response.blob());
-    image.onload = () => URL.revokeObjectURL(image.src);
-  }, () => {});
-  return image;
+// An address for each image and sound. They are fetched here, since that may need the token.
+async function mediaOf(group, name) {
+  const shown = [group.shown, ...group.episodes.flatMap((episode) => episode.turns.map((turn) => turn.shown))];
+  const files = new Set(shown.flatMap((one) => one?.messages ?? []).flatMap((message) => message.images ?? []));
+  const read = async (response) => URL.createObjectURL(await response.blob());
+  const fetched = async (file) => [file, await get("image", { name, file, version: 0 }, read).catch(() => null)];
+  return Object.fromEntries(await Promise.all([...files].map(fetched)));
 }
 
-function episodeView({ reward, error, ended, guide, turns }, name, shading) {
+function mediaView(file, src) {
+  if (!src) return el("span.muted", " [image]");
+  return /\.(wav|flac|ogg|mp3)$/.test(file) ? el("audio", { controls: true, src }) : el("img", { alt: "[image]", src });
+}
+
+function episodeView({ reward, error, ended, guide, turns }, media, shading) {
   const verdict = !reward ? "unscored" : { true: "right", false: "wrong" }[reward.correct] ?? "scored";
   const advantages = turns.flatMap((turn) => turn.advantages ?? []);
   const mean = advantages.reduce((a, b) => a + b, 0) / advantages.length;
@@ -78,13 +86,13 @@ function episodeView({ reward, error, ended, guide, turns }, name, shading) {
     el("div.scores", badge(guide ? "guide" : verdict),
       reward && el("span", "reward ", el("b", number(reward.value))),
       advantages.length > 0 && el("span", "advantage ", el("b", signed(mean)))),
-    turns.map((turn) => turnView(turn, name, shading)),
+    turns.map((turn) => turnView(turn, media, shading)),
     error && el("pre.problem", error),
     ended && el("p.muted", `Ended by: ${ended}`),
     parts.length > 0 && el("p.parts", parts.map(([key, value]) => el("span", `${key} ${number(value)}`))));
 }
 
-function turnView(turn, name, shading) {
+function turnView(turn, media, shading) {
   const { reply, pieces } = turn;
   const notes = [
     turn.speaker !== "policy" && `By ${turn.speaker}.`,
@@ -94,7 +102,7 @@ function turnView(turn, name, shading) {
     turn.reward != null && `Step reward ${number(turn.reward)}.`,
   ].filter(Boolean);
   return [
-    turn.shown && shownView(turn.shown, name),
+    turn.shown && shownView(turn.shown, media),
     el("pre.reply", pieces && shading !== "none" ? pieces.map((_, at) => tokenView(turn, at, shading)) : reply.text),
     reply.tool_calls.map((call) => el("div.call", el("span.role", "calls"), el("code", callText(call)))),
     notes.length > 0 && el("p.muted", notes.join(" ")),

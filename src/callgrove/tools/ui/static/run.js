@@ -1,35 +1,36 @@
 // One run: its tabs, and what can be done with it.
 
 async function runView(where) {
-  const jobs = (await get("jobs")).filter((job) => job.run === where.run).slice(0, 1);
+  const job = await get("job", { name: where.run }), hasJob = ["running", "stopping"].includes(job?.state);
   const run = await get("run", { name: where.run }).catch((error) => {
-    if (!jobs.length) throw error;
+    if (!job) throw error;
   });
-  if (!run) return { live: true, nodes: [el("div.title", el("h1", where.run), badge(jobs[0].status == null ? "starting" : "failed")), jobView(jobs[0], true)] };
+  if (!run) {
+    const title = el("div.title", el("h1", where.run), badge(job.state === "running" ? "starting" : job.state), hasJob && stopView(where.run));
+    return [title, jobView(job, true)];
+  }
 
-  const episodes = ["Episodes", () => episodesView(run, where)];
+  const tasks = ["Held-out tasks", () => tasksView(run, where)], episodes = ["Episodes", () => episodesView(run, where)];
   const settings = ["Settings", () => table(["Setting", "Value"], Object.entries(run.settings))];
-  const tabs = run.scores ? { scores: ["Scores", () => scoresView(run.scores)], episodes, settings } : {
+  const tabs = run.scores ? { scores: ["Scores", () => scoresView(run.scores)], tasks, episodes, settings } : {
     curves: ["Curves", () => charts([run], where)],
+    tasks,
     episodes,
-    changes: ["Before and after", () => changesView(run, where)],
     findings: [`Findings ${run.findings.length || ""}`, () => findingsView(run.findings)],
     settings,
   };
   const tab = Object.hasOwn(tabs, where.tab) ? where.tab : Object.keys(tabs)[0];
   const labels = Object.fromEntries(Object.entries(tabs).map(([key, [label]]) => [key, label]));
   const body = await Promise.resolve().then(tabs[tab][1]).catch(problem);
-  const isBusy = run.status === "running" || jobs[0]?.status === null;
+  const isStarting = job?.state === "running" && job.action !== "export" && run.process !== job.process;
   const facts = `${run.algorithm}, ${run.model}, ${run.scores ? "task" : "step"} ${run.step} of ${run.steps}${run.best ? `, best at ${run.best}` : ""}`;
-  return {
-    live: isBusy && ["curves", "findings", "scores"].includes(tab),
-    nodes: [
-      el("div.title", el("h1", run.name), badge(run.status), el("span.muted", facts), !SNAPSHOT && !run.scores && controls(run, isBusy)),
-      jobs.map((job) => jobView(job, job.action === "export" || (job.status && run.status !== "interrupted"))),
-      el("div.tabs", choices("tab", labels, tab, { run: where.run })),
-      body,
-    ],
-  };
+  const controls = hasJob || run.status === "running" ? stopView(run.name) : controlsView(run);
+  return [
+    el("div.title", el("h1", run.name), badge(isStarting ? "starting" : run.status), el("span.muted", facts), !SNAPSHOT && !run.scores && controls),
+    job && jobView(job, job.action === "export" || job.state === "failed"),
+    el("div.tabs", choices("tab", labels, tab, { run: where.run })),
+    el("div", { key: tab }, body),
+  ];
 }
 
 function scoresView(scores) {
@@ -51,26 +52,42 @@ function findingsView(findings) {
     el("div.card.finding", el("h3", code.replaceAll("_", " ")), el("p.text", message), el("p", el("b", "Fix: "), fix)));
 }
 
-function jobView({ action: what, status, log }, open) {
-  const state = status == null ? "is running" : status ? `ended with status ${status}` : "is done";
-  return el("details.job", { open: Boolean(open) }, el("summary", `The last ${what} ${state}`), el("pre", log || "Loading…"));
+const JOB_STATES = { running: "is running", stopping: "is stopping", done: "is done", stopped: "was stopped", failed: "failed" };
+
+// Once it is open, only its reader closes it.
+function jobView({ id, action: what, state, log }, open) {
+  opened[id] ||= open;
+  const ontoggle = ({ target }) => target.lastChild.scrollTo(0, target.lastChild.scrollHeight);
+  return el("details.job", { key: id, open: opened[id], ontoggle },
+    el("summary", `The last ${what} ${JOB_STATES[state]}`), el("pre", { follow: true, tabindex: 0 }, log || "Loading…"));
 }
 
-function controls(run, isBusy) {
-  const output = el("div.output"), name = run.name;
-  const send = (route, body = () => ({})) => async () => {
-    await post(route, { name, ...body() });
-    await show();
-  };
-  if (isBusy) return el("div.controls", action("button", "Stop", output, send("stop")), output);
-  const steps = el("input", { type: "number", min: 1, value: run.steps, "aria-label": "Resume until step" });
-  const format = el("select", { "aria-label": "Format" }, ["hf", "adapter", "gguf"].map((one) => el("option", one)));
-  const isBest = run.best && run.status !== "finished";
-  const which = el("select", { "aria-label": "Weights" }, el("option", "final"), run.best && el("option", { selected: Boolean(isBest) }, "best"));
-  const trust = el("input", { type: "checkbox" });
+const opened = {};
+const trusts = (run) => Boolean(typed[`trust ${run.name}`]);
+
+// The steps whose weights the run has, as a menu's options. The newest is first.
+function weightsOf(run) {
+  return run.weights.map(({ step, names }) => [step, `step ${step}${names.length ? ` (${names.join(", ")})` : ""}`]);
+}
+
+// What was chosen from a menu if that is still on offer, or else the first.
+const chosen = (key, options) => (options.find(([value]) => String(value) === typed[key]) ?? options[0])?.[0];
+
+function stopView(name) {
+  return el("div.controls", action("button", "Stop", `act ${name}`, () => post("stop", { name })), failure(`act ${name}`));
+}
+
+function controlsView(run) {
+  const name = run.name, key = `act ${name}`, trust = trusts(run), until = `until ${name} ${run.version}`;
+  const weights = weightsOf(run), formats = ["hf", "adapter", "gguf"].map((one) => [one, one]);
+  const step = chosen(`weights ${name} ${run.version}`, weights), format = chosen("format", formats);
   return el("div.controls",
-    action("button", "Resume", output, send("resume", () => ({ steps: Number(steps.value) || null, trust: trust.checked }))),
-    el("span.muted", "until"), steps,
-    action("button", "Export", output, send("export", () => ({ format: format.value, best: which.value === "best", trust: trust.checked }))),
-    which, format, el("label", trust, " Trust the code that it names"), output);
+    action("button", "Resume", key, () => post("resume", { name, trust, steps: Number(typed[until]) || null })),
+    el("span.muted", "until"), field("input", until, { type: "number", min: 1, "aria-label": "Resume until step" }, run.steps),
+    weights.length > 0 && [
+      action("button", "Export", key, () => post("export", { name, trust, step, format })),
+      menu("Weights", weights, step, (to) => remember(`weights ${name} ${run.version}`, to)),
+      menu("Format", formats, format, (to) => remember("format", to)),
+    ],
+    el("label", checkbox(`trust ${name}`), " Trust the code that it names"), failure(key));
 }

@@ -1,36 +1,41 @@
 // The form for a new run. Only a plan that has been shown can be started.
 
-function startView() {
-  const input = (placeholder) => el("input", { placeholder, spellcheck: "false" });
-  const name = input("the date and time");
-  const fields = {
-    model: ["Model", input("HuggingFaceTB/SmolLM2-135M-Instruct")],
-    "data.train": ["Data", input("the built-in task")],
-    reward: ["Reward", input("as the data calls for, or FILE.py:FUNCTION")],
-    steps: ["Steps", input("as is usual")],
-  };
-  const more = el("textarea", { rows: 5, spellcheck: "false", placeholder: "lora.rank=16\neval.every=10" });
-  const probe = el("input", { type: "checkbox" }), output = el("div.plan");
-  let edits = 0;
+const FIELDS = {
+  model: ["Model", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+  "data.train": ["Data", "the built-in task"],
+  reward: ["Reward", "as the data calls for, or FILE.py:FUNCTION"],
+  steps: ["Steps", "as is usual"],
+};
 
-  const plan = async () => {
-    const named = Object.entries(fields).filter(([, [, field]]) => field.value.trim());
-    const settings = [...more.value.split("\n"), ...named.map(([key, [, field]]) => `${key}=${field.value}`)];
-    const asked = edits;
-    output.replaceChildren(el("p.muted", "Reading the model and the data…"));
-    const made = await post("plan", { name: name.value.trim(), settings, probe: probe.checked });
-    if (asked !== edits) return;
-    const errors = el("div");
-    const start = action("button.primary", made.memory.fits ? "Start this run" : "Start it anyway", errors, async () => {
-      await post("start", { plan: made.plan });
-      go({ run: made.name });
-    });
-    fill(output, {}, [output.replaceChildren(), el("pre.card", made.text), made.findings.length > 0 && findingsView(made.findings), start, errors]);
+function startView() {
+  const text = (key) => typed[`new ${key}`] ?? "";
+  const fields = Object.fromEntries(Object.keys(FIELDS).map((key) => [key, text(key)]));
+  const form = { name: text("name").trim(), fields, more: text("more"), probe: Boolean(typed["new probe"]) };
+  const key = `plan ${JSON.stringify(form)}`; // So that an edit hides the plan.
+  const { busy, result } = works.get(key) ?? {};
+  return [
+    el("div.title", el("h1", "New run")),
+    el("div.columns",
+      el("div.form",
+        Object.entries({ name: ["Name", "the date and time"], ...FIELDS }).map(([name, [label, placeholder]]) =>
+          el("label", label, field("input", `new ${name}`, { placeholder }))),
+        el("label", "More settings, one on each line", field("textarea", "new more", { rows: 5, placeholder: "lora.rank=16\neval.every=10" })),
+        el("label.inline", checkbox("new probe"), "Also sample a few tasks, to see that rewards differ"),
+        action("button.primary", "Show the plan", key, () => post("plan", form))),
+      el("div.plan", busy && el("p.muted", "Reading the model and the data…"), failure(key), result && planView(result, key))),
+  ];
+}
+
+function planView({ plan, name, text, findings, memory }, key) {
+  const start = async () => {
+    await post("start", { plan });
+    works.delete(key);
+    go({ run: name });
   };
-  const oninput = () => (edits++, output.replaceChildren());
-  const form = el("div.form", { oninput },
-    [["Name", name], ...Object.values(fields), ["More settings, one on each line", more]].map(([label, field]) => el("label", label, field)),
-    el("label.inline", probe, "Also sample a few tasks, to see that rewards differ"),
-    action("button.primary", "Show the plan", output, plan));
-  return { nodes: [el("div.title", el("h1", "New run")), el("div.columns", form, output)] };
+  return [
+    el("pre.card", text),
+    findings.length > 0 && findingsView(findings),
+    action("button.primary", memory.fits ? "Start this run" : "Start it anyway", plan, start),
+    failure(plan),
+  ];
 }
