@@ -16,6 +16,8 @@ def test_the_notebook_runs_in_a_real_kernel_and_its_training_cell_twice(tiny, tm
 
     assert "step 1" in html(training)
     assert "runs/notebook-2" in html(again)
-    errors = html(next(cell for cell in cells if ".errors()" in cell.source))
-    assert all(text in errors for text in ("32 tasks.", "get_weather(city=", "still wrong"))
+    assert all(
+        text in html(cells[-2]) for text in ("32 tasks.", "get_weather(city=", "still wrong")
+    )
+    assert all(text in html(cells[-1]) for text in ("2 tasks.", "book_room(city=", ">error<"))
     assert (tmp_path / "runs/notebook/model/model.safetensors").exists()

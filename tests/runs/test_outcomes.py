@@ -1,5 +1,7 @@
 """The kind of each error, and what is marked in the reply."""
 
+from functools import partial
+
 import pytest
 import support
 
@@ -49,6 +51,29 @@ def outcome(answer, *texts, reward=cg.rewards.calls):
 def test_the_error_is_named_and_marked_by_the_rewards_own_rules(answer, text, error, marked):
     found = outcome(answer, text)
     assert (found.error, [piece for piece in found.pieces if piece.mark]) == (error, marked)
+
+
+def test_only_the_reply_that_the_reward_judged_is_blamed():
+    task = cg.Task("t", support.ask("Hi"), TOOLS, [OSLO])
+
+    def after(*texts, **more):
+        turns = tuple(support.episode(text, TOOLS).turns[0] for text in texts)
+        scored = cg.Episode("e", turns, cg.rewards.calls(task, cg.Episode("e", turns)), **more)
+        return outcomes(plain(list(rows_of([cg.Group(task, (scored,))]))))["t"]
+
+    assert after('f(city="Oslo", days=2)', "It is sunny.").error == "no call"
+    found = after("g()", 'f(city="Oslo", days=1)')
+    assert (found.error, [p.text for p in found.pieces if p.mark]) == (
+        "wrong arguments",
+        ["days=1"],
+    )
+    assert after("g()", ended="turns").error == "out of turns"
+
+
+def test_text_that_must_be_exact_is_marked():
+    exact = partial(cg.rewards.calls, exact_text=True)
+    found = outcome([OSLO], 'f(city="oslo", days=2)', reward=exact)
+    assert (found.error, ('city="oslo"', "wrong") in found.pieces) == ("wrong arguments", True)
 
 
 def test_an_answer_in_words_is_not_blamed_on_calls():

@@ -51,6 +51,16 @@ def test_a_misspelt_metric_is_refused_before_training_and_can_be_mended(settings
             cg.train(settings, eval={"metric": "rewrd"}, resume=resume)
     assert not support.training_lines(settings["out"])
     assert best(cg.train(settings, eval={"metric": "reward"}, resume=True).out) == 3
+    with pytest.raises(cg.InputError, match="cannot be resumed"):
+        cg.train(settings, eval={"metric": "reward", "goal": "min"}, resume=True)
+
+
+def test_the_training_batch_ranks_nothing(settings):
+    with (
+        pytest.raises(cg.InputError, match="figure of the training batch"),
+        cg.Run(settings, eval={"metric": "reward/mean"}) as run,
+    ):
+        run.train_step()
 
 
 def test_a_loops_own_number_can_be_the_metric(settings):
@@ -116,13 +126,16 @@ def test_an_evaluation_of_other_weights_or_another_rollout_is_not_recorded(setti
 def test_a_named_checkpoint_is_kept(settings):
     with cg.Run(settings, steps=4, checkpoint={"every": 1, "keep": 1}) as run:
         for step in run.steps():
+            if step == 3:
+                run.save("before")
             run.train_step()
             if step == 2:
                 run.save("warm")
         with pytest.raises(cg.InputError, match="cannot be named"):
             run.save("best")
     assert Checkpoints(RunFolder(settings["out"])).steps() == [2, 4]
-    assert locate_model(f"{settings['out']}@warm").endswith("step-000002/model")
+    for name in ("warm", "before"):
+        assert locate_model(f"{settings['out']}@{name}").endswith("step-000002/model")
 
 
 def test_tasks_are_loaded_and_evaluated_with_no_run(tiny, tmp_path):
@@ -167,6 +180,8 @@ def test_long_work_reports_the_time_left(capsys, monkeypatch):
     ("theirs", "ours"),
     [
         ("learning_rate", "optim.lr"),
+        ("critic.learning_rate", "critic.lr"),
+        ("optim.beta", "optim.betas"),
         ("num_generations", "group_size"),
         ("actor_rollout_ref.actor.optim.lr", "optim.lr"),
         ("actor_rollout_ref.rollout.n", "group_size"),

@@ -1,6 +1,8 @@
 """What TRL and verl call our settings, so that a name from habit gets the right suggestion."""
 
-# A name stands for any key that ends so, as `rollout.n` does for verl's longer one.
+import re
+
+# verl's long keys are listed by their endings, such as `rollout.n`.
 _THEIRS = {
     "model": "model_name_or_path model.path",
     "out": "output_dir trainer.default_local_dir",
@@ -17,11 +19,11 @@ _THEIRS = {
     "micro_batch_tokens": "gradient_accumulation_steps ppo_max_token_len_per_gpu",
     "precision": "bf16 fp16",
     "recompute": "gradient_checkpointing enable_gradient_checkpointing",
-    "optim.lr": "learning_rate actor.optim.lr",
+    "optim.lr": "learning_rate optim.learning_rate actor.optim.lr",
     "optim.schedule": "lr_scheduler_type",
     "optim.warmup": "warmup_steps warmup_ratio lr_warmup_steps lr_warmup_steps_ratio",
     "optim.max_grad_norm": "grad_clip",
-    "critic.lr": "critic.optim.lr",
+    "critic.lr": "critic.optim.lr critic.learning_rate",
     "loss": "loss_type loss_mode",
     "loss.kl": "beta kl_loss_coef",
     "loss.clip_low": "epsilon clip_ratio clip_ratio_low",
@@ -53,8 +55,11 @@ _THEIRS = {
 }
 
 
+_OF_VERLS_POLICY = re.compile(r"(actor_rollout_ref|algorithm|data|trainer)\.(?!.*val_kwargs)")
+
+
 def ours_for(key: str) -> str | None:
-    for ours, names in _THEIRS.items():
-        if any(f".{key}".endswith(f".{name}") for name in names.split()):
-            return ours
-    return None
+    parts = key.split(".")
+    endings = {".".join(parts[at:]) for at in range(len(parts))}
+    spellings = endings if _OF_VERLS_POLICY.match(key) else {key}
+    return next((ours for ours, names in _THEIRS.items() if spellings & set(names.split())), None)

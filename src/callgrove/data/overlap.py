@@ -57,14 +57,16 @@ class Requests:
         return (letters[at : at + RUN] for at in accumulate(map(len, words), initial=0))
 
 
-def installed_bfcl() -> Path:
+def installed_bfcl(other_fix: str = "") -> Path:
     if not ((spec := importlib.util.find_spec("bfcl_eval")) and spec.origin):
-        raise InputError(f"BFCL's tasks and checker are not installed. Run {BFCL_INSTALL}.")
+        raise InputError(
+            f"BFCL's tasks and checker are not installed. Run {BFCL_INSTALL}{other_fix}."
+        )
     return Path(spec.origin).resolve().parent
 
 
 def bfcl_conversations() -> Iterator[Sequence[Message]]:
-    for file in sorted((installed_bfcl() / "data").glob("BFCL_*.json")):
+    for file in sorted((installed_bfcl(", or set data.exclude=null") / "data").glob("BFCL_*.json")):
         for row in read_rows(file):
             yield [message for turn in row.value.get("question", ()) for message in turn]
 

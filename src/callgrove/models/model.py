@@ -23,8 +23,7 @@ from callgrove.models.tree.trie import Ids
 from callgrove.records import Media
 
 if TYPE_CHECKING:
-    from callgrove.models.media.families import SPEECH
-from callgrove.models.media.encoder import MediaEncoder
+    from callgrove.models.media.encoder import MediaEncoder
 
 T = TypeVar("T")
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}

@@ -9,7 +9,7 @@ from callgrove.runs.outcomes import Outcome, Piece, change, describe_call
 from callgrove.util.secrets import without_keys
 
 _ROWS_SHOWN = 30
-_CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere"
+_CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:break-word"
 _MARKS = {
     "wrong": "background:#f8717155",
     "missing": "background:#f59e0b55;text-decoration:line-through",

@@ -2,10 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from callgrove.chat.tools import parameters_of
 from callgrove.data.matching import OPTIONAL, AcceptedCall, Expected, check_arguments
@@ -14,6 +14,7 @@ from callgrove.rewards.function_calls import pair_up
 
 Row = Mapping[str, Any]
 _EXCERPT = 2000
+_ENDINGS = {"context": "too long", "turns": "out of turns", "time": "out of time"}
 
 
 class Piece(NamedTuple):
@@ -67,16 +68,19 @@ def outcomes(rows: Iterable[Row]) -> dict[str, Outcome]:
         if not reward:
             own.pieces = own.pieces or [Piece((row["error"] or "")[:_EXCERPT])]
             continue
-        made = [ToolCall(**call) for turn in turns for call in turn["reply"]["tool_calls"]]
-        failed = is_wrong(reward)
-        if not own.rewards or (failed and not own.errors):
+        failed, is_first = is_wrong(reward), not own.rewards
+        calls = _Calls.of(turns, reward, expected, tools)
+        if "asks" in reward["parts"]:
+            own.expected = "a question for what is missing"
+        if is_first or (failed and not own.errors):
             own.reply = turns[-1]["reply"]["text"][:_EXCERPT] if turns else ""
-            own.pieces = _marked(made, expected if failed else None, tools)
-            own.pieces += _words(turns, after_calls=bool(made))
+            lines = [[Piece(describe_call(call))] for call in calls.earlier]
+            lines += calls.marked() if failed else ([Piece(describe_call(c))] for c in calls.made)
+            own.pieces = _joined([*lines, *_words(turns)], "\n")
         own.rewards.append(reward["value"])
         own.verdicts.append(reward["correct"])
         if failed:
-            own.errors.append(_kind_of_error(row, turns, made, expected, tools))
+            own.errors.append(_kind_of_error(row, turns, calls))
     return found
 
 
@@ -140,66 +144,108 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)[:_EXCERPT]
 
 
-def _marked(
-    made: Sequence[ToolCall], expected: Sequence[Expected] | None, tools: Sequence[Tool]
-) -> list[Piece]:
-    """A line for each call, in which whatever differs from the expected calls is marked."""
-    if expected is None or not made:
-        return [Piece("\n".join(map(describe_call, made)))] if made else []
-    partner, lines = pair_up(tools, expected, made), []
-    for place, call in enumerate(made):
-        if place not in partner:
-            lines.append([Piece(call.name, "wrong"), Piece(describe_call(call)[len(call.name) :])])
-            continue
-        right = check_arguments(expected[partner[place]], call, parameters_of(tools, call.name))
-        given = [
-            [Piece(f"{key}={_value_of(call, key)}", "" if right[key] else "wrong")]
-            for key in call.arguments
-        ]
-        missing = [
-            [Piece(key, "missing")]
-            for key, ok in right.items()
-            if key not in call.arguments and not ok
-        ]
-        lines.append([Piece(f"{call.name}("), *_joined(given + missing, ", "), Piece(")")])
-    if len(made) < len(expected):
-        unmatched = (call for place, call in enumerate(expected) if place not in partner.values())
-        lines += ([Piece(f"{call.name}()", "missing")] for call in unmatched)
-    return _joined(lines, "\n")
+@dataclass(frozen=True)
+class _Calls:
+    """An episode's calls beside the expected ones."""
+
+    earlier: Sequence[ToolCall]
+    """Those of turns that the reward does not judge."""
+    made: Sequence[ToolCall]
+    expected: Sequence[Expected] | None
+    tools: Sequence[Tool]
+    exact_text: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        turns: Sequence[Row],
+        reward: Row,
+        expected: Sequence[Expected] | None,
+        tools: Sequence[Tool],
+    ) -> Self:
+        by_turn = [[ToolCall(**call) for call in turn["reply"]["tool_calls"]] for turn in turns]
+        # The reward `calls`, which these parts come from, judges the last reply alone.
+        first = len(turns) - 1 if reward["parts"].keys() & {"parses", "asks"} else 0
+        earlier, made = (
+            [c for own in part for c in own] for part in (by_turn[:first], by_turn[first:])
+        )
+        calls = cls(earlier, made, expected, tools)
+        # A wrong reply that only differs in case or spacing was held to the exact text.
+        return calls if calls.error() else replace(calls, exact_text=True)
+
+    def error(self) -> str | None:
+        if self.expected is None:
+            return None
+        called, wanted = (Counter(c.name for c in calls) for calls in (self.made, self.expected))
+        if called == wanted:
+            is_right = all(all(checks.values()) for _, checks in self._pairs().values())
+            return None if is_right else "wrong arguments"
+        if not called or not wanted:
+            return "unneeded call" if called else "no call"
+        return (
+            "missing call" if called < wanted else "extra call" if called > wanted else "wrong tool"
+        )
+
+    def marked(self) -> list[list[Piece]]:
+        """A line for each call, in which whatever differs from the expected calls is marked."""
+        pairs, lines = self._pairs(), []
+        for place, call in enumerate(self.made):
+            if place in pairs:
+                lines.append(_with_marked_arguments(call, pairs[place][1]))
+            else:
+                name = Piece(call.name, "" if self.expected is None else "wrong")
+                lines.append([name, Piece(describe_call(call).removeprefix(call.name))])
+        if self.expected and 0 < len(self.made) < len(self.expected):
+            answered = {place for place, _ in pairs.values()}
+            others = (call for place, call in enumerate(self.expected) if place not in answered)
+            lines += ([Piece(f"{call.name}()", "missing")] for call in others)
+        return lines
+
+    def _pairs(self) -> dict[int, tuple[int, dict[str, bool]]]:
+        """By a call's place: that of the one that it answers, and which arguments are right."""
+        found, expected = {}, self.expected or ()
+        for place, other in pair_up(self.tools, expected, self.made, self.exact_text).items():
+            call = self.made[place]
+            schema = parameters_of(self.tools, call.name)
+            found[place] = (
+                other,
+                check_arguments(expected[other], call, schema, exact_text=self.exact_text),
+            )
+        return found
+
+
+def _with_marked_arguments(call: ToolCall, right: Mapping[str, bool]) -> list[Piece]:
+    arguments = [
+        [Piece(f"{key}={_value_of(call, key)}", "" if right[key] else "wrong")]
+        for key in call.arguments
+    ]
+    arguments += (
+        [Piece(key, "missing")] for key in right if not (key in call.arguments or right[key])
+    )
+    return [Piece(f"{call.name}("), *_joined(arguments, ", "), Piece(")")]
 
 
 def _joined(parts: Sequence[Sequence[Piece]], separator: str) -> list[Piece]:
     return [piece for part in parts for piece in (Piece(separator), *part)][1:]
 
 
-def _words(turns: Sequence[Row], *, after_calls: bool) -> list[Piece]:
+def _words(turns: Sequence[Row]) -> Iterator[list[Piece]]:
     """What the last reply says beside its calls. One that could not be read is shown whole."""
-    reply = turns[-1]["reply"] if turns else {"text": "", "content": "", "parse_error": None}
-    text = reply["text"] if reply["parse_error"] or not after_calls else reply["content"]
-    return [Piece(("\n" if after_calls else "") + text[:_EXCERPT])] if text else []
+    for reply in (turn["reply"] for turn in turns[-1:]):
+        is_read = reply["tool_calls"] and not reply["parse_error"]
+        if text := reply["content"] if is_read else reply["text"]:
+            yield [Piece(text[:_EXCERPT])]
 
 
-def _kind_of_error(
-    row: Row,
-    turns: Sequence[Row],
-    made: Sequence[ToolCall],
-    expected: Sequence[Expected] | None,
-    tools: Sequence[Tool],
-) -> str:
-    if not turns or row["ended"] == "context":
-        return "too long"
+def _kind_of_error(row: Row, turns: Sequence[Row], calls: _Calls) -> str:
+    if not turns or row["ended"] in _ENDINGS:
+        return _ENDINGS[row["ended"] if turns else "context"]
     if turns[-1]["finish_reason"] == "length":
         return "cut off"
     if turns[-1]["reply"]["parse_error"]:
         return "malformed"
-    if expected is None:
-        return "no reward" if row["reward"]["correct"] is None else "wrong answer"
-    called, wanted = (Counter(call.name for call in calls) for calls in (made, expected))
-    if called == wanted:
-        pairs = ((made[m], expected[e]) for m, e in pair_up(tools, expected, made).items())
-        checks = (check_arguments(e, m, parameters_of(tools, m.name)) for m, e in pairs)
-        is_as_expected = all(all(one.values()) for one in checks)
-        return "wrong answer" if is_as_expected else "wrong arguments"
-    if not called or not wanted:
-        return "unneeded call" if called else "no call"
-    return "missing call" if called < wanted else "extra call" if called > wanted else "wrong tool"
+    if error := calls.error():
+        return error
+    if (asks := row["reward"]["parts"].get("asks")) is not None:
+        return "wrong question" if asks else "no question"
+    return "no reward" if row["reward"]["correct"] is None else "wrong answer"

@@ -19,13 +19,15 @@ from callgrove.util.storage import read_json, to_json, write_text
 def claim(run: RunFolder) -> None:
     """Call this for a new run."""
     run.note(id=secrets.token_hex(16))
-    _write_record(run, [])
+    _write_record(run, [], [])
 
 
 def renew(run: RunFolder, *rollouts: str) -> None:
     """Accept today's settings and code of a run that is training. Another's stays another's."""
     if was_made_here(run):
-        _write_record(run, [*read_json(_record(run))["rollouts"], *rollouts])
+        record = read_json(_record(run))
+        # Earlier digests stay, since a copy of the run may still have those settings.
+        _write_record(run, [*record["rollouts"], *rollouts], record["digests"])
 
 
 def was_made_here(run: RunFolder) -> bool:
@@ -37,13 +39,14 @@ def is_own_and_unchanged(run: RunFolder) -> bool:
         return False
     # A loop of the user's own may have passed a rollout that only `run.json` names.
     rollouts = [entry["name"] for entry in run.info()["functions"].get("rollout", ())]
-    return bool(read_json(_record(run))["digest"] == _digest(run, rollouts))
+    return _digest(run, rollouts) in read_json(_record(run))["digests"]
 
 
-def _write_record(run: RunFolder, rollouts: list[str]) -> None:
+def _write_record(run: RunFolder, rollouts: list[str], digests: list[str]) -> None:
+    digests = [*digests, _digest(run, rollouts)]
     with suppress(OSError):  # With no home to write to, the run needs `--trust`, as another's does.
         _record(run).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_text(_record(run), to_json({"rollouts": rollouts, "digest": _digest(run, rollouts)}))
+        write_text(_record(run), to_json({"rollouts": rollouts, "digests": digests}))
 
 
 def _record(run: RunFolder) -> Path:

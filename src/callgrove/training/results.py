@@ -1,9 +1,9 @@
 """What `train` and `evaluate` give back."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from callgrove.errors import InputError
 from callgrove.records import Evaluation, Group
@@ -39,10 +39,17 @@ class Result:
         return heading + display.evaluations(shown)
 
 
-@dataclass(frozen=True)
 class EvaluationWithEpisodes(Evaluation):
-    groups: Sequence[Group] = field(default=(), repr=False, compare=False)
+    # A slot and not a field, so that `vars` and `asdict` give only the figures.
+    __slots__ = ("groups",)
+    groups: list[Group]
     """Each task, with its episodes."""
+
+    @classmethod
+    def of(cls, evaluation: Evaluation, groups: list[Group]) -> Self:
+        made = cls(**vars(evaluation))
+        made.groups = groups
+        return made
 
     def table(self) -> display.TaskTable:
         """Each task, with its reply."""

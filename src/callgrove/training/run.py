@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
@@ -12,14 +12,14 @@ from callgrove.advantages import with_guides
 from callgrove.config import Config
 from callgrove.errors import InputError, Interrupted
 from callgrove.protocols import Loss, Rollout
-from callgrove.records import Evaluation, Example, Group, Task
+from callgrove.records import Example, Group, Task
 from callgrove.runs.checkpoints import check_label, state_as_json
 from callgrove.runs.metrics import combine
 from callgrove.training import console, shaping
 from callgrove.training.engine import Engine
-from callgrove.training.eval_sets import evaluate_sets
+from callgrove.training.evaluator import Evaluator
 from callgrove.training.offline import REFERENCE_FILE, OfflineSource, PlayedSource
-from callgrove.training.results import Result
+from callgrove.training.results import EvaluationWithEpisodes, Result
 from callgrove.training.retrieval import RetrievalSource
 from callgrove.training.saver import Saver
 from callgrove.training.setup.combinations import check_advantage
@@ -28,7 +28,7 @@ from callgrove.training.setup.prepare import BUILT_IN_LOOP, OWN_LOOP, Setup, pre
 from callgrove.training.setup.provenance import Functions
 from callgrove.training.setup.resolving import ConfigSource, as_config
 from callgrove.training.sources import RolloutSource
-from callgrove.training.step_log import Evaluated, StepLog, StepState
+from callgrove.training.step_log import StepLog, StepState
 from callgrove.training.teacher import with_hints
 from callgrove.training.updater import Plan, Updater, check_examples, with_model_outputs
 from callgrove.training.warm_start import is_at_a_loss, warm_start
@@ -91,7 +91,9 @@ class Run:
         self._stop = StopRequest()
         self._entered = self._looping = self._save_asked = self._stop_asked = False
         self._names_asked: list[str] = []
-        self._evaluated: Evaluated | None = None
+        self._evaluator = Evaluator(
+            self.engine, setup, self._source, self._functions, self._log, self.check_stop
+        )
 
     def train_step(self, groups: Sequence[Group] | None = None) -> dict[str, float]:
         """One whole RL step, on the next tasks or on scored groups from elsewhere."""
@@ -197,17 +199,17 @@ class Run:
 
     def evaluate(
         self, rollout: Rollout | None = None, tasks: Sequence[Task] | None = None
-    ) -> Evaluation:
+    ) -> EvaluationWithEpisodes:
         """Score the current weights, by default with the last rollout on the held-out tasks.
 
         With those defaults, it is recorded as the evaluation of the step that made these weights.
         """
-        found = self._evaluate(rollout, tasks)
-        if tasks is None:
-            self._evaluated = found
-            if self.step and self._between_steps():  # Step 0 waits until its rollout is known.
-                self._evaluate_if_due()
-        return found.evaluation
+        self._check_open()
+        with self._current.paused():
+            found = self._evaluator.evaluate(rollout, tasks)
+        if self.step:  # Step 0 waits until its rollout is known.
+            self._record_evaluation()
+        return found
 
     def log(self, metrics: dict[str, float]) -> None:
         """Add numbers to this step's line of `metrics.jsonl`; outside a loop, write a line."""
@@ -222,7 +224,9 @@ class Run:
         """Write a checkpoint: now, or inside a loop when its step ends. `RUN@name` is kept."""
         if name is not None:
             self._names_asked.append(check_label(name))
-        if self._looping or self._current.updated:
+        if name and self._looping and self._between_steps():  # The name is for these weights.
+            self._save()
+        elif self._looping or self._current.updated:
             self._save_asked = True
         else:
             state, kl = state_as_json(self.state), self._current.kl_coefficient
@@ -292,8 +296,7 @@ class Run:
         self, examples: Sequence[Example], loss: Loss | None, plan: Plan
     ) -> dict[str, float]:
         self._check_open()
-        if self._evaluated and self._between_steps():
-            self._evaluate_if_due()
+        self._record_evaluation()
         current, sampled = self._current, self._current.oldest_versions
         # The configured loss is the policies', so the critic's is never compared with it.
         loss = loss if plan.critic_alone else self._functions.use("loss", loss, plan.step)
@@ -329,14 +332,22 @@ class Run:
                 self._save()  # The last evaluation is brought forward, for `on_step` to see.
                 line |= self._evaluate_if_due(final=True)
             line |= self._evaluate_if_due()
-        finally:
-            self._stop_asked |= bool(self._on_step and self._on_step(line) is STOP)
+        except BaseException:
+            with suppress(KeyError):  # It may look for the figures of the failed evaluation.
+                self._report(line)
+            raise
+        self._report(line)
         self._keep_if_best()
         every = self.config.checkpoint.every
         if self._save_asked or (every and self.step % every == 0):
+            self._save_asked = False
             self._save()
         self.check_stop()
         self._current.started = time.perf_counter()
+
+    def _report(self, line: dict[str, float]) -> None:
+        if self._on_step and self._on_step(line) is STOP:
+            self._stop_asked = True
 
     def _log_step(self) -> dict[str, float]:
         progress = self._current.progress(state_as_json(self.state))
@@ -348,7 +359,7 @@ class Run:
 
     def _save(self) -> None:
         self._saver.save(self._progress, self._names_asked)
-        self._save_asked, self._names_asked = False, []
+        self._names_asked = []
 
     def _keep_if_best(self) -> None:
         if self.step == self._log.best_step and self._between_steps():
@@ -359,42 +370,17 @@ class Run:
             self._evaluate_if_due()  # The run may have been stopped during this evaluation.
         return self.step < self.config.steps and not (self._log.out_of_patience or self._stop_asked)
 
+    def _record_evaluation(self) -> None:
+        """Record the user's evaluation now, if its weights are those of a finished step."""
+        if self._evaluator.unrecorded and self._between_steps():
+            self._evaluate_if_due()
+
     def _evaluate_if_due(self, *, final: bool = False) -> dict[str, float]:
-        """Record this step's evaluation, if it is due or was asked for. Gives its figures."""
-        found, self._evaluated = self._evaluated, None
-        if found and not (
-            found.updates == self.engine.updates
-            and self._functions.has_last_rollout
-            and found.rollout is self._functions.last_rollout()
-        ):
-            found = None
-        is_due = self._log.evaluation_is_due(self.step, final=final, made=bool(found))
-        if not (is_due and self._setup.splits.held_out):
-            return {}
-        found, others = found or self._evaluate(None, None), {}
-        if sets := self._setup.sets:
-            with self._evaluating():
-                others = evaluate_sets(sets, self.engine.collector, self.config, self.check_stop)
-        figures = self._log.write_evaluation(self.step, found.evaluation, found.groups, others)
-        self._keep_if_best()
+        with self._current.paused():
+            figures = self._evaluator.record_if_due(self.step, final=final)
+        if figures:
+            self._keep_if_best()
         return figures
-
-    def _evaluate(self, given: Rollout | None, tasks: Sequence[Task] | None) -> Evaluated:
-        self._check_open()
-        rollout = self._functions.for_evaluation(given)
-        tasks = self._setup.splits.held_out if tasks is None else tasks
-        with self._evaluating():
-            evaluation, groups = self._source.evaluate(rollout, tasks, self.check_stop)
-        return Evaluated(evaluation, groups, rollout, self.engine.updates)
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        started = time.perf_counter()
-        with self.engine.checking(self.check_stop):
-            yield
-        # What evaluation leaves in the cache would change the rounding of the next batch.
-        self.engine.samplers.release()
-        self._current.started += time.perf_counter() - started
 
     def _finish(self) -> None:
         self._looping = False

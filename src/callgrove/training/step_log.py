@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from callgrove.config import Config
 from callgrove.errors import InputError, suggest
-from callgrove.protocols import Rollout
 from callgrove.records import Evaluation, Example, Group
 from callgrove.runs.checkpoints import Progress
 from callgrove.runs.findings.watch import Watch
@@ -81,20 +80,17 @@ class StepState:
         self.groups, self.started = [*self.groups, *groups], time.perf_counter()
 
     @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that is no part of the step's time."""
+        started = time.perf_counter()
+        yield
+        self.started += time.perf_counter() - started
+
+    @contextmanager
     def timing(self, key: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
         self.metrics.append({key: time.perf_counter() - started})
-
-
-@dataclass(frozen=True)
-class Evaluated:
-    """An evaluation, with what it measured: a rollout, and the weights after so many updates."""
-
-    evaluation: Evaluation
-    groups: list[Group]
-    rollout: Rollout
-    updates: int
 
 
 class StepLog:
@@ -102,6 +98,7 @@ class StepLog:
         self._config, self._folder, self._own_loop = config, folder, own_loop
         self._printer, self._watch = console.StepPrinter(config, endless), Watch(config)
         self._evaluated, self._merits = set(folder.evaluations()), folder.merits()
+        self._is_of_evaluations = self._announced = False
         self.loggers = Loggers(config, folder)
         for line in folder.metrics():  # Findings from before a resume are not repeated.
             self._watch.see(line)
@@ -119,6 +116,11 @@ class StepLog:
 
     def write_step(self, step: StepState, host_memory: float) -> Metrics:
         line = step.line() | {"time/step": time.perf_counter() - step.started}
+        if (metric := self._config.eval.metric) in line and not self._evaluations_have(metric):
+            raise InputError(
+                f"eval.metric={metric} is a figure of the training batch. Name one of the "
+                "evaluation's, or one that your loop gives to run.log."
+            )
         if self._config.partial_rollouts:
             line["groups/carried"] = len(step.carried)
         line = {"step": step.number, **line, "memory/host": host_memory, **step.logged}
@@ -164,6 +166,12 @@ class StepLog:
         if (metric := self._config.eval.metric) and not self._merits:
             _log.warning("No step has eval.metric=%s, so the run has no @best.", metric)
 
+    def _evaluations_have(self, metric: str) -> bool:
+        if not self._is_of_evaluations:
+            lines = (line for line in self._folder.metrics() if "eval/tasks" in line)
+            self._is_of_evaluations = any(metric in figures_of(line) for line in lines)
+        return self._is_of_evaluations
+
     def _check_metric(self, line: dict[str, Any]) -> None:
         """A loop of the user's own may log the metric later."""
         metric = self._config.eval.metric
@@ -176,7 +184,8 @@ class StepLog:
             )
 
     def _announce_early_stop(self, step: int) -> None:
-        if self.out_of_patience and step < self._config.steps:
+        if self.out_of_patience and step < self._config.steps and not self._announced:
+            self._announced = True
             best = f"{self._folder.path}@best, step {self.best_step}"
             console.say(f"Stopping early. The best is {best}.")
 

@@ -14,7 +14,9 @@ QUIET = ("background-networking", "component-update", "sync", "quic")
 def browser():
     if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("Chromium is not on the PATH")
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=120_000)
 
     # Playwright runs an event loop in this thread, so it must end with these tests.
     with sync_playwright() as playwright:

@@ -13,7 +13,6 @@ from processes import wait_until
 import callgrove as cg
 from callgrove.runs.folder import RunFolder
 
-expect.set_options(timeout=120_000)
 WAITS = """import os, pathlib, time, transformers
 
 def load_model(name, **options):

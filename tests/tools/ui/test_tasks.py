@@ -56,6 +56,12 @@ def test_5000_tasks_are_searched_filtered_and_paged(page, dashboard, settings, t
         assert page.locator("#made").count() == 0
 
         click(page, "Held-out tasks")
+        if not saved:  # A task opens at its top, and leads back to its row.
+            click(page, "t40")
+            page.get_by_text("Try it with other words").wait_for()
+            assert page.evaluate("scrollY") == 0
+            click(page, "← All tasks")
+            expect(page.get_by_role("link", name="t40", exact=True)).to_be_in_viewport()
         page.get_by_label("Tool").select_option("time")
         expect(first).to_contain_text("wrong tool")
         expect(count).to_have_text("1 of 5000 tasks")
@@ -113,3 +119,5 @@ def test_a_task_shows_its_history_and_is_tried_with_other_words(
         page.get_by_label("Checkpoint").select_option("0")
         press(page, "Try")
         page.locator(".tried [data-status=right]").wait_for()
+        page.get_by_label("Request").fill("Other words")
+        expect(page.locator(".tried")).to_have_count(0)

@@ -138,7 +138,7 @@ def test_play_by_hand_and_by_a_model(tiny, tmp_path):
     assert (cut.exit_code, "The input ended" in cut.stderr) == (2, True)
     assert document(*words) | {"reply": None} == {
         "reply": None,
-        "error": "cut off",
+        "error": "out of turns",
         "task": "0",
         "reward": 0,
         "correct": False,

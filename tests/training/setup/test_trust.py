@@ -77,9 +77,9 @@ def test_ones_own_run_needs_no_trust_until_its_code_changes(settings, code, tmp_
     (helper := tmp_path / "helper_of_theirs.py").write_text("")
     code.write_text(CODE + "import helper_of_theirs")
     run = cg.train(settings, reward=f"{code}:reward", steps=1).out
-    moved = run.rename(tmp_path / "moved")
+    moved = shutil.copytree(run, tmp_path / "moved")
     assert cg.train(out=moved, resume=True, steps=2).steps == 2
-    assert support.callgrove("eval", moved).exit_code == 0
+    assert [support.callgrove("eval", one).exit_code for one in (run, moved)] == [0, 0]
     helper.write_text("EDITED = True")
     assert "have changed since you made it" in support.callgrove("eval", moved).stderr
     cg.train(out=moved, resume=True, steps=3, trust=True)

@@ -112,7 +112,8 @@ def play(
         config, recorded_before(run) if run else None
     )
     chosen = _task_named(task, splits)
-    say(f"Task {chosen.id}")
+    is_held_out = any(one.id == chosen.id for one in splits.held_out)
+    say(f"Task {chosen.id}, which is {'held out' if is_held_out else 'a training task'}")
     episode = (_by_hand if by_hand else _by_model)(config, functions, chosen, edits)
     edits.check_applied()
     if episode.reward is None:

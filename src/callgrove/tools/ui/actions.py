@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,7 +28,7 @@ Steps = Annotated[int | None, Body(ge=1)]
 
 class Actions:
     def __init__(self, runs: Runs) -> None:
-        self._runs = runs
+        self._runs, self._one_model = runs, threading.Lock()
         self._plans: dict[str, tuple[str, Path]] = {}
         # With a lone run, files go beside it, since no run is put inside another.
         self._home = runs.root.parent if RunFolder(runs.root).exists else runs.root
@@ -94,7 +95,8 @@ class Actions:
         texts = {"task": task, "prompt": prompt, "system": system}
         options = [f"--{key}={text}" for key, text in texts.items() if text is not None]
         options += [f"--describe={tool}={text}" for tool, text in descriptions.items()]
-        return answer_of("play", *options, *_flag("--trust", trust), self._model_at(name, step))
+        with self._one_model:
+            return answer_of("play", *options, *_flag("--trust", trust), self._model_at(name, step))
 
     def job(self, name: str) -> dict[str, Any] | None:
         if not (job := self.jobs.latest.get(name)):

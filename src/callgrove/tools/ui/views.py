@@ -167,7 +167,7 @@ def _weights(folder: RunFolder, best: int | None) -> list[dict[str, Any]]:
         steps.add(final)
     called = [("final", final), ("best", best), *folder.named_steps().items()]
     return [
-        {"step": step, "names": [name for name, own in called if own == step]}
+        {"step": step, "names": sorted({name for name, own in called if own == step})}
         for step in sorted(steps - {0}, reverse=True)
     ]
 

@@ -37,7 +37,7 @@ _FREE_ON_RESUME = (
     *("steps", "out", "device", "precision", "micro_batch_tokens", "recompute"),
     *("kept_tokens", "offload_activations"),
     *("sampling.cache_tokens", "eval.every", "eval.patience", "checkpoint.", "limits."),
-    *("data.", "eval.sets", "eval.metric", "eval.goal", "log."),
+    *("data.", "eval.sets", "log."),
     *SCALE_KEYS,
     "parallelize.",
     *(f"rollout.{key}" for key in ("sandbox", "readable", "variables", "ports", "network")),
@@ -64,6 +64,8 @@ def continued(folder: RunFolder, given: Config, commits: dict[str, str], *, trus
         named_again = str(before.get(f"{key.split('.')[0]}.use")).startswith(FROM_PYTHON)
         named_again |= key == "rollout.use" and after[key] in used
         free = key.startswith(_FREE_ON_RESUME) and key not in _CUTTING
+        # Later, the weights that another ranking would choose may have been pruned.
+        free |= key in ("eval.metric", "eval.goal") and not Checkpoints(folder).last_step()
         free |= named_again and key.endswith(".use")
         if not (free or agrees(before.get(key), after.get(key))):
             raise InputError(

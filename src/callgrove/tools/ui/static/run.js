@@ -59,7 +59,7 @@ function jobView({ id, action: what, state, log }, open) {
   opened[id] ||= open;
   const ontoggle = ({ target }) => target.lastChild.scrollTo(0, target.lastChild.scrollHeight);
   return el("details.job", { key: id, open: opened[id], ontoggle },
-    el("summary", `The last ${what} ${JOB_STATES[state]}`), el("pre", { follow: true, tabindex: 0 }, log || "Loading…"));
+    el("summary", `The last ${what} ${JOB_STATES[state]}`), el("pre", { follow: true, tabindex: 0 }, log || (state === "running" ? "Loading…" : "It wrote nothing.")));
 }
 
 const opened = {};
