@@ -1,6 +1,7 @@
 """The work that both trainers are given, and running one of them in a process of its own."""
 
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -56,8 +57,12 @@ def steps_of(job: Job) -> Iterator[dict[str, float]]:
     """Figures of each step but the first. Between them, the trainer waits and uses no core."""
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
         (file := Path(scratch, "job.json")).write_text(json.dumps(job))
-        command = [sys.executable, Path(__file__).with_name("trainers.py"), file]
-        with Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True) as trainer:
+        checkout = Path(job.get("checkout") or Path(__file__).resolve().parents[1])
+        command = [sys.executable, checkout / "benchmarks/trainers.py", file]
+        env = os.environ | ({"PYTHONPATH": str(checkout / "src")} if "checkout" in job else {})
+        if job["trainer"] != "callgrove" or "checkout" in job:
+            env.pop("GOMP_SPINCOUNT", None)  # Importing this callgrove has set it.
+        with Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True, env=env) as trainer:
             for number in range(len(job["steps"])):
                 print(file=trainer.stdin, flush=True)
                 if not (line := trainer.stdout.readline()):

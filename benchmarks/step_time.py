@@ -86,6 +86,9 @@ def summary(pairs: list[dict[str, dict[str, float]]]) -> dict[str, Any]:
     if "peer" in pairs[0]:
         ratios = [pair["peer"]["s"] / pair["ours"]["s"] for pair in pairs]
         figures |= {"ratio": round(median(ratios), 2), "pair_ratios": [round(r, 2) for r in ratios]}
+    if "earlier" in pairs[0]:
+        gains = [round(pair["earlier"]["s"] / pair["ours"]["s"], 2) for pair in pairs]
+        figures |= {"gain": median(gains), "pair_gains": gains}
     return figures
 
 
@@ -97,6 +100,8 @@ def compare(model: str, args: argparse.Namespace) -> dict[str, Any]:
         if job["algorithm"] == "grpo":
             peer["sampling"] = args.peer_sampling or fastest_sampling(job | peer)
         sides["peer"] = {**job, **peer, "trainer": "trl"}
+    if args.beside:
+        sides["earlier"] = {**sides["ours"], "checkout": str(args.beside.resolve())}
     steps = zip(*(steps_of(repeated(side, args.pairs)) for side in sides.values()), strict=True)
     shared = ((with_share(ours, args.device), *peers) for ours, *peers in steps)
     pairs = [dict(zip(sides, step, strict=True)) for step in shared]
@@ -112,6 +117,7 @@ def main() -> None:
     parser.add_argument("--device", choices=PEER_GB, default="cpu", help="cuda runs in bf16")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--alone", action="store_true", help="without TRL")
+    parser.add_argument("--beside", type=Path, help="also time this checkout of another commit")
     parser.add_argument("--peer-micro-batch", type=int, help="use this, and skip the tuning")
     parser.add_argument("--peer-sampling", choices=PEER_SAMPLING, help="the same")
     parser.add_argument("--json", action="store_true")

@@ -1,10 +1,12 @@
 """Choose the device and the precision."""
 
+import os
 from pathlib import Path
 
 import torch
 
 from callgrove.errors import InputError
+from callgrove.util.containers import cpu_quota
 
 
 def pick_device(wanted: str) -> torch.device:
@@ -18,6 +20,12 @@ def pick_device(wanted: str) -> torch.device:
             "Leave `device` out to use the best one there is."
         )
     return torch.device(wanted)
+
+
+def keep_to_cpu_quota() -> None:
+    """torch counts the machine's cores, and threads beyond a container's quota stall the rest."""
+    if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()):
+        torch.set_num_threads(min(quota, torch.get_num_threads()))
 
 
 def pick_dtype(wanted: str, device: torch.device) -> torch.dtype:

@@ -13,7 +13,7 @@ from callgrove.chat.constraints.matching import Lexicon
 from callgrove.config import FUNCTION_KEYS, MODEL_FUNCTION_KEYS, Config, Mesh
 from callgrove.errors import InputError
 from callgrove.models.adapter_files import base_bits, is_adapter, whole_fingerprint
-from callgrove.models.devices import pick_device, pick_dtype
+from callgrove.models.devices import keep_to_cpu_quota, pick_device, pick_dtype
 from callgrove.models.kernels.matmul import speed_up_linears
 from callgrove.models.lora import add_lora, share_base
 from callgrove.models.media.encoder import MediaEncoder
@@ -129,6 +129,7 @@ def load_model(
     """
     config = spec.config
     device = ranks.device if ranks else pick_device(config.device)
+    keep_to_cpu_quota()
     dtype = pick_dtype(config.precision, device)
     lora = trainable and config.lora.rank > 0
     full = trainable and not lora

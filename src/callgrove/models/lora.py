@@ -1,11 +1,14 @@
 """Add LoRA layers to a network. On a mesh they are small enough to be whole on every data rank."""
 
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from torch import Tensor
+from torch.nn.functional import linear
 
 from callgrove.config import Config
 from callgrove.errors import InputError, suggest
@@ -25,6 +28,7 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
     """Add LoRA layers to the network in place, and return peft's wrapper around it."""
     import_bitsandbytes()
     from peft import LoraConfig, get_peft_model
+    from peft.tuners import lora
 
     _check_targets(network, config.lora.targets or [])
     network.name_or_path, revision = split_revision(config.model)  # peft stores the two.
@@ -61,7 +65,21 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
     for name, module in network.named_modules():
         if ranks and name.endswith(("lora_A", "lora_B")):  # The base may be offloaded.
             module.to(ranks.device)
+        elif not ranks and type(module) is lora.Linear:  # On a mesh, hooks gather its parts.
+            module.forward = partial(_forward, module)
     return adapter
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    """peft's forward for our own adapter, with one pass over the outputs where it makes three."""
+    outputs: Tensor = layer.base_layer(inputs)
+    if layer.disable_adapters:
+        return outputs
+    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    # Under autocast, a copy of the inputs in fp32 would only be rounded again.
+    low = linear(inputs.flatten(0, -2), down.to(inputs.dtype))
+    added = torch.addmm(outputs.flatten(0, -2), low, up.T, alpha=layer.scaling["default"])
+    return added.view_as(outputs).to(outputs.dtype)
 
 
 def share_base(network: Any, adapted: Any) -> None:

@@ -4,11 +4,14 @@ import asyncio
 import inspect
 import os
 import queue
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
+
+from callgrove.util.containers import cpu_quota
 
 T = TypeVar("T")
 
@@ -75,4 +78,13 @@ def resolve(future: Future[T], function: Callable[[], T]) -> None:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores or 1
+    return min(cores or 1, cpu_quota() or sys.maxsize)
+
+
+def spin_briefly() -> None:
+    """Have torch's threads sleep soon when they wait. It holds only if torch is not yet imported.
+
+    Beside other programs, a thread that spins uses up its turn while the one it waits for has none.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")

@@ -72,6 +72,7 @@ def test_tree_and_flat_both_equal_plain_transformers(kind, examples, block, size
         patch.object(blocks, "block_size", lambda device: block),
         patch.object(attention, "KEPT_PAIRS", pairs),
         patch.dict(LOGITS_PER_SLICE, cpu=size),
+        patch("callgrove.engine.learning.logits.KEPT_LOGITS", pairs),
     ):
         for subject in (model(kind), model(kind, tree=False)):
             learner = support.learner(subject)

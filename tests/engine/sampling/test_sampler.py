@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import random
 import weakref
 from collections import Counter
 from functools import cache
@@ -15,6 +16,7 @@ import callgrove as cg
 from callgrove.cluster import replica
 from callgrove.cluster.role import Role
 from callgrove.engine.sampling import choice, decoders, truncation
+from callgrove.engine.sampling.drafts import Drafter, as_text
 from callgrove.engine.sampling.sampler import BuiltinSampler
 from callgrove.models.kernels import matmul
 from callgrove.models.kernels.matmul import speed_up_linears
@@ -114,14 +116,45 @@ def test_top_k_and_top_p_keep_the_likeliest_tokens_and_whole_vocabulary_logprobs
         assert done[0].logprobs[0] == pytest.approx(float(logprobs[done[0].ids[0]]), abs=1e-5)
 
 
-def test_shared_prefixes_and_samples_that_agree_are_computed_once():
+@pytest.fixture
+def no_drafts(monkeypatch):
+    monkeypatch.setattr(decoders.TreeDecoder, "takes_drafts", False)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.3])
+@pytest.mark.parametrize("kind", ["llama", "mistral-window"])
+def test_drafts_save_passes_and_change_no_reply(kind, temperature, monkeypatch):
+    subject = support.model(kind, vocab_size=4)
+    counts = tokens_computed(subject)
+    requests = [
+        Request((1, 2, 3, n % 3) * 3, 20 + n, temperature, n, frozenset({0} if n % 2 else ()))
+        for n in range(6)
+    ]
+    drafted, passes = support.generate(subject, requests), len(counts)
+    monkeypatch.setattr(decoders.TreeDecoder, "takes_drafts", False)
+    plain = support.generate(subject, requests)
+    assert passes < len(counts) - passes
+    for ours, theirs in zip(drafted, plain, strict=True):
+        assert (ours.ids, ours.finish_reason) == (theirs.ids, theirs.finish_reason)
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-5)
+
+
+def test_guesses_that_fail_are_soon_given_up():
+    drafter, text, draws = Drafter(), as_text(range(8)), random.Random(0)
+    assert drafter.draft(text + text[:4], room=3, rows=1) == [4, 5, 6]
+    for _ in range(2000):
+        text = drafter.extended(text, draws.randrange(8))
+    assert drafter.draft(text, room=9, rows=16) == []
+
+
+def test_shared_prefixes_and_samples_that_agree_are_computed_once(no_drafts):
     subject = support.model()
     counts = tokens_computed(subject)
     support.generate(subject, [Request((7,) * 50 + (n % 2,), 4, 0.0, n) for n in range(16)])
     assert counts == [52, 2, 2, 2]
 
 
-def test_a_later_turn_joins_the_running_batch_and_finds_its_history_cached():
+def test_a_later_turn_joins_the_running_batch_and_finds_its_history_cached(no_drafts):
     subject = support.model()
     counts, sampler = tokens_computed(subject), BuiltinSampler(subject, 4096)
 

@@ -61,6 +61,33 @@ def test_logits_are_the_models_own_while_rows_join_leave_and_are_evicted(
     assert rooms == {max(capacity, longest)}
 
 
+@pytest.mark.parametrize(("kind", "capacity"), [("qwen3-mixed", 130), ("llama", 400)])
+@torch.inference_mode()
+def test_so_are_a_drafts_whether_it_is_kept_or_not(kind, capacity, monkeypatch):
+    monkeypatch.setattr(decoders, "block_size", lambda device: 3)
+    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 20)
+    monkeypatch.setattr(torch, "empty", garbage)
+    subject, own, random = model(kind), network(kind), np.random.default_rng(0)
+    decoder, running = TreeDecoder(subject, capacity), []
+    waiting = [Row(p, len(p) + random.integers(1, 14)) for p in conversations(random, 60)]
+    while waiting or running:
+        count = decoder.admit(waiting[: 12 - len(running)], running)
+        running, waiting = running + waiting[:count], waiting[count:]
+        for row in running:
+            length = random.integers(min(5, row.limit - len(row.tokens)))
+            row.draft = random.integers(2, size=length).tolist()
+        logits, which = decoder.logits(running)
+        for row, index in zip(list(running), which, strict=True):
+            count = 1 + len(row.draft)
+            expected = own(torch.tensor([row.tokens + row.draft]), use_cache=False).logits[0]
+            torch.testing.assert_close(logits[index:][:count], expected[-count:], atol=1e-4, rtol=0)
+            row.tokens += [*row.draft[: random.integers(count)], int(random.integers(2))]
+            if len(row.tokens) == row.limit:
+                decoder.retire(row)
+                running.remove(row)
+    assert decoder._cache.held == 0
+
+
 def garbage(size, dtype=torch.float32, **options):
     return torch.full(size, torch.nan if dtype.is_floating_point else -1, dtype=dtype, **options)
 

@@ -1,6 +1,6 @@
 """Log-probabilities and entropies from hidden states, a slice of the vocabulary at a time.
 
-No logits are kept: the backward pass makes each slice again.
+Unless they are few, no logits are kept: the backward pass makes each slice again.
 E: entries (one per sampled id), R: rows, D: width, V: vocabulary, S: a slice of it.
 """
 
@@ -19,6 +19,8 @@ from callgrove.models.model import Model
 
 LOGITS_PER_SLICE = {"cpu": 2**20, "mps": 2**23, "cuda": 2**25, "meta": 2**25}
 """The CPU's figure keeps a slice in the processor's cache."""
+KEPT_LOGITS = 2**25
+"""The most that a CPU keeps for the backward pass: 128 MiB."""
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,12 @@ class SlicedLogprobs(torch.autograd.Function):
         hidden_RD = hidden_RD.to(entries.dtype)
         picked_E = torch.zeros_like(entries.rows_E, dtype=torch.float32)
         sums: _Sums | None = None
+        is_few = hidden_RD.is_cpu and len(hidden_RD) * len(weight_VD) <= KEPT_LOGITS
+        ctx.kept = {}
         for part in entries.slices(len(weight_VD)):
             outputs_RS = product(hidden_RD, *entries.cut(weight_VD, bias_V, part))
+            if is_few and any(ctx.needs_input_grad):
+                ctx.kept[part.start] = outputs_RS
             logits_RS = entries.logits(outputs_RS, part)
             inside_E, columns_E = entries.within(part, logits_RS.shape[1])
             picked_E = logits_RS[entries.rows_E, columns_E].where(inside_E, picked_E)
@@ -131,7 +137,9 @@ class SlicedLogprobs(torch.autograd.Function):
 
         for part in entries.slices(len(weight_VD)):
             weight_SD, bias_S = entries.cut(weight_VD, bias_V, part)
-            outputs_RS = product(hidden_RD, weight_SD, bias_S).requires_grad_()
+            if (outputs_RS := ctx.kept.pop(part.start, None)) is None:
+                outputs_RS = product(hidden_RD, weight_SD, bias_S)
+            outputs_RS.requires_grad_()
             with torch.enable_grad():
                 logits_RS = entries.logits(outputs_RS, part)
             shifted_RS, factor = logits_RS - max_R[:, None], grad_sum_R[:, None]

@@ -89,6 +89,12 @@ class PrefixCache:
         self.held += len(tokens)
         return node
 
+    def hold(self, node: Node) -> None:
+        """Start a further sequence at the end of one that is held."""
+        while node.parent:
+            node.users += 1
+            node = node.parent
+
     def release(self, node: Node) -> None:
         """Let go of the nodes of a finished sequence, which ends at `node`."""
         while node.parent:
@@ -144,11 +150,12 @@ def branch_point(ours: Node, theirs: Node) -> int:
     return ours.end
 
 
-def path_to(node: Node) -> list[int]:
-    """The slots of the prefix that ends with `node`."""
-    slots = [0] * node.end
-    while node.parent:
-        slots[node.parent.end : node.end] = node.slots
+def path_to(node: Node, first: int = 0) -> list[int]:
+    """The slots of the prefix that ends with `node`, from position `first` on."""
+    slots = [0] * (node.end - first)
+    while node.parent and node.end > first:
+        start = max(node.parent.end, first)
+        slots[start - first : node.end - first] = node.slots[start - node.end :]
         node = node.parent
     return slots
 

@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 
@@ -31,6 +31,8 @@ class Row:
 
     tokens: list[int]
     limit: int
+    draft: list[int] = field(default_factory=list)
+    """A guess at the next tokens, for a decoder that `takes_drafts`."""
 
 
 def sort_key(tokens: Sequence[int]) -> bytes:
@@ -47,7 +49,7 @@ def slot_bytes(model: Model) -> int:
 class _Sequence:
     """What the tree keeps for a row from one step to the next."""
 
-    tokens: list[int]  # The row's own list, and not a copy.
+    row: Row
     key: bytes
     node: Node
     table_row: int
@@ -56,6 +58,10 @@ class _Sequence:
     neighbour: "_Sequence | None" = None
     """The sequence that was last computed just before it. They had `shared` tokens in common."""
     shared: int = 0
+    drafted: Node | None = None
+    """During a step, where its draft ends."""
+    in_table: int = 0
+    """How many of its positions have their slots in the table for good."""
 
 
 _Span = tuple[_Sequence, int, int]
@@ -83,6 +89,14 @@ class TreeDecoder:
             layers = Dimensions.of(model.network.config).layers
             self._states = StateCache(cache_tokens * layers * self._slot_bytes // model.state_bytes)
 
+    @property
+    def takes_drafts(self) -> bool:
+        """Recurrent states cannot be taken back, and more tokens would read more experts.
+
+        On an accelerator, the changing shapes have not been measured.
+        """
+        return self._model.device.type == "cpu" and not (self._states or self._routes)
+
     def admit(self, waiting: Sequence[Row], running: Sequence[Row]) -> int:
         """How many of the first waiting rows fit beside the running ones. One always fits alone."""
         if self._states:
@@ -101,16 +115,20 @@ class TreeDecoder:
         return len(waiting)
 
     def logits(self, rows: Sequence[Row]) -> tuple[Tensor, list[int]]:
-        """Logits for each distinct sequence among all the running rows, and each row's index."""
+        """Logits for each distinct sequence among all the running rows, and each row's index.
+
+        Those after each token of a row's draft come next.
+        """
         # New rows hold their cached prefixes first, or making room for one could evict another's.
         joined = {self._join(row) for row in rows if row not in self._sequences}
-        spans, distinct = self._extend(joined)
-        self._update_table(joined)
+        spans, first_logits = self._extend(joined)
+        self._update_table()
         hidden_ND = torch.cat([self._forward(own) for own in _passes(spans)])
         if self._states:
             self._states.end_step()
-        which = [distinct[self._sequences[row].node.slots[-1]] for row in rows]
-        return self._model.head(hidden_ND), which
+        for drafted in filter(None, (sequence.drafted for sequence in self._order)):
+            self._cache.release(drafted)
+        return self._model.head(hidden_ND), [first_logits[self._sequences[row]] for row in rows]
 
     def experts_of(self, row: Row, first: int) -> np.ndarray | None:
         node = self._sequences[row].node
@@ -132,17 +150,18 @@ class TreeDecoder:
             rotary = self._model.positions(np.pad(row.tokens, (0, row.limit - len(row.tokens))))
         node, key = self._cache.follow(self._cache.root, row.tokens), sort_key(row.tokens)
         table_row = self._free_rows.pop() if self._free_rows else len(self._sequences)
-        sequence = self._sequences[row] = _Sequence(row.tokens, key, node, table_row, rotary)
+        sequence = self._sequences[row] = _Sequence(row, key, node, table_row, rotary)
         insort(self._order, sequence, key=attrgetter("key"))
         return sequence
 
-    def _extend(self, joined: set[_Sequence]) -> tuple[list[_Span], dict[int, int]]:
-        """Give every token a slot. Returns what to compute, and each last slot's row of logits."""
+    def _extend(self, joined: set[_Sequence]) -> tuple[list[_Span], dict[_Sequence, int]]:
+        """Give every token a slot. Returns what to compute, and where each one's logits begin."""
         cache, step = self._cache, block_size(self._model.device)
         spans: list[_Span] = []
-        distinct: dict[int, int] = {}
+        distinct: dict[tuple[int, ...], int] = {}
+        first_logits, logits = {}, 0
         for sequence in self._order:
-            tokens, node = sequence.tokens, sequence.node
+            tokens, node, draft = sequence.row.tokens, sequence.node, sequence.row.draft
             before = node.slots[-1:]
             if node.children:
                 node = cache.follow(node, tokens)
@@ -153,48 +172,61 @@ class TreeDecoder:
                     self._states.forget(node.slots[start - stop :])
             else:  # The cache holds no logits, so a prompt found whole runs its last token again.
                 start -= 1
-            sequence.node = node
-            if (last_slot := node.slots[-1]) not in distinct:
-                distinct[last_slot] = len(distinct)
+            sequence.node, last_slot = node, node.slots[-1]
+            sequence.drafted = self._with_draft(node, tokens + draft) if draft else None
+            if (key := (last_slot, *draft)) not in distinct:
+                distinct[key], logits, stop = logits, logits + 1 + len(draft), stop + len(draft)
                 if self._states and sequence in joined:
                     start = self._states.plan_prompt(path_to(node), start)
                 elif self._states:
                     self._states.plan_token(before[0], last_slot)
                 for first in range(start, stop, step):
                     spans.append((sequence, first, min(first + step, stop)))
-        return spans, distinct
+            first_logits[sequence] = distinct[key]
+        return spans, first_logits
 
-    def _update_table(self, joined: set[_Sequence]) -> None:
-        rows = np.array([sequence.table_row for sequence in self._order])
-        positions = np.array([sequence.node.end for sequence in self._order]) - 1
-        slots = np.array([sequence.node.slots[-1] for sequence in self._order])
-        old, needed = self._table, (int(rows.max()) + 1, int(positions.max()) + 1)
+    def _with_draft(self, node: Node, tokens: list[int]) -> Node:
+        """A draft is a sequence of its own for one step. What was right is then found cached."""
+        self._cache.hold(node)
+        node = self._cache.follow(node, tokens)
+        return self._cache.append(node, tokens[node.end :]) if node.end < len(tokens) else node
+
+    def _update_table(self) -> None:
+        ends = [sequence.drafted or sequence.node for sequence in self._order]
+        rows = max(sequence.table_row for sequence in self._order) + 1
+        old, needed = self._table, (rows, max(node.end for node in ends))
         if needed[0] > old.shape[0] or needed[1] > old.shape[1]:
             shape = [1 << (size - 1).bit_length() for size in map(max, needed, old.shape)]
             self._table = torch.empty(shape, dtype=old.dtype, device=self._model.device)
             self._table[: old.shape[0], : old.shape[1]] = old
-        for sequence in joined:
-            path = np.array(path_to(sequence.node), np.int64)
-            self._table[sequence.table_row, : len(path)] = self._model.tensor(path)
-        places = rows * self._table.shape[1] + positions
+        places: list[int] = []
+        slots: list[int] = []
+        for sequence, node in zip(self._order, ends, strict=True):
+            offset = sequence.table_row * self._table.shape[1]
+            places += range(offset + sequence.in_table, offset + node.end)
+            slots += path_to(node, sequence.in_table)
+            sequence.in_table = sequence.node.end
         self._table.view(-1).index_copy_(0, *self._model.tensor(np.array([places, slots])))
 
     def _forward(self, spans: Sequence[_Span]) -> Tensor:
-        """The last hidden state of each sequence that ends in this pass."""
+        """The hidden states of this pass that predict a next token."""
         if self._table.is_cpu:
             heap.trim_if_grown()  # Or sampling would in time touch every hole that an update left.
         tokens: list[int] = []
         described: list[int] = []
-        last, before = [], spans[0][0]
+        last: list[int] = []
+        before = spans[0][0]
         for sequence, start, stop in spans:
-            tokens += sequence.tokens[start:stop]
+            row, length = sequence.row, len(sequence.row.tokens)
+            tokens += row.tokens[start:stop]
+            if stop >= length:
+                tokens += row.draft[max(0, start - length) : stop - length]
+                last += range(len(tokens) - stop + max(start, length - 1), len(tokens))
             if sequence.neighbour is not before and sequence is not before:
                 sequence.neighbour = before
                 sequence.shared = branch_point(before.node, sequence.node)
             shared = start if sequence is before else min(sequence.shared, stop)
             described += sequence.table_row, start, stop, shared
-            if stop == len(sequence.tokens):
-                last.append(len(tokens) - 1)
             before = sequence
         columns = np.array(described, np.int64).reshape(len(spans), -1).T
         attention = PagedAttention(self._table, Spans(*columns), self._slot_bytes)

@@ -43,6 +43,8 @@ class FlatDecoder:
     Samples of one prompt share its pass, and from then on each has a copy of its cache.
     """
 
+    takes_drafts = False
+
     def __init__(self, model: Model, cache_tokens: int, batching: Batching | None = None) -> None:
         """Unless `batching` is set, the first step probes the model for it."""
         self._model, self._capacity, self._batching = model, cache_tokens, batching

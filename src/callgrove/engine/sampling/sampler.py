@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 import torch
+from torch import Tensor
 
 from callgrove.chat.constraints.matching import Cursor
 from callgrove.engine.sampling.choice import choose
 from callgrove.engine.sampling.decoders import Row, TreeDecoder, sort_key
+from callgrove.engine.sampling.drafts import MOST_TOKENS, Drafter, as_text
 from callgrove.engine.sampling.flat import FlatDecoder
 from callgrove.engine.sampling.masks import masked
 from callgrove.engine.sampling.out_of_memory import halved_cache
@@ -35,12 +37,19 @@ class _Job:
     cursor: Cursor | None = None
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    text: str = ""
+    """Its tokens as the drafter reads them, once it has sampled one."""
 
     def __post_init__(self) -> None:
         self.draw = self.draws.random()
         """The random number for the next token. A step that is retried must use the same."""
         self.priority = sort_key(self.request.prompt_ids), self.request.seed
         """Orders the queue, so that arrival has no effect and similar prompts join together."""
+
+    def follows_draft(self, depth: int) -> bool:
+        """Whether its newest token is the draft's at this depth, and the reply goes on."""
+        token = self.row.tokens[-1]
+        return self.row.draft[depth - 1 : depth] == [token] and token not in self.request.stop_ids
 
 
 async def settle(requests: Callable[[], int]) -> None:
@@ -141,6 +150,7 @@ class BuiltinSampler:
     def _start_afresh(self) -> None:
         decoder = TreeDecoder if self._model.on_tree else FlatDecoder
         self._decoder: TreeDecoder | FlatDecoder = decoder(self._model, self._cache_tokens)
+        self._drafter = Drafter() if self._decoder.takes_drafts else None
         self._copies = Copies(self._model.network)
         self._outdated = False
 
@@ -149,13 +159,42 @@ class BuiltinSampler:
         if self._outdated:  # The rows go on from their tokens so far, with the new weights.
             self._start_afresh()
         self._model.show([image for job in jobs for image in job.request.images])
+        if self._drafter:
+            self._draft(self._drafter, jobs)
         with keeping_copies(self._copies):
             logits, rows = self._decoder.logits([job.row for job in jobs])
+        self._append_tokens(jobs, logits, rows)
+        # A draft's logits hold for as long as the tokens that are drawn are the draft's.
+        going = list(zip(jobs, rows, strict=True))
+        for depth in range(1, MOST_TOKENS + 1):
+            if not (going := [(job, row) for job, row in going if job.follows_draft(depth)]):
+                break
+            places = {row: place for place, row in enumerate({row: None for _, row in going})}
+            own = logits[torch.tensor(list(places)) + depth]
+            self._append_tokens([job for job, _ in going], own, [places[row] for _, row in going])
+
+    def _draft(self, drafter: Drafter, jobs: list[_Job]) -> None:
+        drafts: dict[tuple[str, int], list[int]] = {}
+        rows = len({job.text for job in jobs})
+        for job in jobs:
+            # A listener may end the reply at any token, and is asked only between steps.
+            is_open = job.text and not job.request.listener
+            room = min(MOST_TOKENS, job.row.limit - len(job.row.tokens) - 1) if is_open else 0
+            if (job.text, room) not in drafts:
+                drafts[job.text, room] = drafter.draft(job.text, room, rows)
+            job.row.draft = drafts[job.text, room]
+
+    def _append_tokens(self, jobs: list[_Job], logits: Tensor, rows: list[int]) -> None:
         if any(cursors := [job.cursor for job in jobs]):
             logits, rows = masked(logits, rows, cursors)
         draws = [job.draw for job in jobs]
         chosen = choose(logits, rows, [job.request for job in jobs], draws)
+        texts: dict[tuple[str, int], str] = {}  # Samples that still agree are counted once.
         for job, (token, logprob) in zip(jobs, chosen, strict=True):
+            if self._drafter:
+                if (key := (job.text or as_text(job.row.tokens), token)) not in texts:
+                    texts[key] = self._drafter.extended(*key)
+                job.text = texts[key]
             job.row.tokens.append(token)
             job.logprobs.append(logprob)
             job.versions.append(self._version)

@@ -8,10 +8,13 @@ from pathlib import Path
 import psutil
 import torch
 
-# For each version of cgroups: its folder, the limit, the use, and the part of it that is cache.
-_V2 = ("", "memory.max", "memory.current", ("inactive_file", "active_file"))
+from callgrove.util.containers import control_groups
+
+# For each version of cgroups: the limit, the use, and the part of it that is cache.
+_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
 _V1 = (
-    *("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
     ("total_inactive_file", "total_active_file"),
 )
 
@@ -34,16 +37,10 @@ def memory_of(device: torch.device, root: Path = Path("/")) -> Memory:
 
 def _container_limits(root: Path) -> Iterator[Memory]:
     """The limits of this process's control group, and of each group above it."""
-    listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit_file, use_file, cached = _V1 if controllers else _V2
-        own = Path(group.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / mount / path for path in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # A group with no limit says "max", or nothing.
-                limit, used = (int((folder / f).read_text()) for f in (limit_file, use_file))
-                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                cache = sum(int(counts.get(key, 0)) for key in cached)
-                yield Memory(limit, max(0, limit - used + cache))
+    for folder, version in control_groups("memory", root):
+        limit_file, use_file, cached = _V1 if version == 1 else _V2
+        with suppress(OSError, ValueError):  # A group with no limit says "max", or nothing.
+            limit, used = (int((folder / f).read_text()) for f in (limit_file, use_file))
+            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            cache = sum(int(counts.get(key, 0)) for key in cached)
+            yield Memory(limit, max(0, limit - used + cache))
