@@ -55,7 +55,7 @@ def test_the_reading_order_lists_all_the_core_that_a_step_runs(tiny, tmp_path):
             called.add(Path(file).relative_to(SOURCE).as_posix())
 
     # The entropy bonus gives a random model a gradient, though all of its rewards are equal.
-    settings = {"steps": 2, "tasks_per_step": 2, "loss.entropy": 0.01, "sampling.max_tokens": 128}
+    settings = {"steps": 3, "tasks_per_step": 2, "loss.entropy": 0.01, "sampling.max_tokens": 128}
     settings |= {"group_size": 2}
     try:
         threading.setprofile(note)
@@ -66,9 +66,9 @@ def test_the_reading_order_lists_all_the_core_that_a_step_runs(tiny, tmp_path):
         sys.setprofile(None)
     core = {file for file in called if file.startswith(CORE) and "/setup/" not in file}
     assert steps[1]["grad_norm"] > 0
-    assert core - {"training/console.py"} == set(listed) - {"records.py"}
-    assert len(listed) <= 39
-    assert sum(len((SOURCE / file).read_text().splitlines()) for file in listed) <= 6100
+    assert core - {"training/console.py", "training/progress.py"} == set(listed) - {"records.py"}
+    assert len(listed) <= 41
+    assert sum(len((SOURCE / file).read_text().splitlines()) for file in listed) <= 6400
 
 
 def test_the_trainer_works_with_serving_and_the_tools_deleted(settings, tmp_path):

@@ -88,10 +88,12 @@ def test_a_resumed_run_is_not_evaluated_with_another_rollout(settings):
         with cg.Run(**settings | {"steps": 1}, **options) as run:
             for _ in run.steps():
                 one_step(run, always_right)
+            if not options:
+                raise ZeroDivisionError
         return run.result
 
     with pytest.raises(ZeroDivisionError):
-        loop(on_step=lambda line: 1 / 0)
+        loop()
     with pytest.raises(cg.InputError, match="its rollout always_right"):
         loop(resume=True)
     assert loop(resume=True, rollout=always_right).eval_after == 1

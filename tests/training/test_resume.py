@@ -169,14 +169,12 @@ def test_old_checkpoints_are_pruned_to_weights_and_then_removed(settings):
 
 
 def test_the_best_step_is_kept(settings):
-    steps = []
-
     async def rollout(task, ctx):
         await ctx.chat(task.messages)
-        return None if ctx.training else len(steps) == 2
+        return None if ctx.training else support.last_step(settings["out"]) == 2
 
     options = {"steps": 5, "eval": {"every": 1}, "checkpoint": {"every": 1, "keep": 1}}
-    out = cg.train(**settings | options, rollout=rollout, on_step=steps.append).out
+    out = cg.train(**settings | options, rollout=rollout).out
     assert locate_model(f"{out}@best").endswith("step-000002/model")
 
 
@@ -189,15 +187,13 @@ def test_a_run_without_its_checkpoints_is_not_trained_again(settings):
 
 
 def test_a_step_is_not_best_for_leaving_hard_tasks_unscored(settings):
-    steps = []
-
     def reward(task, episode):
         is_hard = task.messages[0]["content"][-1] in "13579"
-        if is_hard and len(steps) == 2:
+        if is_hard and support.last_step(settings["out"]) == 2:
             raise TimeoutError
         return not is_hard
 
     options = {"eval.every": 1, "data.held_out": 10, "limits.unscored": 1}
-    out = cg.train(settings, reward=reward, on_step=steps.append, **options).out
+    out = cg.train(settings, reward=reward, **options).out
     assert [line["eval/accuracy"] == 1 for line in support.evaluation_lines(out)] == [0, 0, 1, 0]
     assert locate_model(f"{out}@best").endswith("step-000001/model")

@@ -53,7 +53,7 @@ def test_the_run_folder_keeps_its_contract(settings):
     required = {"step", "loss", "grad_norm", "time/step", "reward/mean", "episodes/unscored"}
     required |= {"logprob_gap/mean", "logprob_gap/max", "tokens/flat", "tokens/computed"}
     lines = [line for line in support.read_lines(out / "metrics.jsonl") if "loss" in line]
-    assert lines == seen
+    assert lines == [{k: v for k, v in one.items() if not k.startswith("eval/")} for one in seen]
     assert [line["step"] for line in lines if required <= set(line)] == [1, 2, 3]
     # The model's dropout and generation defaults would each open this gap.
     assert max(line["logprob_gap/max"] for line in lines) < 1e-4

@@ -48,7 +48,7 @@ def test_the_metric_chooses_the_best_and_when_to_stop(settings, chosen, step, st
 def test_a_misspelt_metric_is_refused_before_training_and_can_be_mended(settings):
     for resume in (False, True):
         with pytest.raises(cg.InputError, match="Did you mean 'reward'"):
-            cg.train(settings, eval={"metric": "rewrd"}, resume=resume)
+            cg.train(settings, eval={"metric": "rewrd", "every": 3}, resume=resume)
     assert not support.training_lines(settings["out"])
     assert best(cg.train(settings, eval={"metric": "reward"}, resume=True).out) == 3
     with pytest.raises(cg.InputError, match="cannot be resumed"):

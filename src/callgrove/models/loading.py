@@ -15,7 +15,7 @@ from callgrove.errors import InputError
 from callgrove.models.adapter_files import base_bits, is_adapter, whole_fingerprint
 from callgrove.models.devices import keep_to_cpu_quota, pick_device, pick_dtype
 from callgrove.models.kernels.matmul import speed_up_linears
-from callgrove.models.lora import add_lora, share_base
+from callgrove.models.lora import add_lora, share_base, speed_up_adapters
 from callgrove.models.media.encoder import MediaEncoder
 from callgrove.models.media.families import preprocessor_of
 from callgrove.models.memory.budgets import Dimensions, bytes_each, check_fits, count_parameters
@@ -175,6 +175,8 @@ def load_model(
     # Dropout stays off for good: the learner's logprobs must be those that were sampled from.
     (network if ranks or bits else network.to(device)).eval()
     speed_up_linears(network)
+    if not ranks:  # On a mesh, each part of an adapter has hooks of its own.
+        speed_up_adapters(network)
     if device.type == "cpu":
         heap.keep_freed()
     if config.tree:

@@ -28,7 +28,6 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
     """Add LoRA layers to the network in place, and return peft's wrapper around it."""
     import_bitsandbytes()
     from peft import LoraConfig, get_peft_model
-    from peft.tuners import lora
 
     _check_targets(network, config.lora.targets or [])
     network.name_or_path, revision = split_revision(config.model)  # peft stores the two.
@@ -65,13 +64,20 @@ def add_lora(network: Any, config: Config, checkpoint: Path | None, ranks: Ranks
     for name, module in network.named_modules():
         if ranks and name.endswith(("lora_A", "lora_B")):  # The base may be offloaded.
             module.to(ranks.device)
-        elif not ranks and type(module) is lora.Linear:  # On a mesh, hooks gather its parts.
-            module.forward = partial(_forward, module)
     return adapter
 
 
+def speed_up_adapters(network: Any) -> None:
+    """For plain LoRA layers, trained or loaded, so that both round alike."""
+    for layer in network.modules():
+        if f"{type(layer).__module__}.{type(layer).__name__}" == "peft.tuners.lora.layer.Linear":
+            is_plain = list(layer.lora_B) == ["default"] and layer.lora_B["default"].bias is None
+            if is_plain and not layer.lora_variant:
+                layer.forward = partial(_forward, layer)
+
+
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
-    """peft's forward for our own adapter, with one pass over the outputs where it makes three."""
+    """peft's forward, with one pass over the outputs where it makes three."""
     outputs: Tensor = layer.base_layer(inputs)
     if layer.disable_adapters:
         return outputs

@@ -147,7 +147,8 @@ CHANGES = {
     "eval.samples": 2,
     "eval.temperature": 2,
     "eval.patience": (1, {"eval.every": 1, "steps": 3, "optim.lr": 1e-30}),
-    "eval.metric": ("tasks", {"eval.every": 1, "steps": 3, "eval.patience": 1}),
+    # Which step a real figure would choose depends on luck here. It has a test of its own.
+    "eval.metric": ("no/such/figure", {"eval.every": 1}),
     "eval.goal": (
         "min",
         {"eval.every": 1, "steps": 3, "eval.patience": 1, "eval.metric": "reward"},

@@ -26,5 +26,5 @@ def preprocessor_of(model: str, architecture: Any, vision: Vision) -> "Preproces
     if kind in (*TILED, *GRIDDED):
         from callgrove.models.media.vision import Sight
 
-        return Sight(model, architecture, vision)
+        return Sight(model, architecture, vision, is_tiled=kind in TILED)
     return None

@@ -14,7 +14,6 @@ from callgrove.chat.media import opened
 from callgrove.config import Vision
 from callgrove.errors import InputError
 from callgrove.models.media.encoder import Features
-from callgrove.models.media.families import TILED
 from callgrove.models.media.files import OWN, WHOLE, processor_files, save_files
 from callgrove.records import Media
 
@@ -24,10 +23,10 @@ class Sight:
 
     kind = "image"
 
-    def __init__(self, model: str, architecture: Any, vision: Vision) -> None:
+    def __init__(self, model: str, architecture: Any, vision: Vision, *, is_tiled: bool) -> None:
         self._model, self._architecture, self._vision = model, architecture, vision
         self.placeholder: int = architecture.image_token_id
-        self.is_tiled = architecture.model_type in TILED
+        self.is_tiled = is_tiled
         self.has_grid_positions = not self.is_tiled
 
     def format_for(self, tokenizer: Any) -> "Placeholders":

@@ -85,7 +85,7 @@ def _of_benches(folders: Sequence[RunFolder], given: Mapping[str, Any]) -> dict[
 
 def _with_verdict(row: Row) -> Row:
     """A leaderboard counts an episode with no score as wrong."""
-    return {**row, "reward": row["reward"] or {"value": 0.0, "correct": False}}
+    return {**row, "reward": row["reward"] or {"value": 0.0, "correct": False, "parts": {}}}
 
 
 def _stored_evaluation(name: str) -> tuple[object, Iterable[Row]] | None:

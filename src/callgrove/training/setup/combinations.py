@@ -28,8 +28,11 @@ def check_combination(config: Config, *, own_loop: bool) -> None:
         *_of_the_loss(config),
         *_of_memory(config),
     ]
-    if config.eval.patience and not (config.eval.every or own_loop):
-        problems.append("eval.patience counts evaluations during the run. Set eval.every too.")
+    if not (config.eval.every or own_loop):
+        ranking = (key for key in ("patience", "metric") if getattr(config.eval, key))
+        problems += (
+            f"eval.{key} needs evaluations during the run. Set eval.every too." for key in ranking
+        )
     if not config.offline:
         problems += [*_of_the_batch(config), *_of_the_teacher(config, own_loop)]
         if not own_loop:  # The user's own loop need not use the configured advantage.
