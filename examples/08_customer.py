@@ -7,8 +7,9 @@ from typing import Any
 
 import callgrove as cg
 
-RULES = "You work for a shop. Ask for the order's number if you need it, and then cancel it."
+RULES = "You work for a shop. Check an order's status first, and never cancel a shipped one."
 CUSTOMER = "You are a shop's customer. You want order {} cancelled. Say one short sentence."
+ASK = "Please cancel my order"  # A small customer talks as the shop unless its line is begun.
 
 
 def requests(count: int = 200) -> list[dict[str, Any]]:
@@ -16,10 +17,16 @@ def requests(count: int = 200) -> list[dict[str, Any]]:
 
 
 @cg.with_tasks(requests)
-async def rollout(task: cg.Task, ctx: cg.Context, *, exchanges: int = 3) -> bool:
+async def rollout(task: cg.Task, ctx: cg.Context, *, exchanges: int = 2) -> bool:
     wanted = task.extra["order"]
     orders = dict.fromkeys(range(wanted - 2, wanted + 3), "open")
-    goal = orders | {wanted: "cancelled"}
+    if wanted % 3 == 0:
+        orders[wanted] = "shipped"
+    goal = orders | ({wanted: "cancelled"} if orders[wanted] == "open" else {})
+
+    def get_status(number: int) -> str:
+        """Say whether an order is open or shipped."""
+        return orders.get(number, "unknown")
 
     def cancel_order(number: int) -> str:
         """Cancel an order by its number."""
@@ -31,9 +38,9 @@ async def rollout(task: cg.Task, ctx: cg.Context, *, exchanges: int = 3) -> bool
     agent: list[Any] = [{"role": "system", "content": RULES}]
     customer: list[Any] = list(task.messages)  # The agent is never shown these.
     for _ in range(exchanges):
-        customer.append(said := await ctx.chat(customer, policy="user", max_tokens=24))
+        customer.append(said := await ctx.chat(customer, policy="user", max_tokens=24, prefill=ASK))
         agent.append({"role": "user", "content": said.content})
-        agent += await cg.use_tools(agent, ctx, [cancel_order], turns=2, max_tokens=32)
+        agent += await cg.use_tools(agent, ctx, [get_status, cancel_order], turns=3, max_tokens=48)
         if "cancelled" in orders.values() or not isinstance(agent[-1], cg.Reply):
             break
         customer.append({"role": "user", "content": agent[-1].content})
