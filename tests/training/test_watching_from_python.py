@@ -1,6 +1,5 @@
 """What a user's own code sees of a run, and how it chooses the best step."""
 
-import sys
 import time
 
 import pytest
@@ -161,7 +160,7 @@ def test_only_a_notebook_trains_beside_a_run_that_is_there(settings, monkeypatch
     first = cg.train(settings, steps=1)
     with pytest.raises(cg.InputError, match="already holds a run"):
         cg.train(settings, steps=1)
-    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    monkeypatch.setattr("builtins.__IPYTHON__", True, raising=False)
     assert cg.train(settings, steps=2).out.name == "run-2"
     assert len(support.training_lines(first.out)) == 1
 

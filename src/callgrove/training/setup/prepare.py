@@ -1,8 +1,8 @@
 """Everything that can be settled and checked before a model is loaded."""
 
+import builtins
 import logging
 import math
-import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -158,7 +158,7 @@ def _new_folder(out: str | None) -> RunFolder:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = (_RUNS / (f"{stamp}-{n}" if n else stamp) for n in count())
     folder = RunFolder(out or next(p for p in names if not p.exists()))
-    if folder.exists and "ipykernel" in sys.modules:  # A notebook's cell is being run again.
+    if folder.exists and hasattr(builtins, "__IPYTHON__"):  # A notebook's cell is being run again.
         beside = (Path(f"{folder.path}-{number}") for number in count(2))
         folder = RunFolder(next(path for path in beside if not path.exists()))
         _log.warning(
