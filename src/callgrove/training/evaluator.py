@@ -1,6 +1,7 @@
 """A run's evaluations: those that are due, and those that the user's loop asks for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from callgrove.protocols import Rollout
@@ -31,12 +32,9 @@ class Evaluator:
     ) -> EvaluationWithEpisodes:
         rollout = self.functions.for_evaluation(given)
         chosen = self.setup.splits.held_out if tasks is None else tasks
-        with self.engine.checking(self.check_stop):
-            found = EvaluationWithEpisodes.of(
-                *self.source.evaluate(rollout, chosen, self.check_stop)
-            )
-        # What evaluation leaves in the cache would change the rounding of the next batch.
-        self.engine.samplers.release()
+        with self._evaluating():
+            evaluation, groups = self.source.evaluate(rollout, chosen, self.check_stop)
+        found = EvaluationWithEpisodes.of(evaluation, groups)
         if tasks is None:
             self.unrecorded = found, rollout, self.engine.updates
         return found
@@ -51,12 +49,18 @@ class Evaluator:
             return {}
         found, self.unrecorded, others = found or self.evaluate(None, None), None, {}
         if sets := self.setup.sets:
-            with self.engine.checking(self.check_stop):
+            with self._evaluating():
                 others = evaluate_sets(
                     sets, self.engine.collector, self.engine.config, self.check_stop
                 )
-            self.engine.samplers.release()
         return self.log.write_evaluation(step, found, found.groups, others)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with self.engine.checking(self.check_stop):
+            yield
+        # What evaluation leaves in the cache would change the rounding of the next batch.
+        self.engine.samplers.release()
 
     def _take_unrecorded(self) -> EvaluationWithEpisodes | None:
         """It stands for the step only if it measured these weights, with training's rollout."""

@@ -1,6 +1,5 @@
 """What `train` and `evaluate` give back."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,7 +10,7 @@ from callgrove.runs import display
 from callgrove.runs.episodes import rows_of
 from callgrove.runs.folder import RunFolder
 from callgrove.runs.outcomes import outcomes
-from callgrove.util.storage import to_json
+from callgrove.util.storage import plain
 
 
 @dataclass(frozen=True)
@@ -53,4 +52,4 @@ class EvaluationWithEpisodes(Evaluation):
 
     def table(self) -> display.TaskTable:
         """Each task, with its reply."""
-        return display.TaskTable(outcomes(json.loads(to_json(r)) for r in rows_of(self.groups)), {})
+        return display.TaskTable(outcomes(map(plain, rows_of(self.groups))), {})

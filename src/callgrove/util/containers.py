@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 
@@ -17,6 +18,7 @@ def control_groups(controller: str, root: Path = Path("/")) -> Iterator[tuple[Pa
             yield from ((mount / path, 1 if controllers else 2) for path in (own, *own.parents))
 
 
+@cache
 def cpu_quota(root: Path = Path("/")) -> int | None:
     """How many threads can run without being throttled, or None if there is no quota."""
     quotas = []
