@@ -2,8 +2,10 @@
 
     python benchmarks/step_account.py --workload toolbox
     python benchmarks/step_account.py --model ibm-granite/granite-4.0-350m lora.rank=16
+    python benchmarks/step_account.py --device cuda --size 1.5b    # random weights of that size
 
-The step is that of step_time.py, on a CPU. Settings, such as precision=bf16, change our side of it.
+The step is that of step_time.py. Settings, such as precision=bf16, change our side of it. On a GPU
+the seconds are its kernels', and Python has the time in which it was idle in the step before.
 """
 
 import argparse
@@ -14,13 +16,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import callgrove_steps
 import torch
 from arithmetic import ceiling
-from jobs import make_job
+from jobs import make_job, repeated
+from random_models import SIZES, save_random_model
 from torch.profiler import ProfilerActivity, profile, record_function
+from transformers import AutoTokenizer
 from workloads import WORKLOADS
 
 import callgrove as cg
@@ -30,6 +35,7 @@ from callgrove.engine.learning.logits import SlicedLogprobs
 from callgrove.engine.sampling import sampler
 from callgrove.models.kernels import matmul
 from callgrove.models.model import Model
+from callgrove.models.tree import attention
 from callgrove.models.tree.blocks import BlockwiseAttention
 from callgrove.models.tree.paged import PagedAttention
 
@@ -40,11 +46,14 @@ PARTS = (
 )
 _MARK = "account: "
 _PRODUCTS = ("::mm", "::addmm", "::addmm_", "::bmm", "::_linear_pointwise", "::_mkl_linear")
+_KERNELS = {"triton_tem_": _MARK + "attention", "gemm": "aten::mm", "nvjet": "aten::mm"}
+"""A CUDA graph runs no operators, so kernels are told apart by their names."""
 _LABELLED = {
     "sampling": [(cg.Run, "collect")],
     "update": [(cg.Run, "update")],
     "attention": [
         (PagedAttention, "__call__"),
+        (attention, "flex"),
         (BlockwiseAttention, "forward"),
         (BlockwiseAttention, "backward"),
     ],
@@ -63,6 +72,8 @@ class Event(NamedTuple):
     start: int
     end: int
     name: str
+    kernels: tuple[tuple[str, int], ...] = ()
+    """Those that it launched on a GPU, with their nanoseconds."""
 
 
 class _Measured(BaseException):
@@ -106,19 +117,24 @@ def part_of(stack: list[str]) -> str:
         return "memory traffic"
     if "again" in labels or labels[:2] == ["update", "no gradient"]:
         return "products, done again"
-    return "products, backward" if len(labels) == 1 else "products, forward"
+    return "products, backward" if labels == ["update"] else "products, forward"
 
 
-def account(events: Iterable[Event]) -> dict[str, Counter[str]]:
+def account(events: Iterable[Event], on_gpu: bool) -> dict[str, Counter[str]]:
     """Seconds by phase and part. Each moment counts once."""
     seconds: dict[str, Counter[str]] = defaultdict(Counter)
     stack: list[Event] = []
     now = 0
 
+    def count(nanoseconds: int, *innermost: str) -> None:
+        if stack and (phase := stack[0].name.removeprefix(_MARK)) in PHASES:
+            names = [*(event.name for event in stack), *innermost]
+            seconds[phase][part_of(names)] += nanoseconds / 1e9
+
     def advance(until: int) -> None:
         nonlocal now
-        if stack and (phase := stack[0].name.removeprefix(_MARK)) in PHASES:
-            seconds[phase][part_of([event.name for event in stack])] += (until - now) / 1e9
+        if not on_gpu:
+            count(until - now)
         now = until
 
     last = Event(2**63, 2**63, "")
@@ -128,49 +144,76 @@ def account(events: Iterable[Event]) -> dict[str, Counter[str]]:
             stack.pop()
         advance(event.start)
         stack.append(event)
+        for name, nanoseconds in event.kernels:
+            count(nanoseconds, next((_KERNELS[k] for k in _KERNELS if k in name), "aten::other"))
     return seconds
 
 
 def measure(job: dict[str, Any]) -> tuple[list[Event], dict[str, Any]]:
-    profiler, steps = profile(activities=[ProfilerActivity.CPU]), []
+    """The events of the last step, and the figures of the one before on a GPU, or else its own."""
+    on_gpu, steps = job["device"] == "cuda", []
+    profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
+    job = repeated(job, 3 if on_gpu else 1)  # On a GPU, the first whole step compiles kernels.
 
     def report(figures: dict[str, Any]) -> None:
         steps.append(figures)
-        if len(steps) == 1:
-            return profiler.start()
-        profiler.stop()
-        raise _Measured
+        if len(steps) == len(job["steps"]) - 1:
+            profiler.start()
+        elif len(steps) == len(job["steps"]):
+            profiler.stop()
+            raise _Measured
 
     with tempfile.TemporaryDirectory() as scratch, suppress(_Measured):
         cg.Run.__exit__ = lambda *_: None
         callgrove_steps.train(job, os.path.join(scratch, "run"), report)
-    events = profiler.profiler.kineto_results.events()
-    return [Event(one.start_ns(), one.end_ns(), one.name()) for one in events], steps[-1]
+    return events_of(profiler.profiler.kineto_results.events()), steps[-1 - on_gpu]
+
+
+def events_of(profiled: list[Any]) -> list[Event]:
+    launched, on_host = defaultdict(list), []
+    for one in profiled:
+        if one.device_type() == torch.autograd.DeviceType.CPU:
+            on_host.append(one)
+        elif not one.is_user_annotation():
+            launched[one.correlation_id()].append((one.name(), one.duration_ns()))
+
+    def kernels(one: Any) -> tuple[tuple[str, int], ...]:
+        # Operators are numbered apart from CUDA's calls, whose names begin so.
+        return tuple(launched.pop(one.correlation_id(), ())) if one.name().startswith("cu") else ()
+
+    return [Event(one.start_ns(), one.end_ns(), one.name(), kernels(one)) for one in on_host]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workload", choices=WORKLOADS, default="toolbox")
     parser.add_argument("--model", default=cg.Config().model)
+    parser.add_argument("--size", choices=SIZES, help="random weights, with --model's tokenizer")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--json", action="store_true")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     add_labels()
-    job = make_job(args.model, WORKLOADS[args.workload], args.threads)
-    events, figures = measure(job | {"settings": parse_overrides(args.settings)})
-    seconds, gflops = account(events), ceiling("cpu") / 1e9
+    with tempfile.TemporaryDirectory() as folder:
+        if args.size:
+            save_random_model(args.size, AutoTokenizer.from_pretrained(args.model), Path(folder))
+        model = folder if args.size else args.model
+        job = make_job(model, WORKLOADS[args.workload], args.threads, args.device)
+        events, figures = measure(job | {"settings": parse_overrides(args.settings)})
+    seconds, gflops = account(events, args.device == "cuda"), ceiling(args.device) / 1e9
+    if args.device == "cuda":
+        for phase in PHASES:
+            seconds[phase]["Python"] = figures[f"{phase}_s"] - seconds[phase].total()
     if args.json:
         return print(json.dumps({**seconds, "ceiling_gflops": gflops}))
     print(f"{'':22}{'Sampling':>10}{'Update':>10}")
     for part in PARTS:
-        print(f"{part:22}" + "".join(f"{seconds[phase][part]:10.2f}" for phase in PHASES))
-    print(f"{'all':22}" + "".join(f"{seconds[phase].total():10.2f}" for phase in PHASES))
+        print(f"{part:22}" + "".join(f"{seconds[phase][part]:10.3f}" for phase in PHASES))
+    print(f"{'all':22}" + "".join(f"{seconds[phase].total():10.3f}" for phase in PHASES))
     least = figures["update_gflop"] / gflops
-    print(
-        f"At the fp32 ceiling of {gflops:.0f} GFLOPS, the update's arithmetic takes {least:.2f} s."
-    )
+    print(f"At the ceiling of {gflops:.0f} GFLOPS, the update's arithmetic takes {least:.3f} s.")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def settings(tiny, tmp_path):
         "steps": 3,
         "tasks_per_step": 2,
         "group_size": 4,
-        "device": "cpu",
+        "device": support.DEVICE,
         "precision": "fp32",
         "sampling": {"max_tokens": 6},
         "optim": {"lr": 0.01},
@@ -84,7 +84,7 @@ def given(tiny, tmp_path):
         "data": {"train": support.write_lines(tmp_path / "pairs.jsonl", rows), "held_out": 6},
         "out": tmp_path / "run",
         "tasks_per_step": 8,
-        "device": "cpu",
+        "device": support.DEVICE,
         "precision": "fp32",
         "optim": {"lr": 0.02},
     }

@@ -33,6 +33,8 @@ STAND_INS = str(ROOT / "tests" / "stand_ins")
 
 VOCABULARY = 32
 GPUS = torch.cuda.device_count()
+DEVICE = os.environ.get("CALLGROVE_TEST_DEVICE", "cpu")
+"""Where the tests of the engine and of training put their models."""
 ARCHITECTURES = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {}),
@@ -79,7 +81,7 @@ def network(kind, **options):
 
 
 def model(kind="llama", *, tree=True, **options):
-    result = Model(network(kind, **options))
+    result = Model(network(kind, **options).to(DEVICE))
     if tree:
         switch_to_tree(result)
         assert result.flat_reason is None
@@ -91,7 +93,7 @@ def learner(model, budget=10_000, **optim):
 
 
 def gradients(model):
-    return {name: p.grad.clone() for name, p in model.network.named_parameters()}
+    return {name: p.grad.cpu().clone() for name, p in model.network.named_parameters()}
 
 
 def assert_same(actual, expected):

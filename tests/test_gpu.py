@@ -1,12 +1,17 @@
 """What only CUDA can show. Every model is made here, so no network is needed."""
 
+import asyncio
+
 import meshes
 import pytest
 import support
 import torch
+from unusual_models import ON_TREE
 
 import callgrove as cg
-from callgrove.protocols import Needs
+from callgrove.engine.sampling.sampler import BuiltinSampler
+from callgrove.models.loading import ModelSpec, load_model
+from callgrove.protocols import Needs, Request
 
 pytestmark = pytest.mark.gpu
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -55,11 +60,56 @@ def test_a_step_that_runs_out_of_memory_is_done_again(caplog):
 
 
 @needs(1)
-@pytest.mark.parametrize("kind", ["llama", "qwen3-mixed"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3-mixed", "gpt_oss", "gemma2", "qwen3_5_text"])
 def test_flex_attention_gives_the_flat_gradient(kind, tmp_path):
-    support.network(kind, head_dim=64).save_pretrained(tmp_path)
+    support.network(kind, **ON_TREE.get(kind, {}) | {"head_dim": 64}).save_pretrained(tmp_path)
     actual = gradient(meshes.Alone("cuda"), tmp_path, device="cuda")
     support.assert_same(actual, gradient(meshes.Alone(), tmp_path, tree=False))
+
+
+def replies(sampler):
+    async def all_of_them():
+        requests = [Request((1 + n % 5, n % 7, 3), 4 + n % 17, 1.0, n) for n in range(90)]
+        return await asyncio.gather(*map(sampler.generate, requests))
+
+    return asyncio.run(all_of_them())
+
+
+def on_the_gpu(folder, **settings):
+    config = cg.Config(model=str(folder), device="cuda", precision="fp32").updated(settings)
+    return load_model(ModelSpec(config), trainable=True)
+
+
+@needs(1)
+@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("kind", ["llama", "qwen3-mixed", "gemma2"])
+def test_cuda_graphs_change_no_reply_and_follow_the_weights(kind, lora, tmp_path):
+    support.network(kind, **ON_TREE.get(kind, {})).save_pretrained(tmp_path)
+    model = on_the_gpu(tmp_path, lora={"rank": lora})
+    recorded, plain, reserved = BuiltinSampler(model, 4096), BuiltinSampler(model, 4096), []
+    plain._graphs = None
+    for version in range(6):
+        for parameter in model.trained.values():
+            parameter.data += 0.02 * torch.randn_like(parameter)
+        for sampler in recorded, plain:
+            sampler.publish(version)
+        for found, expected in zip(replies(recorded), replies(plain), strict=True):
+            assert found.ids == expected.ids
+            assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        assert len(recorded._graphs._recordings) > 1
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[2]
+
+
+@needs(1)
+def test_a_model_that_reads_a_value_on_the_host_decodes_without_graphs(tiny):
+    model = on_the_gpu(tiny)
+    model.network.base_model.norm.register_forward_hook(
+        lambda *call: call[2] / call[2].max().item()
+    )
+    sampler = BuiltinSampler(model, 4096)
+    assert sampler._graphs is None
+    assert len(replies(sampler)) == 90
 
 
 @pytest.mark.parametrize(

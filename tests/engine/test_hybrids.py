@@ -53,7 +53,7 @@ def gradient(subject, examples, budget=10_000):
 
 def assert_sampled_by_the_model(kind, pairs):
     for request, completion in pairs:
-        ids = torch.tensor([request.prompt_ids + completion.ids])
+        ids = torch.tensor([request.prompt_ids + completion.ids], device=support.DEVICE)
         logits = model(kind, tree=False).network(ids).logits[0, len(request.prompt_ids) - 1 : -1]
         expected = logits.log_softmax(-1)[range(len(logits)), completion.ids].tolist()
         assert completion.logprobs == pytest.approx(expected, abs=1e-4)
@@ -81,7 +81,9 @@ def test_a_prefix_with_passes_of_its_own_keeps_the_gradient(kind):
 @pytest.mark.parametrize("kind", ON_TREE)
 def test_lora_has_the_flat_gradient(kind, tmp_path):
     model(kind, False).network.save_pretrained(tmp_path)
-    config = cg.Config(model=str(tmp_path), device="cpu", precision="fp32", lora={"rank": 2})
+    config = cg.Config(
+        model=str(tmp_path), device=support.DEVICE, precision="fp32", lora={"rank": 2}
+    )
     found = []
     for tree in (True, False):
         subject = load_model(ModelSpec(config.updated({"tree": tree})), trainable=True)

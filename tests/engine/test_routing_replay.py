@@ -26,7 +26,7 @@ MODELS["gemma4_text"] |= {"moe_intermediate_size": 16, "hidden_size_per_layer_in
 
 
 def loaded(folder, **settings):
-    config = cg.Config(model=str(folder), device="cpu", precision="fp32").updated(settings)
+    config = cg.Config(model=str(folder), device=support.DEVICE, precision="fp32").updated(settings)
     return load_model(ModelSpec(config), trainable=True)
 
 

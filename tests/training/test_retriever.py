@@ -36,7 +36,7 @@ def retriever(tmp_path):
         "tasks_per_step": len(rows),
         "steps": 4,
         "optim.lr": 0.01,
-        "device": "cpu",
+        "device": support.DEVICE,
         "precision": "fp32",
         "out": tmp_path / "retriever",
     }

@@ -57,6 +57,7 @@ class BuiltinReplica:
         heap.trim()
 
     def sleep(self) -> None:
+        self._sampler.sleep()
         self._model.network.to("cpu")
         torch.cuda.empty_cache()
 

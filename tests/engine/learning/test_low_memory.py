@@ -29,7 +29,7 @@ def examples(count=6, prompt=40, answer=8):
 
 
 def loaded(name, trainable=True, **settings):
-    config = cg.Config(model=str(name), device="cpu", precision="fp32").updated(settings)
+    config = cg.Config(model=str(name), device=support.DEVICE, precision="fp32").updated(settings)
     return load_model(ModelSpec(config), trainable=trainable)
 
 

@@ -43,7 +43,7 @@ SLOW = ("worker, by disk, lora", "vllm stand-in, direct", "sglang stand-in, lora
     params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in SAMPLERS],
 )
 def engine(request, wide):
-    settings = {"device": "cpu", "precision": "fp32", **SAMPLERS[request.param]}
+    settings = {"device": support.DEVICE, "precision": "fp32", **SAMPLERS[request.param]}
     config = cg.Config(model=wide, optimizer="torch.optim:SGD", **settings)
     if config.sampler.engine == "vllm" and sys.platform != "linux":
         pytest.skip("shared memory is for Linux")

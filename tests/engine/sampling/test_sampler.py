@@ -211,7 +211,7 @@ def test_new_weights_drop_the_cache_and_the_packed_weights(monkeypatch):
 
 
 def test_a_replica_frees_its_weights_before_it_loads_others(tiny, tmp_path, monkeypatch):
-    spec = ModelSpec(cg.Config(model=str(tiny), device="cpu", precision="fp32"))
+    spec = ModelSpec(cg.Config(model=str(tiny), device=support.DEVICE, precision="fp32"))
     subject = replica.BuiltinReplica(None, spec, Role(tmp_path, True, False, None), 0)
     old, alive = weakref.ref(subject._model.network.lm_head), []
 

@@ -50,7 +50,7 @@ def test_logits_are_the_models_own_while_rows_join_leave_and_are_evicted(
         assert len(logits) == len({tuple(row.tokens) for row in running})
         for row, index in zip(list(running), which, strict=True):
             expected = own(torch.tensor([row.tokens]), use_cache=False).logits[0, -1]
-            torch.testing.assert_close(logits[index], expected, atol=1e-4, rtol=0)
+            torch.testing.assert_close(logits[index].cpu(), expected, atol=1e-4, rtol=0)
             row.tokens.append(int(random.integers(2)))
             longest = max(longest, row.limit)
             if len(row.tokens) == row.limit:
@@ -80,7 +80,9 @@ def test_so_are_a_drafts_whether_it_is_kept_or_not(kind, capacity, monkeypatch):
         for row, index in zip(list(running), which, strict=True):
             count = 1 + len(row.draft)
             expected = own(torch.tensor([row.tokens + row.draft]), use_cache=False).logits[0]
-            torch.testing.assert_close(logits[index:][:count], expected[-count:], atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                logits[index:][:count].cpu(), expected[-count:], atol=1e-4, rtol=0
+            )
             row.tokens += [*row.draft[: random.integers(count)], int(random.integers(2))]
             if len(row.tokens) == row.limit:
                 decoder.retire(row)

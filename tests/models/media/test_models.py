@@ -44,7 +44,7 @@ def looking(built, settings, tmp_path):
 
 
 def loaded(name, tree=True):
-    config = cg.Config(model=name, precision="fp32", device="cpu", tree=tree)
+    config = cg.Config(model=name, precision="fp32", device=support.DEVICE, tree=tree)
     model = load_model(ModelSpec(config), trainable=True)
     assert model.on_tree == tree, model.flat_reason
     return model, load_chat(config)[0]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from callgrove.engine.sampling.cache import Node, PrefixCache, branch_point, common_length, path_to
+from callgrove.engine.sampling.graphs import Graphs
 from callgrove.engine.sampling.routes import RouteCache
 from callgrove.engine.sampling.states import StateCache
 from callgrove.models.memory.budgets import Dimensions
@@ -74,8 +75,9 @@ class TreeDecoder:
     Only a row that joins costs the host time in proportion to its length.
     """
 
-    def __init__(self, model: Model, cache_tokens: int) -> None:
+    def __init__(self, model: Model, cache_tokens: int, graphs: Graphs | None = None) -> None:
         self._model, self._capacity, self._slot_bytes = model, cache_tokens, slot_bytes(model)
+        self._tree_hidden = (graphs or model).tree_hidden
         self._cache = PrefixCache(cache_tokens)
         self._sequences: dict[Row, _Sequence] = {}
         self._order: list[_Sequence] = []
@@ -238,7 +240,7 @@ class TreeDecoder:
         positions = attention.positions_N
         if self._model.images:
             positions = np.concatenate([own.rotary[..., a:b] for own, a, b in spans], -1)
-        hidden_ND = self._model.tree_hidden(np.array(tokens, np.int64), positions, layout)
+        hidden_ND = self._tree_hidden(np.array(tokens, np.int64), positions, layout)
         if len(last) == len(tokens):
             return hidden_ND
         return hidden_ND[self._model.tensor(np.array(last, np.int64))]

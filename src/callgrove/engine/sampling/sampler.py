@@ -6,6 +6,7 @@ from bisect import insort
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -16,6 +17,7 @@ from callgrove.engine.sampling.choice import choose
 from callgrove.engine.sampling.decoders import Row, TreeDecoder, sort_key
 from callgrove.engine.sampling.drafts import MOST_TOKENS, Drafter, as_text
 from callgrove.engine.sampling.flat import FlatDecoder
+from callgrove.engine.sampling.graphs import Graphs
 from callgrove.engine.sampling.masks import masked
 from callgrove.engine.sampling.out_of_memory import halved_cache
 from callgrove.models.kernels.matmul import Copies, keeping_copies
@@ -77,6 +79,7 @@ class BuiltinSampler:
         self._waiting: list[_Job] = []
         self._running: list[_Job] = []
         self._pump: asyncio.Task[None] | None = None
+        self._graphs = Graphs.of(model)
         self.publish(0)
 
     async def generate(self, request: Request) -> Completion:
@@ -148,7 +151,9 @@ class BuiltinSampler:
         torch.cuda.empty_cache()
 
     def _start_afresh(self) -> None:
-        decoder = TreeDecoder if self._model.on_tree else FlatDecoder
+        if self._graphs:
+            self._graphs.clear()
+        decoder = partial(TreeDecoder, graphs=self._graphs) if self._model.on_tree else FlatDecoder
         self._decoder: TreeDecoder | FlatDecoder = decoder(self._model, self._cache_tokens)
         self._drafter = Drafter() if self._decoder.takes_drafts else None
         self._copies = Copies(self._model.network)
