@@ -59,7 +59,10 @@ def steps_of(job: Job) -> Iterator[dict[str, float]]:
         (file := Path(scratch, "job.json")).write_text(json.dumps(job))
         checkout = Path(job.get("checkout") or Path(__file__).resolve().parents[1])
         command = [sys.executable, checkout / "benchmarks/trainers.py", file]
-        env = os.environ | ({"PYTHONPATH": str(checkout / "src")} if "checkout" in job else {})
+        env = dict(os.environ)
+        if "checkout" in job:
+            paths = str(checkout / "src"), env.get("PYTHONPATH")
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if job["trainer"] != "callgrove" or "checkout" in job:
             env.pop("GOMP_SPINCOUNT", None)  # Importing this callgrove has set it.
         with Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True, env=env) as trainer:

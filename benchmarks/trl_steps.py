@@ -8,6 +8,7 @@ import torch
 import trl
 from arithmetic import now, timed
 from datasets import Dataset
+from huggingface_hub import is_offline_mode
 from jobs import Job
 from peft import LoraConfig
 from trainers import LEARNING_RATE, Report
@@ -49,6 +50,8 @@ def train(job: Job, scratch: str, report: Report) -> None:
         "save_strategy": "no",
         "report_to": "none",
     }
+    if is_offline_mode():  # On a GPU transformers would fetch kernels from the Hub, and raise.
+        settings["model_init_kwargs"]["use_kernels"] = False
     clock, make = Clock(report), {"grpo": _grpo, "dpo": _dpo, "sft": _sft}[job["algorithm"]]
     make(job, settings | job.get("settings", {}), clock).train()
 

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 import hypothesis
@@ -5,10 +6,13 @@ import pytest
 import support
 import torch
 
+import callgrove as cg
+
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("quick")
+torch.backends.cudnn.allow_tf32 = False  # Or a GPU's image encoders would keep three digits.
 
 SLOWEST = "test_every_setting.py"
 
@@ -17,6 +21,17 @@ def pytest_collection_modifyitems(items):
     """Files with many tests go first, as xdist would have them, but after one long test."""
     counts = Counter(item.path for item in items)
     items.sort(key=lambda item: (item.path.name != SLOWEST, -counts[item.path], item.path))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On a CPU any number of ranks can run. On GPUs, a test may ask for more than there are."""
+    try:
+        return (yield)
+    except cg.InputError as error:
+        if support.DEVICE == "cuda" and re.search(r"needs \d+ GPUs|GPUs of their own", str(error)):
+            pytest.skip("it needs more GPUs")
+        raise
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -28,7 +28,7 @@ class Training:
         words = [f"{key}={value}" for key, value in flatten(settings).items()]
         command = wrap([sys.executable, "-m", "callgrove", "train", *words, *more])
         folders = support.ROOT / "src", support.ROOT / "tests", support.STAND_INS
-        path = os.pathsep.join(map(str, folders))
+        path = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
         env = os.environ | {"TEST_RUN": self._mark, "PYTHONPATH": path}
         with self._log.open("w") as log:
             self.controller = subprocess.Popen(command, env=env, stderr=log)

@@ -35,6 +35,9 @@ VOCABULARY = 32
 GPUS = torch.cuda.device_count()
 DEVICE = os.environ.get("CALLGROVE_TEST_DEVICE", "cpu")
 """Where the tests of the engine and of training put their models."""
+on_cpu = pytest.mark.skipif(
+    DEVICE != "cpu", reason="it counts, rounds or places workers as on a CPU"
+)
 ARCHITECTURES = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {}),
@@ -93,12 +96,13 @@ def learner(model, budget=10_000, **optim):
 
 
 def gradients(model):
-    return {name: p.grad.cpu().clone() for name, p in model.network.named_parameters()}
+    return {name: p.grad.clone() for name, p in model.network.named_parameters()}
 
 
 def assert_same(actual, expected):
     """Each tensor is within 1e-4 of its twin, in relative L2 error."""
     assert actual.keys() == expected.keys()
+    actual, expected = ({k: v.cpu() for k, v in one.items()} for one in (actual, expected))
     rounding = 1e-5 * max(tensor.norm() for tensor in expected.values())
     for name, tensor in expected.items():
         if tensor.norm() <= rounding:  # Zero in exact arithmetic, as with one key to attend to.

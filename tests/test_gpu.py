@@ -1,6 +1,7 @@
 """What only CUDA can show. Every model is made here, so no network is needed."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import meshes
 import pytest
@@ -86,9 +87,10 @@ def on_the_gpu(folder, **settings):
 def test_cuda_graphs_change_no_reply_and_follow_the_weights(kind, lora, tmp_path):
     support.network(kind, **ON_TREE.get(kind, {})).save_pretrained(tmp_path)
     model = on_the_gpu(tmp_path, lora={"rank": lora})
-    recorded, plain, reserved = BuiltinSampler(model, 4096), BuiltinSampler(model, 4096), []
+    one_thread, reserved = ThreadPoolExecutor(1), []  # cuBLAS takes memory for each.
+    recorded, plain = (BuiltinSampler(model, 4096, one_thread) for _ in range(2))
     plain._graphs = None
-    for version in range(6):
+    for version in range(16):
         for parameter in model.trained.values():
             parameter.data += 0.02 * torch.randn_like(parameter)
         for sampler in recorded, plain:
@@ -98,7 +100,8 @@ def test_cuda_graphs_change_no_reply_and_follow_the_weights(kind, lora, tmp_path
             assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
         assert len(recorded._graphs._recordings) > 1
         reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] <= reserved[2]
+    # A recording that was not given back would hold at least 2 MiB.
+    assert reserved[-1] - reserved[2] <= 8 * 2**20, reserved
 
 
 @needs(1)

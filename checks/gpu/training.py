@@ -36,8 +36,6 @@ STEPS = {
     "cpu": Step("tiny", 1024, 2, 700, 40, 8, (4,)),
 }
 TIMED_STEPS = 3
-OFFLINE = {"model_init_kwargs": {"dtype": "float32", "use_kernels": False}}
-"""For TRL. On a GPU transformers would fetch kernels from the Hub, and raise with no network."""
 
 
 def learning(device: str, findings: Findings) -> None:
@@ -93,7 +91,7 @@ def step(device: str, findings: Findings) -> None:
         for size in shape.peer_micro_batches:
             name = f"trl, micro-batches of {size}"
             try:
-                theirs = _timed(job | {"trainer": "trl", "micro_batch": size, "settings": OFFLINE})
+                theirs = _timed(job | {"trainer": "trl", "micro_batch": size})
             except TrainerFailed as error:
                 if not times or "out of memory" not in str(error):
                     raise

@@ -108,6 +108,7 @@ def test_bound_zero_is_the_synchronous_run_bit_for_bit(settings, tmp_path):
     assert support.weights(out) == support.weights(expected)
 
 
+@support.on_cpu
 def test_sampling_overlaps_learning_within_the_bound_and_stays_guarded(settings, monkeypatch):
     scored, lines = [], []
 

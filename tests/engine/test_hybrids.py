@@ -95,6 +95,7 @@ def test_lora_has_the_flat_gradient(kind, tmp_path):
     support.assert_same(*found)
 
 
+@support.on_cpu
 def test_a_shared_stem_goes_through_a_recurrent_layer_once():
     subject, shapes = support.model(QWEN, **ON_TREE[QWEN]), []
     last = subject.network.model.layers[0].linear_attn.out_proj

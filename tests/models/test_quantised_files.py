@@ -62,7 +62,7 @@ def test_they_become_plain_weights_on_a_gpu_too(tmp_path, monkeypatch, write):
     model = load_model(ModelSpec(config), trainable=True)
     assert meant
     for name, values in meant.items():
-        assert torch.equal(model.trained[name], values), name
+        assert torch.equal(model.trained[name].cpu(), values), name
 
     save_model(model, tmp_path / "out")
     assert not hasattr(load_architecture(str(tmp_path / "out")), "quantization_config")

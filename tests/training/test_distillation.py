@@ -101,9 +101,9 @@ def test_a_loss_gets_token_ids_and_both_models_top_logprobs(distilling, tiny, te
     )
     ids = (ours if whose == "policy" else theirs)[:, :316].topk(3).indices
     assert inputs.token_ids[0].tolist() == [i for turn in turns for i in turn.sampled_ids]
-    assert torch.equal(inputs.top_ids[0], ids)
-    torch.testing.assert_close(inputs.top_logprobs[0], ours.gather(1, ids))
-    torch.testing.assert_close(inputs.teacher_top_logprobs[0], theirs.gather(1, ids))
+    assert torch.equal(inputs.top_ids[0].cpu(), ids)
+    torch.testing.assert_close(inputs.top_logprobs[0].cpu(), ours.gather(1, ids))
+    torch.testing.assert_close(inputs.teacher_top_logprobs[0].cpu(), theirs.gather(1, ids))
     torch.testing.assert_close(inputs.teacher_logprobs, theirs.gather(1, inputs.token_ids.T).T)
 
 
@@ -154,7 +154,7 @@ def test_in_self_distillation_the_initial_model_reads_the_answer(settings, tiny,
         logprobs_of(load(tiny), turn, prompt)[range(len(turn.sampled_ids)), list(turn.sampled_ids)]
         for turn, prompt in ((first, hinted), (second, later))
     ]
-    torch.testing.assert_close(seen[-1], torch.cat(expected))
+    torch.testing.assert_close(seen[-1].cpu(), torch.cat(expected))
     assert support.training_lines(run.result.out)[0]["teacher/hinted"] == 1
 
 

@@ -251,6 +251,7 @@ def test_a_reward_model_teaches_its_preference_to_a_policy(given, settings, tmp_
     assert first < 0.7 < 0.9 < last
 
 
+@support.on_cpu
 def test_an_encoder_with_its_own_tokenizer_and_labels_is_a_reward(tiny, tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
     tokenizer = transformers.BertTokenizer({word: n for n, word in enumerate(words)})

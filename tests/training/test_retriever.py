@@ -83,7 +83,7 @@ def test_sentence_transformers_loads_what_was_trained(retriever):
             run.update(examples)
         encoder = run.engine.learners["policy"].encoder
     texts = list(map(text_of, TOOLS))
-    ours = encoder.embed(encoder.tool_ids(texts)).detach().numpy()
+    ours = encoder.embed(encoder.tool_ids(texts)).numpy(force=True)
     assert load(str(run.result.out / "model")).encode(texts) == pytest.approx(ours, abs=1e-5)
     assert load(retriever["model"]).encode(texts) != pytest.approx(ours, abs=1e-2)
 

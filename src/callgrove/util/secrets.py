@@ -171,5 +171,6 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {_with_texts(k, change): _with_texts(v, change) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return [_with_texts(inner, change) for inner in value]
+        are_numbers = set(map(type, value)) <= {int, float}  # Most of an episode.
+        return list(value) if are_numbers else [_with_texts(inner, change) for inner in value]
     return value

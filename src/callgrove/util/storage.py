@@ -99,7 +99,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        are_ids = set(map(type, value)) == {int}  # Most of an episode, and quicker as a whole.
+        return list(value) if are_ids else [plain(item) for item in value]
     return repr(value)
 
 

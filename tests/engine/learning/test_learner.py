@@ -109,7 +109,9 @@ def test_a_step_that_is_not_finite_is_skipped(loss):
     learner.accumulate([example([4, 5], 1.0)], loss, PLAIN)
     assert learner.step(0.1)["updates/not_finite"] == 1
     assert learner.version == 0
-    torch.testing.assert_close(model.network.state_dict(), support.network("llama").state_dict())
+    torch.testing.assert_close(
+        model.network.cpu().state_dict(), support.network("llama").state_dict()
+    )
 
 
 def test_the_gradient_is_clipped_and_its_norm_is_reported_from_before():
@@ -139,7 +141,7 @@ def test_a_wrong_loss_is_explained(loss, message):
 
 
 def test_logits_are_made_only_for_sampled_ids_and_in_slices(monkeypatch):
-    monkeypatch.setitem(logits.LOGITS_PER_SLICE, "cpu", 100)
+    monkeypatch.setitem(logits.LOGITS_PER_SLICE, support.DEVICE, 100)
     model, shapes = support.model(), []
     model.adjusted = lambda made: shapes.append(made.shape) or made
     support.learner(model).compute_logprobs([support.turn([7] * 100, range(10))])

@@ -48,7 +48,8 @@ def saved_bytes(model, batch):
     return sum(size for place, size in kept.items() if place not in weights)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+# In 8 bits, a GPU may round a weight that lies halfway between two values to the other one.
+@pytest.mark.parametrize("bits", [4, pytest.param(8, marks=support.on_cpu)])
 def test_a_quantised_base_is_small_and_learns_as_its_rounded_weights_would(wide, tmp_path, bits):
     load_network(wide, torch.float32, rounded=bits).save_pretrained(tmp_path)
     ours, rounded = (
@@ -288,9 +289,9 @@ def test_activations_are_kept_only_where_there_is_room(tmp_path):
     transformers.LlamaConfig(num_hidden_layers=8).save_pretrained(tmp_path)
     config = cg.Config(model=str(tmp_path), precision="bf16", lora={"rank": 16})
 
-    def kept(gigabytes, **change):
+    def kept(gigabytes, device="cpu", **change):
         free = gigabytes * 10**9
-        return budgets.with_budgets(config.updated(change), "cuda", free, training=True).kept_tokens
+        return budgets.with_budgets(config.updated(change), device, free, training=True).kept_tokens
 
-    assert (kept(80), kept(24), kept(80, kept_tokens=0)) == (4096, 0, 0)
+    assert (kept(80), kept(6), kept(80, kept_tokens=0), kept(80, "cuda")) == (640, 0, 0, 0)
     assert kept(80, offload_activations=True) == kept(80, **{"mesh.shard": 2}) == 0

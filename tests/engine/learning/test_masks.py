@@ -44,7 +44,9 @@ def model_on(path):
 
 @pytest.mark.parametrize("path", ["tree", "flat", "own head"])
 def test_logprobs_and_gradients_are_those_of_a_softmax_over_the_allowed_ids(path, monkeypatch):
-    monkeypatch.setitem(logits.LOGITS_PER_SLICE, "cpu", 2**10)  # Some slices have none allowed.
+    monkeypatch.setitem(
+        logits.LOGITS_PER_SLICE, support.DEVICE, 2**10
+    )  # Some slices have none allowed.
     model, plainly = model_on(path), model_on("flat")
     requests = [  # One prompt, so that nodes are shared by different masks.
         Request((5, 6, 7), 4, 0.7, seed, constraint=grammar and Constraint(grammar))
@@ -91,7 +93,9 @@ def test_a_request_beside_constrained_ones_is_sampled_as_it_is_alone():
 
 
 def test_a_draw_that_rounding_puts_on_a_ruled_out_id_takes_an_allowed_one(monkeypatch):
-    monkeypatch.setattr(choice, "_drawn", lambda _, rows, draws: torch.tensor([EQUALS] * len(rows)))
+    monkeypatch.setattr(
+        choice, "_drawn", lambda p, rows, draws: p.new_full([len(rows)], EQUALS).long()
+    )
     request = Request((5,), 3, 1.0, 0, constraint=Constraint("start: /[0-9]{3}/"))
     assert set(support.generate(model_on("tree"), [request])[0].ids) <= set(DIGITS)
 

@@ -171,6 +171,7 @@ def test_kept_tokens_spare_the_last_layers_their_second_pass(kept, again):
     assert sorted(passes[2:]) == again
 
 
+@support.on_cpu
 @pytest.mark.skipif(not matmul.HAS_ONEDNN, reason="It needs an x86 CPU.")
 @pytest.mark.parametrize("kind", ["qwen2", "mistral-window"])  # Qwen2 has biases.
 def test_onednn_gives_the_same_gradient(kind, monkeypatch):

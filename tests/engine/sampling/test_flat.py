@@ -77,7 +77,7 @@ def passes_of(subject):
 @torch.no_grad()
 def own_logprobs(network, prompt, reply):
     """Each from a pass of its own, since with some models a pass depends on its length."""
-    rows = (torch.tensor([prompt + reply[:n]]) for n in range(len(reply)))
+    rows = (torch.tensor([prompt + reply[:n]], device=network.device) for n in range(len(reply)))
     logits = torch.stack([network(row, use_cache=False).logits[0, -1] for row in rows])
     return logits.log_softmax(-1)[range(len(reply)), reply].tolist()
 

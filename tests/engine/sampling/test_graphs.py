@@ -52,6 +52,7 @@ def replies(sampler):
     return asyncio.run(all_of_them())
 
 
+@support.on_cpu
 @pytest.mark.parametrize("kind", ["llama", "qwen3-mixed", "gemma2"])
 def test_recorded_passes_change_no_reply_and_follow_the_weights(kind, monkeypatch):
     model = support.model(kind, **ON_TREE.get(kind, {}))

@@ -123,6 +123,7 @@ def no_drafts(monkeypatch):
 
 @pytest.mark.parametrize("temperature", [0.0, 0.3])
 @pytest.mark.parametrize("kind", ["llama", "mistral-window"])
+@support.on_cpu
 def test_drafts_save_passes_and_change_no_reply(kind, temperature, monkeypatch):
     subject = support.model(kind, vocab_size=4)
     counts = tokens_computed(subject)
@@ -147,6 +148,7 @@ def test_guesses_that_fail_are_soon_given_up():
     assert drafter.draft(text, room=9, rows=16) == []
 
 
+@support.on_cpu
 def test_shared_prefixes_and_samples_that_agree_are_computed_once(no_drafts):
     subject = support.model()
     counts = tokens_computed(subject)
@@ -154,6 +156,7 @@ def test_shared_prefixes_and_samples_that_agree_are_computed_once(no_drafts):
     assert counts == [52, 2, 2, 2]
 
 
+@support.on_cpu
 def test_a_later_turn_joins_the_running_batch_and_finds_its_history_cached(no_drafts):
     subject = support.model()
     counts, sampler = tokens_computed(subject), BuiltinSampler(subject, 4096)

@@ -98,7 +98,7 @@ def test_the_best_layout_that_fits_is_chosen(words, size, hardware, chosen):
         chosen.get("lora.bits", 0),
     )
     assert plan["memory"]["fits"]
-    assert "never measured on a GPU" in plan["memory"]["basis"]
+    assert "measured only on single GPUs" in plan["memory"]["basis"]
     assert all(key in plan["reasons"] for key in (*chosen, "algorithm"))
 
 

@@ -24,6 +24,7 @@ from callgrove.models.tree.trie import Ids
 
 PREFILL_TOKENS = 1024
 """The most tokens in one forward pass, which bounds the activations of a prefill."""
+_MORE_ON_ACCELERATOR = 4  # There a smaller pass takes as long, since Python is what it waits for.
 
 
 @dataclass(eq=False)
@@ -125,7 +126,8 @@ class TreeDecoder:
         joined = {self._join(row) for row in rows if row not in self._sequences}
         spans, first_logits = self._extend(joined)
         self._update_table()
-        hidden_ND = torch.cat([self._forward(own) for own in _passes(spans)])
+        most = PREFILL_TOKENS * (1 if self._table.is_cpu else _MORE_ON_ACCELERATOR)
+        hidden_ND = torch.cat([self._forward(own) for own in _passes(spans, most)])
         if self._states:
             self._states.end_step()
         for drafted in filter(None, (sequence.drafted for sequence in self._order)):
@@ -246,11 +248,11 @@ class TreeDecoder:
         return hidden_ND[self._model.tensor(np.array(last, np.int64))]
 
 
-def _passes(spans: Sequence[_Span]) -> Iterator[Sequence[_Span]]:
+def _passes(spans: Sequence[_Span], most: int) -> Iterator[Sequence[_Span]]:
     first = tokens = 0
     for index, (_, start, stop) in enumerate(spans):
         tokens += stop - start
-        if tokens > PREFILL_TOKENS and index > first:
+        if tokens > most and index > first:
             yield spans[first:index]
             first, tokens = index, stop - start
     yield spans[first:]

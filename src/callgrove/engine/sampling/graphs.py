@@ -155,7 +155,7 @@ class Graphs:
 @torch.inference_mode()
 def _waits_for_the_gpu(model: Model) -> bool:
     """Such as to read a tensor's value, which a recording cannot do."""
-    recording, before = _Recording(model, SIZES[0]), torch.cuda.get_sync_debug_mode()
+    recording, before = _Recording(model, 2), torch.cuda.get_sync_debug_mode()
     try:
         with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype.
             torch.cuda.set_sync_debug_mode("error")

@@ -25,7 +25,8 @@ _SHARE = 0.4
 """The share of spare memory that each of the two budgets may take. The estimates are rough."""
 _LARGEST = {"cpu": (4096, 16384), "mps": (4096, 16384), "cuda": (16384, 262144)}
 """The tokens in a micro-batch and in the cache past which little speed is gained."""
-_MOST_KEPT = {"cpu": 640, "mps": 640, "cuda": 4096}
+_MOST_KEPT = {"cpu": 640, "mps": 640, "cuda": 0}
+"""On a GPU, the further passes of smaller micro-batches cost more than recomputing does."""
 _counts: dict[str, int] = {}
 """Parameter counts by config, since building even an empty 72B takes a third of a second."""
 

@@ -76,6 +76,11 @@ class FlexMasks:
 def flex(query: Tensor, key: Tensor, value: Tensor, mask: Any, scoring: Scoring) -> Tensor:
     from torch.nn.attention.flex_attention import AuxRequest
 
+    if key.requires_grad or value.requires_grad:
+        # Going backward, one program takes all the queries of a block of keys. With few heads of
+        # keys, those of a shared prompt would keep the rest of the GPU waiting.
+        copies = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     if query.is_meta:
         output = fused_on_meta(query, key, value)
         return _with_sinks(output, query[..., 0], scoring.sinks)

@@ -123,7 +123,7 @@ def _around(mesh: Mesh, layout: Choices) -> Choices:
 def _memory(rehearsal: Rehearsal) -> dict[str, Any]:
     learner, sampler = (in_gb(rehearsal.devices.get(role, {})) for role in ("learner", "sampler"))
     is_cpu = rehearsal.hardware.device == "cpu"
-    check = "checked against measured runs on a CPU" if is_cpu else "never measured on a GPU"
+    check = "checked against measured runs on a CPU" if is_cpu else "measured only on single GPUs"
     return {
         "per_device_gb": learner["peak_gb"],
         "available_gb": round(rehearsal.hardware.memory / GB, 2),
