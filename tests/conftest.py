@@ -7,6 +7,7 @@ import support
 import torch
 
 import callgrove as cg
+from callgrove.engine.learning.packing import PASS_FACTORS
 
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
@@ -66,6 +67,12 @@ def save_with_traps(folder, **sizes):
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def cheap_passes(monkeypatch):
+    """As on a CPU, so that on a GPU too a short prefix gets passes of its own."""
+    monkeypatch.setitem(PASS_FACTORS, support.DEVICE, 1)
 
 
 @pytest.fixture

@@ -87,10 +87,10 @@ def on_the_gpu(folder, **settings):
 def test_cuda_graphs_change_no_reply_and_follow_the_weights(kind, lora, tmp_path):
     support.network(kind, **ON_TREE.get(kind, {})).save_pretrained(tmp_path)
     model = on_the_gpu(tmp_path, lora={"rank": lora})
-    one_thread, reserved = ThreadPoolExecutor(1), []  # cuBLAS takes memory for each.
+    one_thread, held = ThreadPoolExecutor(1), []  # cuBLAS takes memory for each.
     recorded, plain = (BuiltinSampler(model, 4096, one_thread) for _ in range(2))
     plain._graphs = None
-    for version in range(16):
+    for version in range(8):
         for parameter in model.trained.values():
             parameter.data += 0.02 * torch.randn_like(parameter)
         for sampler in recorded, plain:
@@ -99,9 +99,12 @@ def test_cuda_graphs_change_no_reply_and_follow_the_weights(kind, lora, tmp_path
             assert found.ids == expected.ids
             assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
         assert len(recorded._graphs._recordings) > 1
-        reserved.append(torch.cuda.memory_reserved())
-    # A recording that was not given back would hold at least 2 MiB.
-    assert reserved[-1] - reserved[2] <= 8 * 2**20, reserved
+        for sampler in recorded, plain:
+            sampler.release()
+        pools = (one for one in torch.cuda.memory_snapshot() if any(one["segment_pool_id"]))
+        held.append((sum(one["total_size"] for one in pools), torch.cuda.memory_allocated()))
+    assert held[0][0] > 0
+    assert all(last <= early for last, early in zip(held[-1], held[2], strict=True)), held
 
 
 @needs(1)

@@ -17,6 +17,7 @@ from callgrove.cluster.routing import Router
 FOREVER = {"steps": 100_000, "eval": {"every": 0}, "checkpoint": {"every": 2}}
 
 
+@support.on_cpu
 def test_samplers_are_replaced_and_a_dead_rank_ends_the_run(settings):
     with Training(settings | FOREVER, "mesh.shard=2") as run:
         run.wait_for_step(2)
@@ -95,6 +96,7 @@ def test_a_server_and_a_learner_restart_and_all_end_with_the_controller(settings
 
 
 @pytest.mark.slow
+@support.on_cpu
 def test_sigterm_saves_while_sampling_runs_ahead(settings):
     with Training(settings | FOREVER | {"checkpoint": {"every": 0}}, "staleness=2") as run:
         run.wait_for_step(3)

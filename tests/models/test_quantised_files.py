@@ -67,7 +67,7 @@ def test_they_become_plain_weights_on_a_gpu_too(tmp_path, monkeypatch, write):
     save_model(model, tmp_path / "out")
     assert not hasattr(load_architecture(str(tmp_path / "out")), "quantization_config")
     again = load_model(ModelSpec(config), trainable=True, checkpoint=tmp_path / "out")
-    assert all(torch.equal(again.trained[name], values) for name, values in meant.items())
+    assert all(torch.equal(again.trained[name].cpu(), values) for name, values in meant.items())
 
 
 @pytest.mark.slow

@@ -104,7 +104,8 @@ def test_a_loss_gets_token_ids_and_both_models_top_logprobs(distilling, tiny, te
     assert torch.equal(inputs.top_ids[0].cpu(), ids)
     torch.testing.assert_close(inputs.top_logprobs[0].cpu(), ours.gather(1, ids))
     torch.testing.assert_close(inputs.teacher_top_logprobs[0].cpu(), theirs.gather(1, ids))
-    torch.testing.assert_close(inputs.teacher_logprobs, theirs.gather(1, inputs.token_ids.T).T)
+    sampled = theirs.gather(1, inputs.token_ids.T.cpu()).T
+    torch.testing.assert_close(inputs.teacher_logprobs.cpu(), sampled)
 
 
 def test_with_no_reward_the_student_nears_its_teacher_and_resumes_exactly(distilling, tmp_path):

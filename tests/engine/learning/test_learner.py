@@ -4,7 +4,7 @@ import torch
 
 import callgrove as cg
 from callgrove.engine.learning import logits
-from callgrove.engine.learning.packing import by_shared_prefix, pack
+from callgrove.engine.learning.packing import PASS_FACTORS, by_shared_prefix, pack
 from callgrove.protocols import Needs
 
 PLAIN = Needs(reference=False)
@@ -30,6 +30,7 @@ def test_a_prompt_over_the_budget_is_still_shared():
 
 
 @pytest.mark.parametrize(("reply", "most"), [(2, 1.1), (12, 1.6)])
+@pytest.mark.usefixtures("cheap_passes")
 def test_a_prompt_over_the_budget_is_shared_by_turns_that_branch_from_it(reply, most):
     # As they do when the template spells a past reply otherwise, or drops its thinking.
     turns = tuple(support.turn([7] * 400 + [1] * n, [2 + n] * reply) for n in range(6))
@@ -49,6 +50,22 @@ def test_batches_end_at_the_kept_tokens_unless_that_would_repeat_a_long_prefix()
     assert pack(groups(2), 1000) == [[0, 1, 2, 3]]
     assert pack(groups(2), 1000, kept=50) == [[0, 1], [2, 3]]
     assert pack(groups(30), 1000, kept=50) == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("device", "prompt", "budget", "passes"),
+    [("cpu", 100, 1000, 5), ("cuda", 100, 1000, 1), ("cuda", 100, 500, 2), ("cuda", 1500, 400, 4)],
+)
+def test_a_gpu_takes_few_passes_and_only_a_long_prefix_apart(
+    device, prompt, budget, passes, monkeypatch
+):
+    monkeypatch.setitem(PASS_FACTORS, support.DEVICE, PASS_FACTORS[device])
+    model, seen = support.model(), []
+    model.kept_tokens = 300
+    model.network.get_input_embeddings().register_forward_hook(lambda *_: seen.append(1))
+    examples = [example([n] * 130, 1.0, [7] * prompt) for n in range(6)]
+    support.learner(model, budget).accumulate(examples, reinforce, PLAIN)
+    assert len(seen) == passes
 
 
 def test_a_prefix_gets_its_own_pass_only_where_that_saves_work():

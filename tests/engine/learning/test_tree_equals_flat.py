@@ -132,6 +132,7 @@ def test_shared_prefixes_keep_the_gradient(kind, examples, kept, budget):
 
 
 @pytest.mark.parametrize("trained", ["", "layers.0.self_attn.v_proj", "layers.1.mlp"])
+@pytest.mark.usefixtures("cheap_passes")
 def test_micro_batches_compute_their_shared_prefix_once_and_no_branch_twice(trained):
     examples = [
         cg.Example((support.turn([1, 2] * 50, [n] * 150),), (n - 4.5,) * 150) for n in range(3, 9)

@@ -148,6 +148,7 @@ def test_ranks_that_have_unequal_numbers_of_images_stay_in_step(built):
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl"])
+@pytest.mark.usefixtures("cheap_passes")
 def test_a_shared_prefix_may_hold_an_image(built, kind):
     model, template = loaded(built(kind))
     talk = showing("hello " * 80, picture(0))

@@ -57,6 +57,7 @@ class TorchLearner:
         """`is_initial` says that at version 0, `model` has the weights of `load_initial`."""
         self.version, self.model = 0, _probed(model)
         self._budget = micro_batch_tokens  # No result depends on it, beyond rounding.
+        self._pass_factor = packing.PASS_FACTORS[model.device.type]
         self._is_initial = is_initial
         self._max_grad_norm = optim.max_grad_norm or math.inf
         self._load_initial = cache(lambda: _probed(load_initial()))
@@ -179,15 +180,20 @@ class TorchLearner:
         if model.ranks or not (model.kept_tokens and model.on_tree):
             return [(0, examples)]
         units = [example.turns for example in examples]
-        found = packing.by_shared_prefix(units, self._budget, model.kept_tokens)
+        found = packing.by_shared_prefix(units, self._budget, self._batch_end(), self._pass_factor)
         return [(tokens, [examples[place] for place in places]) for tokens, places in found]
+
+    def _batch_end(self) -> int:
+        """Micro-batches end early to spare recomputing, unless a further pass costs more."""
+        kept = self.model.kept_tokens
+        return self._budget if kept and self._pass_factor > 1 else kept
 
     def _backpropagate(
         self, examples: Sequence[Example], prefix_tokens: int, objective: Objective
     ) -> None:
         model, prefix = self.model, None
         batches = micro_batches(
-            model, examples, objective, self._budget, model.kept_tokens, prefix_tokens
+            model, examples, objective, self._budget, self._batch_end(), prefix_tokens
         )
         if prefix_tokens:
             first = examples[0].turns[0]

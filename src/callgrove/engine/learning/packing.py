@@ -16,6 +16,8 @@ from callgrove.records import Turn
 
 _PASS = 32
 """What a pass costs by itself, in tokens: it reads all weights and adds to all gradients."""
+PASS_FACTORS = {"cpu": 1, "mps": 1, "cuda": 64, "meta": 64}
+"""On a GPU it costs so many times more, since Python takes as long for few tokens as for many."""
 _FORWARD = 1 / 3
 """What a token's forward pass costs, as a share of forward and backward."""
 
@@ -71,7 +73,9 @@ def cut(turns: list[Turn], budget: int, prefix: int = 0) -> list[list[Turn]]:
     return [turns[start:stop] for start, stop in pairwise([*starts, len(turns)])]
 
 
-def by_shared_prefix(units: Sequence[Sequence[Turn]], budget: int, kept: int) -> list[Sharing]:
+def by_shared_prefix(
+    units: Sequence[Sequence[Turn]], budget: int, kept: int, pass_factor: int = 1
+) -> list[Sharing]:
     """The prefixes that repay passes of their own, and then the units that have none."""
     tree, paths = tree_by_unit(units)
     # A prompt's last id predicts a sampled one, and so cannot be in the prefix.
@@ -86,7 +90,7 @@ def by_shared_prefix(units: Sequence[Sequence[Turn]], budget: int, kept: int) ->
     ]
 
     def cost(tokens: int) -> float:
-        return _PASS + tokens + _FORWARD * max(0, tokens - kept)
+        return _PASS * pass_factor + tokens + _FORWARD * max(0, tokens - kept)
 
     def packed(family: list[_Unit], prefix: int) -> float:
         batches = _batches(_after(prefix, family), budget, kept)
@@ -98,7 +102,7 @@ def by_shared_prefix(units: Sequence[Sequence[Turn]], budget: int, kept: int) ->
         """Choose no prefix, one for all, or one for each run that shares more, such as a task."""
         places = [unit.place for unit in family]
         prefix = common_prefix_length(*(heads[place] for place in places))
-        with_prefix = _PASS + _FORWARD * prefix + cost(prefix) + packed(family, prefix)
+        with_prefix = cost(0) + _FORWARD * prefix + cost(prefix) + packed(family, prefix)
         ways = [(packed(family, 0), []), (with_prefix, [(prefix, places)])]
         if len(family) > 1 and _added(family) > kept:
             parts = [cheapest(part, 2 * least) for part in _families(family, 2 * least)]

@@ -4,6 +4,7 @@ A pass is recorded as the pieces between its attention calls. Those calls stay i
 recording depends only on the number of tokens, and not on their lengths or on the cache.
 """
 
+import gc
 import logging
 import warnings
 from collections import Counter
@@ -144,9 +145,13 @@ class Graphs:
         with torch.cuda.stream(self._stream):
             # cuBLAS sets itself up for each thread and stream, which cannot be recorded.
             recording.run_without_attention()
+            collects = gc.isenabled()
+            gc.disable()  # Collecting another sampler's graphs would break the recording.
             try:
                 recording.record(self._pool)
             finally:
+                if collects:
+                    gc.enable()
                 self._keeps_pool = recording.pieces[:1] or self._keeps_pool
         torch.cuda.current_stream().wait_stream(self._stream)
         return recording

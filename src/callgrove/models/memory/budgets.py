@@ -25,8 +25,7 @@ _SHARE = 0.4
 """The share of spare memory that each of the two budgets may take. The estimates are rough."""
 _LARGEST = {"cpu": (4096, 16384), "mps": (4096, 16384), "cuda": (16384, 262144)}
 """The tokens in a micro-batch and in the cache past which little speed is gained."""
-_MOST_KEPT = {"cpu": 640, "mps": 640, "cuda": 0}
-"""On a GPU, the further passes of smaller micro-batches cost more than recomputing does."""
+_MOST_KEPT = {"cpu": 640, "mps": 640, "cuda": 4096}
 _counts: dict[str, int] = {}
 """Parameter counts by config, since building even an empty 72B takes a third of a second."""
 
@@ -189,10 +188,15 @@ def with_budgets(
 
 
 def kept_tokens(config: Config, architecture: Any, spare: float, device: str) -> int:
-    """How many tokens skip recomputing: the most or none, as a few would shrink micro-batches."""
+    """How many tokens skip recomputing."""
+    if not config.recompute or config.offload_activations or config.mesh.in_use:
+        return 0
     sizes, most = Dimensions.of(architecture), _MOST_KEPT[device]
-    wanted = config.recompute and not (config.offload_activations or config.mesh.in_use)
-    return most if wanted and most * sizes.layers * sizes.in_layer <= _SHARE * spare else 0
+    room = _SHARE * spare / (sizes.layers * sizes.in_layer)
+    if device != "cuda":  # There micro-batches end at this count, so a few would shrink them.
+        return most if most <= room else 0
+    fitting = min(most, int(room * 4 / dtype_of(config).itemsize))
+    return 1 << fitting.bit_length() - 1 if fitting >= SMALLEST_BUDGET else 0
 
 
 def budgets(

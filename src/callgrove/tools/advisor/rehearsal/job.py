@@ -12,6 +12,7 @@ from callgrove.cluster.servers.commands import command_line, memory_fraction, wi
 from callgrove.cluster.transfer.routes import role_of, weight_route
 from callgrove.config import Config
 from callgrove.engine.learning.logits import LOGITS_PER_SLICE
+from callgrove.engine.learning.packing import PASS_FACTORS
 from callgrove.errors import InputError
 from callgrove.losses.options import declare, needs_of
 from callgrove.models.loading import ModelSpec
@@ -100,7 +101,8 @@ class Rehearsal:
 
     def run(self) -> Self:
         # Only rehearsals compute on the meta device, and each says which device that stands for.
-        LOGITS_PER_SLICE["meta"] = LOGITS_PER_SLICE[self.hardware.device]
+        for by_device in LOGITS_PER_SLICE, PASS_FACTORS:
+            by_device["meta"] = by_device[self.hardware.device]
         for role, models in self._groups().items():
             parts, flat_reason = learner_peak(models, self.work)
             self.roles[role] = self._runtime | parts
