@@ -10,7 +10,7 @@ import support
 import torch
 
 import callgrove as cg
-from callgrove.chat.constraints.matching import Lexicon
+from callgrove.chat.constraints.matching import Cursor, Lexicon
 from callgrove.chat.schemas import misfit_of_call
 from callgrove.engine.learning import logits
 from callgrove.engine.sampling import choice
@@ -44,9 +44,8 @@ def model_on(path):
 
 @pytest.mark.parametrize("path", ["tree", "flat", "own head"])
 def test_logprobs_and_gradients_are_those_of_a_softmax_over_the_allowed_ids(path, monkeypatch):
-    monkeypatch.setitem(
-        logits.LOGITS_PER_SLICE, support.DEVICE, 2**10
-    )  # Some slices have none allowed.
+    # Some slices have none allowed.
+    monkeypatch.setitem(logits.LOGITS_PER_SLICE, support.DEVICE, 2**10)
     model, plainly = model_on(path), model_on("flat")
     requests = [  # One prompt, so that nodes are shared by different masks.
         Request((5, 6, 7), 4, 0.7, seed, constraint=grammar and Constraint(grammar))
@@ -90,6 +89,20 @@ def test_a_request_beside_constrained_ones_is_sampled_as_it_is_alone():
     (alone,), (beside, _) = (support.generate(model_on("tree"), r) for r in ([free], [free, held]))
     assert beside.ids == alone.ids
     assert torch.allclose(torch.tensor(beside.logprobs), torch.tensor(alone.logprobs), atol=1e-5)
+
+
+@support.on_cpu
+def test_what_a_grammar_forces_is_drafted_and_changes_no_reply(monkeypatch):
+    model, passes = model_on("tree"), []
+    model.network.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    grammar = Constraint('start: /[0-9]/ "=ABCDEFGH=" /[a-z]{3}/ " the weather KLMNOP" /[0-9]/')
+    requests = [Request((5, 6), 60, 1.0, n, frozenset({0}), constraint=grammar) for n in range(4)]
+    drafted, with_drafts = support.generate(model, requests), len(passes)
+    monkeypatch.setattr(Cursor, "forced", lambda self: [])
+    for found, expected in zip(drafted, support.generate(model, requests), strict=True):
+        assert found.ids == expected.ids
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    assert 2 * with_drafts < len(passes) - with_drafts
 
 
 def test_a_draw_that_rounding_puts_on_a_ruled_out_id_takes_an_allowed_one(monkeypatch):

@@ -53,6 +53,18 @@ def test_the_limit_holds_across_batches_and_evaluation_and_groups_stay_whole(lim
     assert [group.rewards for group in evaluated] == [[1]] * 6
 
 
+@pytest.mark.parametrize(("batch", "order"), [(None, "024135"), ("1", "012345")])
+def test_an_evaluation_runs_tasks_with_equal_tools_together(batch, order):
+    tools, begun = [support.tool(name) for name in "ab"], []
+    tasks = [cg.Task(task.id, task.messages, (tools[n % 2],)) for n, task in enumerate(TASKS)]
+    rollout = Watched(lambda task: begun.append(task.id) or 0)
+    with Background(60) as background:
+        collector = collector_of(background, group_size=2, limits={"concurrent_episodes": 2})
+        groups = collector.collect(rollout, tasks, batch=batch)
+    assert "".join(dict.fromkeys(begun)) == order
+    assert [group.task for group in groups] == tasks
+
+
 def test_waiting_for_a_slot_counts_against_no_deadline():
     limits = {"concurrent_episodes": 1, "rollout_seconds": 0.5, "unscored": 0}
     with Background(60) as background:

@@ -64,9 +64,17 @@ class Cursor:
 
     def allowed(self) -> bytes:
         """What may come next: one bit for each id, lowest first. After an error, only the end."""
+        self._catch_up()
+        return self._matcher.compute_bitmask()
+
+    def forced(self) -> list[int]:
+        """The next ids, for as long as the grammar leaves no choice."""
+        self._catch_up()
+        return self._matcher.compute_ff_tokens()
+
+    def _catch_up(self) -> None:
         self._matcher.consume_tokens(self._ids[self._consumed :])
         self._consumed = len(self._ids)
-        return self._matcher.compute_bitmask()
 
 
 def table_of(masks: Sequence[bytes | None], width: int) -> NDArray[np.uint8]:

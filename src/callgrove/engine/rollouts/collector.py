@@ -89,8 +89,11 @@ class Collector:
         async def begin() -> None:
             all_started.set()
 
-        jobs = map(run, range(size) if positions is None else positions, tasks)
-        batch = Batch(list(map(self._background.start, jobs)), training=bool(name))
+        jobs = list(map(run, range(size) if positions is None else positions, tasks))
+        # An evaluation may be too large to run at once, and tasks with equal tools share a prefix.
+        order = sorted(range(len(jobs)), key=lambda at: "" if name else str(tasks[at].tools))
+        started = {at: self._background.start(jobs[at]) for at in order}
+        batch = Batch([started[at] for at in range(len(jobs))], training=bool(name))
         self._background.start(begin())
         return batch
 

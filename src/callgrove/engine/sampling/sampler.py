@@ -187,7 +187,9 @@ class BuiltinSampler:
             room = min(MOST_TOKENS, job.row.limit - len(job.row.tokens) - 1) if is_open else 0
             if (job.text, room) not in drafts:
                 drafts[job.text, room] = drafter.draft(job.text, room, rows)
-            job.row.draft = drafts[job.text, room]
+            forced = job.cursor.forced()[:room] if job.cursor and room else []
+            draft = drafts[job.text, room]
+            job.row.draft = draft if draft[: len(forced)] == forced else forced
 
     def _append_tokens(self, jobs: list[_Job], logits: Tensor, rows: list[int]) -> None:
         if any(cursors := [job.cursor for job in jobs]):
