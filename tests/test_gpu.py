@@ -108,6 +108,23 @@ def test_cuda_graphs_change_no_reply_and_follow_the_weights(kind, lora, tmp_path
 
 
 @needs(1)
+def test_running_out_of_memory_in_a_recording_changes_no_reply(tiny):
+    model, failed = on_the_gpu(tiny), []
+
+    def fail_once(*_):
+        if torch.cuda.is_current_stream_capturing() and not failed:
+            failed.append(True)
+            torch.empty(2**42, device="cuda")
+
+    model.network.base_model.norm.register_forward_hook(fail_once)
+    recorded, plain = BuiltinSampler(model, 4096), BuiltinSampler(model, 4096)
+    plain._graphs = None
+    assert [one.ids for one in replies(recorded)] == [one.ids for one in replies(plain)]
+    assert failed
+    assert recorded._graphs._recordings
+
+
+@needs(1)
 def test_a_model_that_reads_a_value_on_the_host_decodes_without_graphs(tiny):
     model = on_the_gpu(tiny)
     model.network.base_model.norm.register_forward_hook(

@@ -1,6 +1,7 @@
 """Recorded passes, with a stand-in for CUDA's graphs. tests/test_gpu.py has the real ones."""
 
 import asyncio
+import gc
 from unittest.mock import MagicMock
 
 import pytest
@@ -72,3 +73,41 @@ def test_recorded_passes_change_no_reply_and_follow_the_weights(kind, monkeypatc
             assert one.ids == expected.ids
             assert one.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
         assert in_python < len(passes) - in_python
+
+
+@support.on_cpu
+@pytest.mark.parametrize("failures", [1, 100])
+def test_a_recording_that_fails_costs_only_time(failures, monkeypatch, caplog):
+    model, left = support.model(), [failures]
+    plain = BuiltinSampler(model, 4096)
+    monkeypatch.setattr(graphs.Graphs, "of", graphs.Graphs)
+    recorded, end = BuiltinSampler(model, 4096), Graph.capture_end
+
+    def failing(graph):
+        end(graph)
+        left[0] -= 1
+        if left[0] >= 0:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(Graph, "capture_end", failing)
+    assert [one.ids for one in replies(recorded)] == [one.ids for one in replies(plain)]
+    assert recorded._cache_tokens == 4096
+    assert bool(recorded._graphs._recordings) == (failures == 1)
+    assert caplog.text.count("without CUDA graphs") == (failures > 1)
+
+
+@support.on_cpu
+def test_no_graph_is_deleted_while_another_is_in_use(monkeypatch):
+    """Newer torch then frees the workspace of cuBLAS, whose address the other one holds."""
+    monkeypatch.setattr(graphs.Graphs, "of", graphs.Graphs)
+    sampler, deleted = BuiltinSampler(support.model(), 4096), []
+    gc.collect()
+    monkeypatch.setattr(Graph, "__del__", lambda _: deleted.append(1), raising=False)
+    for version in range(3):
+        sampler.publish(version)
+        gc.collect()
+        assert bool(deleted) == bool(version)
+        deleted.clear()
+        replies(sampler)
+        gc.collect()
+        assert not deleted

@@ -6,8 +6,10 @@ recording depends only on the number of tokens, and not on their lengths or on t
 
 import gc
 import logging
+import os
 import warnings
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from callgrove.models.memory.budgets import Dimensions
 from callgrove.models.model import Model
 from callgrove.models.tree.attention import Layout
 from callgrove.models.tree.scoring import Scoring
@@ -24,6 +27,7 @@ SIZES = (32, 64, 128, 256)
 """A pass is padded to one of these. A few tokens cost the same, since all the weights are read."""
 _PLAIN_PASSES = 2
 """Recording costs about so many passes, so a size that is needed no more often is not recorded."""
+_MOST_FAILURES = 3
 _log = logging.getLogger(__name__)
 
 
@@ -59,28 +63,26 @@ class _Recording:
         layers: list[int] = []
 
         def begin() -> None:
-            self.pieces.append(torch.cuda.CUDAGraph())
-            # The learner or a reward model may be using the GPU from another thread.
-            self.pieces[-1].capture_begin(pool, capture_error_mode="thread_local")
+            piece = torch.cuda.CUDAGraph()
+            # A reward model may be using the GPU from another thread.
+            piece.capture_begin(pool, capture_error_mode="thread_local")
+            unfinished.callback(piece.capture_end)
+            self.pieces.append(piece)
 
         def store(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             layers.append(layer)
             return key, value
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            self.pieces[-1].capture_end()
-            try:
-                output = _output_for(query, value)
-            finally:
-                begin()
+            unfinished.close()
+            output = _output_for(query, value)
             self._calls.append(_Attention(layers[-1], query, key, value, scoring, output))
+            begin()
             return output
 
-        begin()
-        try:
+        with ExitStack() as unfinished:
+            begin()
             self._hidden_ND = self._forward(Layout(attend, store))
-        finally:
-            self.pieces[-1].capture_end()
 
     def replay(self, tokens: Ids, positions: Ids, layout: Layout) -> Tensor:
         """Tokens mix only in attention, so what the padding holds changes nothing."""
@@ -110,19 +112,24 @@ class Graphs:
     """Stands in for `model.tree_hidden`. Recordings hold addresses, so `clear` when any change."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._stream = model, torch.cuda.Stream(model.device)  # type: ignore[no-untyped-call]
+        self._model, self._stream = model, torch.cuda.Stream(model.device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._keeps_pool: Any = None
-        """torch gives up a pool with its last graph. Then each step's would take more memory."""
+        self._first_piece: list[Any] = []
+        """Kept for good: torch gives up a pool with its last graph, and each step would take one.
+
+        Deleting a graph also frees cuBLAS's workspace, so none may go while another is in use.
+        """
+        self._failures = 0
         self.clear()
 
     @classmethod
     def of(cls, model: Model) -> Self | None:
         """None for a model whose passes need the host between two attention calls."""
-        if model.device.type != "cuda" or not model.on_tree:
+        is_wanted = os.environ.get("CALLGROVE_CUDA_GRAPHS") != "0"
+        if not (is_wanted and model.device.type == "cuda" and model.on_tree):
             return None
-        if model.ranks or model.state_bytes or model.has_routers or _waits_for_the_gpu(model):
-            _log.debug("The model decodes without CUDA graphs.")
+        has_experts = Dimensions.of(model.network.config).experts > 1
+        if model.ranks or model.state_bytes or has_experts or _waits_for_the_gpu(model):
             return None
         return cls(model)
 
@@ -132,28 +139,45 @@ class Graphs:
 
     def tree_hidden(self, tokens: Ids, positions: Ids, layout: Layout) -> Tensor:
         size = next((size for size in SIZES if size >= len(tokens)), 0)
-        self._passes[size] += 1
-        if not size or self._passes[size] <= _PLAIN_PASSES or (tokens < 0).any():
-            return self._model.tree_hidden(tokens, positions, layout)
+        if size and self._failures < _MOST_FAILURES and not (tokens < 0).any():
+            self._passes[size] += 1
+            if self._passes[size] > _PLAIN_PASSES and self._has_recorded(size):
+                return self._recordings[size].replay(tokens, positions, layout)
+        return self._model.tree_hidden(tokens, positions, layout)
+
+    def _has_recorded(self, size: int) -> bool:
         if size not in self._recordings:
-            self._recordings[size] = self._recorded(size)
-        return self._recordings[size].replay(tokens, positions, layout)
+            try:
+                self._recordings[size] = self._recorded(size)
+            except RuntimeError as error:
+                self._failures += 1
+                if self._failures == _MOST_FAILURES:
+                    _log.warning(
+                        "Sampling goes on more slowly, without CUDA graphs: %s", str(error)
+                    )
+                self.clear()
+                # While it records, torch cannot free the memory that an update has left cached.
+                torch.cuda.empty_cache()
+        return size in self._recordings
 
     def _recorded(self, size: int) -> _Recording:
-        recording = _Recording(self._model, size)
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            # cuBLAS sets itself up for each thread and stream, which cannot be recorded.
-            recording.run_without_attention()
-            collects = gc.isenabled()
-            gc.disable()  # Collecting another sampler's graphs would break the recording.
-            try:
+        recording, usual = (
+            _Recording(self._model, size),
+            torch.cuda.current_stream(self._model.device),
+        )
+        collects = gc.isenabled()
+        gc.disable()  # Collecting another sampler's graphs would break the recording.
+        self._stream.wait_stream(usual)
+        try:
+            with torch.cuda.stream(self._stream):
+                # cuBLAS sets itself up for each thread and stream, which cannot be recorded.
+                recording.run_without_attention()
                 recording.record(self._pool)
-            finally:
-                if collects:
-                    gc.enable()
-                self._keeps_pool = recording.pieces[:1] or self._keeps_pool
-        torch.cuda.current_stream().wait_stream(self._stream)
+        finally:
+            if collects:
+                gc.enable()
+            self._first_piece = self._first_piece or recording.pieces[:1]
+            usual.wait_stream(self._stream)
         return recording
 
 

@@ -192,10 +192,15 @@ def kept_tokens(config: Config, architecture: Any, spare: float, device: str) ->
     if not config.recompute or config.offload_activations or config.mesh.in_use:
         return 0
     sizes, most = Dimensions.of(architecture), _MOST_KEPT[device]
-    room = _SHARE * spare / (sizes.layers * sizes.in_layer)
+    room, each = _SHARE * spare, sizes.layers * sizes.in_layer
     if device != "cuda":  # There micro-batches end at this count, so a few would shrink them.
-        return most if most <= room else 0
-    fitting = min(most, int(room * 4 / dtype_of(config).itemsize))
+        return most if most * each <= room else 0
+    if config.precision == "bf16":  # A kept layer also holds its trained matrices, cast.
+        room, each = (
+            room - (0 if config.lora.rank else 2 * count_parameters(architecture)),
+            each // 2,
+        )
+    fitting = min(most, int(room / each))
     return 1 << fitting.bit_length() - 1 if fitting >= SMALLEST_BUDGET else 0
 
 

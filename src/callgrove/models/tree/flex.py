@@ -76,9 +76,10 @@ class FlexMasks:
 def flex(query: Tensor, key: Tensor, value: Tensor, mask: Any, scoring: Scoring) -> Tensor:
     from torch.nn.attention.flex_attention import AuxRequest
 
-    if key.requires_grad or value.requires_grad:
+    if (key.requires_grad or value.requires_grad) and key.shape[2] <= 2 * query.shape[2]:
         # Going backward, one program takes all the queries of a block of keys. With few heads of
-        # keys, those of a shared prompt would keep the rest of the GPU waiting.
+        # keys, those of a shared prompt would keep the rest of the GPU waiting. Copies of a
+        # long prefix's keys would take more memory than the pass's own tokens.
         copies = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     if query.is_meta:
