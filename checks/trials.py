@@ -16,7 +16,7 @@ import psutil
 from callgrove.runs.checkpoints import Checkpoints, locate_model
 from callgrove.runs.folder import RunFolder
 from callgrove.tools.cli import app
-from callgrove.training.run import Run
+from callgrove.training.evaluator import Evaluator
 from callgrove.training.sources import RolloutSource
 from callgrove.training.updater import Updater
 
@@ -26,7 +26,7 @@ PHASES = {
     "update": (Updater, "update"),
     "log": (RunFolder, "log"),
     "episodes": (RunFolder, "write_episodes"),
-    "evaluation": (Run, "_evaluate"),
+    "evaluation": (Evaluator, "evaluate"),
     "checkpoint": (Checkpoints, "save"),
     "pruning": (Checkpoints, "prune"),
     "export": (Checkpoints, "export"),

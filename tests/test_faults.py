@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import runpy
 import subprocess
 import sys
 import threading
@@ -230,3 +231,8 @@ def test_no_extra_is_imported_at_the_start(at_the_start):
 
 def test_what_is_imported_at_the_start_is_declared(at_the_start):
     assert distributions(at_the_start[1]) - {"callgrove", "pydantic-core"} <= declared()[0]
+
+
+def test_the_drills_watch_methods_that_exist():
+    phases = runpy.run_path(str(support.ROOT / "checks/trials.py"))["PHASES"]
+    assert [phase for phase, (owner, name) in phases.items() if not hasattr(owner, name)] == []
