@@ -161,11 +161,8 @@ class Graphs:
         return size in self._recordings
 
     def _recorded(self, size: int) -> _Recording:
-        recording, usual = (
-            _Recording(self._model, size),
-            torch.cuda.current_stream(self._model.device),
-        )
-        collects = gc.isenabled()
+        recording, collects = _Recording(self._model, size), gc.isenabled()
+        usual = torch.cuda.current_stream(self._model.device)
         gc.disable()  # Collecting another sampler's graphs would break the recording.
         self._stream.wait_stream(usual)
         try:
