@@ -193,15 +193,14 @@ def kept_tokens(config: Config, architecture: Any, spare: float, device: str) ->
         return 0
     sizes, most = Dimensions.of(architecture), _MOST_KEPT[device]
     room, each = _SHARE * spare, sizes.layers * sizes.in_layer
-    if device != "cuda":  # There micro-batches end at this count, so a few would shrink them.
+    if device != "cuda":  # A CPU's micro-batches end at this count, so a few would shrink them.
         return most if most * each <= room else 0
-    if config.precision == "bf16":  # A kept layer also holds its trained matrices, cast.
-        room, each = (
-            room - (0 if config.lora.rank else 2 * count_parameters(architecture)),
-            each // 2,
-        )
+    if config.precision == "bf16":
+        each //= 2
+        if not config.lora.rank:  # A kept layer also holds its trained matrices, cast.
+            room -= 2 * count_parameters(architecture)
     fitting = min(most, int(room / each))
-    return 1 << fitting.bit_length() - 1 if fitting >= SMALLEST_BUDGET else 0
+    return _power_below(fitting) if fitting >= SMALLEST_BUDGET else 0
 
 
 def budgets(
@@ -215,8 +214,12 @@ def budgets(
     caching = 2 * (layers + 10) * sizes.keys * dtype.itemsize
 
     def fitting(each: int, most: int) -> int:
-        tokens = max(SMALLEST_BUDGET, min(most, int(_SHARE * spare / each)))
-        return 1 << tokens.bit_length() - 1
+        return _power_below(max(SMALLEST_BUDGET, min(most, int(_SHARE * spare / each))))
 
     micro_batch, cache = _LARGEST[device]
     return fitting(learning, micro_batch // (1 if recompute else 4)), fitting(caching, cache)
+
+
+def _power_below(count: int) -> int:
+    """The greatest power of two that is not over it."""
+    return 1 << count.bit_length() - 1
