@@ -37,7 +37,7 @@ Texts = list[list[str]]
 class Replay:
     """A context whose model says these texts in turn, and then nothing."""
 
-    guiding, turns = False, ()
+    training, guiding, turns = False, False, ()
 
     def __init__(self, texts: Texts) -> None:
         self._texts = chain.from_iterable(texts)
