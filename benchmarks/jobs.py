@@ -102,10 +102,10 @@ def _entry_maker(model: str, workload: Workload, template: ChatTemplate) -> Call
     if workload.algorithm == "grpo":
         return prompt
     example_of = OfflineExamples(Config(model=model, algorithm=workload.algorithm), auto).of
-    return lambda task: {"sequences": _sequences(example_of(task), workload.algorithm)}
+    return lambda task: {"sequences": sequences_of(example_of(task), workload.algorithm)}
 
 
-def _sequences(example: Example, algorithm: str) -> list[Job]:
+def sequences_of(example: Example, algorithm: str) -> list[Job]:
     """A pair's two sides, or the one chain that a conversation's turns make."""
     found = []
     for turns in [[turn] for turn in example.turns] if algorithm == "dpo" else [example.turns]:

@@ -1,150 +1,168 @@
-"""Does speed cost learning? 40 steps of the default task, by callgrove and by TRL.
+"""Training time to 80% held-out accuracy on the built-in task: callgrove's defaults beside TRL.
 
     pip install -c constraints.txt -e '.[bench]'
     python benchmarks/race.py
 
-Running the command again continues it. The method is in docs/performance.md.
+Running the command again skips finished runs. The method is in docs/performance.md.
 """
 
 import argparse
 import json
 import os
-import resource
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
+import assistants
 import torch
 import trl
 from datasets import Dataset
-from jobs import make_job
-from learning import EASY_TASK, finish, paired, read_lines, strict, training_seconds
-from step_time import fastest_micro_batch, fastest_sampling
-from transformers.trainer_utils import get_last_checkpoint
-from trl_steps import Clock, sampling_settings
-from workloads import Workload
+from jobs import sequences_of
+from transformers import AutoTokenizer, TrainerCallback
 
 import callgrove as cg
+from callgrove.chat.parsing import auto
 from callgrove.data.order import take
 from callgrove.envs import assistant
-from callgrove.models.chats import load_chat
-from callgrove.runs.folder import RunFolder
+from callgrove.training.measuring import Measurement
+from callgrove.training.setup.offline_examples import OfflineExamples
 
-STEPS = 40
-MOST_BYTES = 12 * 2**30
-"""For each process, so that one that wants more fails, and not the machine."""
-
-
-def train_ours(out: Path, order: int, sampling: int, settings: dict[str, Any]) -> RunFolder:
-    """In a process of its own, whose memory is given back before TRL starts."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
-        apart.submit(_train_in_order, out, order, settings | {"seed": sampling}).result()
-    return RunFolder(out)
-
-
-def _train_in_order(out: Path, order: int, settings: dict[str, Any]) -> None:
-    """A run has one seed for both, and a repeat must change the sampling alone."""
-    with patch(
-        "callgrove.training.setup.winnable.take", lambda tasks, _, *rest: take(tasks, order, *rest)
-    ):
-        finish(out, EASY_TASK | settings)
+GOAL = 0.8
+MOST_SECONDS = 3600
+FIRST_CHECK, GROWTH = 60, 1.15
+"""Accuracy is checked after so many seconds, and then whenever they have grown by this factor."""
+TRIAL_SECONDS = 200
+PEER_TRIALS = ((1, 2e-5), (1, 5e-5), (2, 5e-5), (2, 1e-4), (4, 1e-4), (4, 2e-4), (8, 2e-4))
+"""Batch sizes and learning rates."""
+_HOPELESS = 0.6
+"""With less on a fifth of the tasks, a check skips the rest. A trial never does."""
+_PEER_EXAMPLES = 4096
+MODEL = cg.Config().model
+Result = dict[str, Any]
 
 
-def fastest(config: cg.Config) -> dict[str, Any]:
-    """Sampling by group would change how TRL weighs its loss, and these prompts hardly differ."""
-    tasks = assistant.tasks(held_out=False, version=1)[: config.tasks_per_step]
-    workload = Workload(lambda _: tasks, new_tokens=config.sampling.max_tokens)
-    in_bf16 = config.precision == "bf16"
-    job = make_job(config.model, workload, os.cpu_count()) | {"settings": {"bf16": in_bf16}}
-    job["micro_batch"] = size = fastest_micro_batch(job)
-    # In bf16, continuous batching rounds TRL's trained weights at every step.
-    way = "whole" if in_bf16 else fastest_sampling(job, ("whole", "continuous"))
-    return {
-        "per_device_train_batch_size": size,
-        "gradient_accumulation_steps": len(tasks) * config.group_size // size,
-        **sampling_settings(way, config.group_size),
-    }
+def accuracy(network: Any, tasks: Sequence[cg.Task], hopeless: float) -> float:
+    """Greedy, by callgrove for both sides."""
+    with TemporaryDirectory() as folder:
+        network.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+        config = cg.Config(model=folder, sampling={"max_tokens": 64})
+
+        def marks(own: Sequence[cg.Task]) -> list[bool]:
+            groups = Measurement(config, own, None, None).take()[1]
+            return [bool(group.episodes and group.episodes[0].reward.correct) for group in groups]
+
+        if fmean(right := marks(tasks[::5])) >= hopeless:
+            right += marks([task for place, task in enumerate(tasks) if place % 5])
+        return fmean(right)
 
 
-def peer_settings(config: cg.Config) -> dict[str, Any]:
-    optim = config.optim
-    return {
-        **{"use_cpu": True, "bf16": config.precision == "bf16", "gradient_checkpointing": False},
-        "model_init_kwargs": {"dtype": torch.float32},
-        **{"num_generations": config.group_size, "shuffle_dataset": False, "beta": 0.0},
-        "max_completion_length": config.sampling.max_tokens,
-        "temperature": config.sampling.temperature,
-        **{"optim": "adamw_torch_fused", "adam_beta2": optim.betas[1], "learning_rate": optim.lr},
-        **{"lr_scheduler_type": optim.schedule, "max_grad_norm": optim.max_grad_norm},
-        **{"max_steps": config.steps, "seed": config.seed, "report_to": "none"},
-        **{"save_steps": 4, "save_total_limit": 1},
-    }
+class Referee:
+    """Counts the processor seconds of training, which leave out loading and its own checks."""
+
+    def __init__(self, *, is_trial: bool = False) -> None:
+        self._tasks = assistants.validation() if is_trial else assistant.tasks(held_out=True)
+        self._due, self._most = (TRIAL_SECONDS,) * 2 if is_trial else (FIRST_CHECK, MOST_SECONDS)
+        self._hopeless = 0 if is_trial else _HOPELESS
+        self._seconds = self._started = 0.0
+        self.checks: list[Result] = []
+
+    def start(self) -> None:
+        self._started = time.process_time()
+
+    def is_over(self, network: Any, step: int) -> bool:
+        self._seconds += time.process_time() - self._started
+        if is_due := self._seconds >= self._due:
+            found = accuracy(network, self._tasks, self._hopeless)
+            self.checks.append({"step": step, "s": round(self._seconds, 1), "accuracy": found})
+            self._due = self._seconds * GROWTH
+        self.start()
+        return is_due and (found >= GOAL or self._seconds >= self._most)
 
 
-def train_peer(config: cg.Config, out: Path) -> None:
-    """On the run's tasks in the run's order, with its prompts, its parser and its reward."""
-    template, _ = load_chat(config)
-    tasks = take(
-        assistant.tasks(held_out=False, version=1),
-        config.seed,
-        range(STEPS * config.tasks_per_step),
-    )
-    prompts = [template.render(task.messages, task.tools) for task in tasks]
-
-    def value(place: int, ids: list[int]) -> float:
-        reply = template.read(prompts[place], tuple(ids), stopped=ids[-1] in template.stop_ids)
-        episode = cg.Episode("", (cg.Turn(added_ids=(), sampled_ids=tuple(ids), reply=reply),))
-        return cg.rewards.calls(tasks[place], episode, exact_text=True).value
-
-    def reward(place: list[int], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return list(map(value, place, completion_ids))
-
-    def record(figures: dict[str, Any]) -> None:
-        with (out / "times.jsonl").open("a") as file:
-            print(json.dumps({"step": trainer.state.global_step, "s": figures["s"]}), file=file)
-
-    rows = Dataset.from_list([{"prompt": p.text, "place": n} for n, p in enumerate(prompts)])
-    settings = trl.GRPOConfig(output_dir=str(out), **peer_settings(config), **fastest(config))
-    trainer = trl.GRPOTrainer(config.model, reward, settings, rows, callbacks=[Clock(record)])
-    assert tuple(trainer.processing_class(text=prompts[0].text)["input_ids"]) == prompts[0].ids
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(out))
+def train_ours(referee: Referee, seed: int, **settings: Any) -> list[Result]:
+    quiet = {"eval": {"every": 0}, "checkpoint": {"every": 0}}
+    with TemporaryDirectory() as out, cg.Run(settings | quiet, seed=seed, out=out) as run:
+        network = run.engine.models["policy"].model.network
+        referee.start()
+        for _ in run.steps():
+            run.train_step()
+            if referee.is_over(network, run.step):
+                break
+    return referee.checks
 
 
-def held_out(model: Path, config: cg.Config) -> list[dict[str, Any]]:
-    """As the run evaluates its own weights."""
+def train_peer(referee: Referee, seed: int, batch: int, lr: float) -> list[Result]:
+    """SFT on the calls that our guides hold, with our prompts, in the order of our tasks."""
+
+    class Stop(TrainerCallback):
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            referee.start()
+
+        def on_step_end(self, _: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+            control.should_training_stop |= referee.is_over(model, state.global_step)
+
+    class Trainer(trl.SFTTrainer):
+        def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+            return dataset
+
+    example_of, rows = OfflineExamples(cg.Config(algorithm="sft"), auto).of, []
+    for task in take(assistant.tasks(held_out=False), seed, range(_PEER_EXAMPLES)):
+        (one,) = sequences_of(example_of(task), "sft")
+        labels = [i if kept else -100 for i, kept in zip(one["ids"], one["mask"], strict=True)]
+        rows.append({"input_ids": one["ids"], "labels": labels})
     with TemporaryDirectory() as out:
-        settings = {"model": model, "out": out, "precision": config.precision, "steps": 1}
-        with cg.Run(EASY_TASK | settings) as run:
-            run.collect(None, run.tasks[:1])  # A run evaluates before it first samples.
-        return RunFolder(out).episodes("eval", 0)
+        settings = {
+            **{"output_dir": out, "use_cpu": True, "bf16": False, "gradient_checkpointing": False},
+            **{"model_init_kwargs": {"dtype": torch.float32}, "optim": "adamw_torch_fused"},
+            **{"per_device_train_batch_size": batch, "learning_rate": lr, "seed": seed},
+            **{"lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"},
+            **{"max_length": None, "save_strategy": "no", "report_to": "none"},
+        }
+        data = Dataset.from_list(rows)
+        Trainer(MODEL, trl.SFTConfig(**settings), None, data, callbacks=[Stop()]).train()
+    return referee.checks
+
+
+def last_check(file: Path, train: Callable[..., list[Result]], *args: Any, **kwargs: Any) -> Result:
+    """Each run has a process of its own, and is made once."""
+    if not file.exists():
+        with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+            file.write_text(json.dumps(apart.submit(train, *args, **kwargs).result()))
+    print(json.dumps({file.stem: (checks := json.loads(file.read_text()))[-2:]}), flush=True)
+    return checks[-1]
+
+
+def best_for_peer(out: Path) -> tuple[int, float]:
+    """The batch size and rate that get furthest on the validation tasks in a fixed time."""
+
+    def trial(own: tuple[int, float]) -> float:
+        file = out / "trial-{}-{}.json".format(*own)
+        return last_check(file, train_peer, Referee(is_trial=True), 100, *own)["accuracy"]
+
+    return max(PEER_TRIALS, key=trial)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--repeats", type=int, default=4, help="of ours, with other samples")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--sides", nargs="+", choices=["ours", "trl"], default=["ours", "trl"])
+    parser.add_argument("--out", type=Path, default=Path("runs/race"))
     args = parser.parse_args()
-    out = Path("runs", f"race-{args.seed}")
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    train = partial(train_ours, order=args.seed, settings={"steps": STEPS})
-    ours = train(out / "ours", sampling=args.seed)
-    config, final = cg.Config(**ours.settings()), out / "trl" / f"checkpoint-{STEPS}"
-    if not (final / "trainer_state.json").exists():
-        train_peer(config, final.parent)
-
-    times = {line["step"]: line["s"] for line in read_lines(final.parent / "times.jsonl")}
-    start, peers = ours.episodes("eval", 0), held_out(final, config)
-    peer = {"precision": config.precision, "peer_s": sum(times.values())}
-    print(json.dumps(peer | {"peer": paired(start, peers, strict)}), flush=True)
-    for seed in range(args.seed, args.seed + args.repeats + 1):
-        run = ours if seed == args.seed else train(out / f"ours-{seed}", sampling=seed)
-        end, seconds = run.episodes("eval", STEPS), training_seconds(run.path)
-        own = {"sampling_seed": seed, "ours_s": seconds, "ours": paired(start, end, strict)}
-        print(json.dumps(own | {"ours_over_peer": paired(peers, end, strict)}), flush=True)
+    os.environ["OMP_NUM_THREADS"] = (
+        "1"  # For the runs' processes, whose seconds are the processor's.
+    )
+    args.out.mkdir(parents=True, exist_ok=True)
+    best = best_for_peer(args.out) if "trl" in args.sides else ()
+    for seed, side in product(args.seeds, args.sides):
+        train, settings = (train_peer, best) if side == "trl" else (train_ours, ())
+        last_check(args.out / f"{side}-{seed}.json", train, Referee(), seed, *settings)
 
 
 if __name__ == "__main__":

@@ -11,19 +11,65 @@ import json
 import math
 import os
 import resource
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import trl
 from datasets import Dataset
-from learning import paired, strict
-from race import MOST_BYTES, held_out, peer_settings, train_ours
+from learning import EASY_TASK, finish, paired, strict
 from transformers import AutoModelForCausalLM
 from transformers.trainer_utils import get_last_checkpoint
 
 import callgrove as cg
+from callgrove.data.order import take
 from callgrove.runs.folder import RunFolder
+
+MOST_BYTES = 12 * 2**30
+"""For each process, so that one that wants more fails, and not the machine."""
+
+
+def train_ours(out: Path, order: int, sampling: int, settings: dict[str, Any]) -> RunFolder:
+    """In a process of its own, whose memory is given back before TRL starts."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        apart.submit(_train_in_order, out, order, settings | {"seed": sampling}).result()
+    return RunFolder(out)
+
+
+def _train_in_order(out: Path, order: int, settings: dict[str, Any]) -> None:
+    """A run has one seed for both, and a repeat must change the sampling alone."""
+    with patch(
+        "callgrove.training.setup.winnable.take", lambda tasks, _, *rest: take(tasks, order, *rest)
+    ):
+        finish(out, EASY_TASK | settings)
+
+
+def peer_settings(config: cg.Config) -> dict[str, Any]:
+    optim = config.optim
+    return {
+        **{"use_cpu": True, "bf16": config.precision == "bf16", "gradient_checkpointing": False},
+        "model_init_kwargs": {"dtype": torch.float32},
+        **{"num_generations": config.group_size, "shuffle_dataset": False, "beta": 0.0},
+        "max_completion_length": config.sampling.max_tokens,
+        "temperature": config.sampling.temperature,
+        **{"optim": "adamw_torch_fused", "adam_beta2": optim.betas[1], "learning_rate": optim.lr},
+        **{"lr_scheduler_type": optim.schedule, "max_grad_norm": optim.max_grad_norm},
+        **{"max_steps": config.steps, "seed": config.seed, "report_to": "none"},
+        **{"save_steps": 4, "save_total_limit": 1},
+    }
+
+
+def held_out(model: Path, config: cg.Config) -> list[dict[str, Any]]:
+    """As the run evaluates its own weights."""
+    with TemporaryDirectory() as out:
+        settings = {"model": model, "out": out, "precision": config.precision, "steps": 1}
+        with cg.Run(EASY_TASK | settings) as run:
+            run.collect(None, run.tasks[:1])  # A run evaluates before it first samples.
+        return RunFolder(out).episodes("eval", 0)
 
 
 def replay(run: RunFolder, config: cg.Config, out: Path) -> None:
