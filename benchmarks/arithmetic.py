@@ -20,9 +20,14 @@ def of_update(network: Any, examples: Sequence[Example]) -> float:
     paths = zip(tree.paths, turns, strict=True)
     scored = {node for path, turn in paths for node in path[-len(turn.sampled_ids) :].tolist()}
     layers = (m for m in network.base_model.modules() if isinstance(m, torch.nn.Linear))
-    body = sum(layer.weight.numel() for layer in layers) * len(tree.tokens)
-    attention = 2 * sizes.width * sizes.layers * int((tree.positions + 1).sum())
-    return 6.0 * (body + attention + sizes.vocabulary * sizes.width * len(scored))
+    body = sum(map(_for_each_token, layers)) * len(tree.tokens)
+    attention = 12 * sizes.width * sizes.layers * int((tree.positions + 1).sum())
+    return float(body + attention + _for_each_token(network.get_output_embeddings()) * len(scored))
+
+
+def _for_each_token(layer: torch.nn.Linear) -> int:
+    """A frozen matrix has no gradient of its own to compute."""
+    return (6 if layer.weight.requires_grad else 4) * layer.weight.numel()
 
 
 def ceiling(device: str) -> float:

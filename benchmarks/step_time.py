@@ -86,6 +86,8 @@ def summary(pairs: list[dict[str, dict[str, float]]]) -> dict[str, Any]:
     if "peer" in pairs[0]:
         ratios = [pair["peer"]["s"] / pair["ours"]["s"] for pair in pairs]
         figures |= {"ratio": round(median(ratios), 2), "pair_ratios": [round(r, 2) for r in ratios]}
+    if "flat" in pairs[0]:
+        figures["by_the_tree"] = round(median(p["flat"]["s"] / p["ours"]["s"] for p in pairs), 2)
     if "earlier" in pairs[0]:
         gains = [round(pair["earlier"]["s"] / pair["ours"]["s"], 2) for pair in pairs]
         figures |= {"gain": median(gains), "pair_gains": gains}
@@ -100,6 +102,8 @@ def compare(model: str, args: argparse.Namespace) -> dict[str, Any]:
         if job["algorithm"] == "grpo":
             peer["sampling"] = args.peer_sampling or fastest_sampling(job | peer)
         sides["peer"] = {**job, **peer, "trainer": "trl"}
+    if args.flat:
+        sides["flat"] = {**sides["ours"], "settings": {"tree": False}}
     if args.beside:
         sides["earlier"] = {**sides["ours"], "checkout": str(args.beside.resolve())}
     steps = zip(*(steps_of(repeated(side, args.pairs)) for side in sides.values()), strict=True)
@@ -118,6 +122,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--alone", action="store_true", help="without TRL")
     parser.add_argument("--beside", type=Path, help="also time this checkout of another commit")
+    parser.add_argument("--flat", action="store_true", help="also time ours with tree=false")
     parser.add_argument("--peer-micro-batch", type=int, help="use this, and skip the tuning")
     parser.add_argument("--peer-sampling", choices=PEER_SAMPLING, help="the same")
     parser.add_argument("--json", action="store_true")
