@@ -16,6 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from callgrove.engine.learning.learner import TorchLearner
 from callgrove.engine.learning.logits import SlicedLogprobs
 from callgrove.engine.sampling import sampler
 from callgrove.models.kernels import matmul
+from callgrove.models.kernels.flash import FlashAttention
 from callgrove.models.model import Model
 from callgrove.models.tree import attention
 from callgrove.models.tree.blocks import BlockwiseAttention
@@ -54,8 +56,7 @@ _LABELLED = {
     "attention": [
         (PagedAttention, "__call__"),
         (attention, "flex"),
-        (BlockwiseAttention, "forward"),
-        (BlockwiseAttention, "backward"),
+        *product((BlockwiseAttention, FlashAttention), ("forward", "backward")),
     ],
     "the head": [
         (Model, "head"),

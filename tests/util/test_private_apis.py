@@ -155,6 +155,26 @@ def test_softmax_backward_is_autograds():
     assert torch.equal(private_apis.softmax_backward(gradient, weights.detach()), logits.grad)
 
 
+def test_layer_norm_backward_is_autograds_for_rows_with_no_mean():
+    inputs, gradient = torch.randn(2, 3, 5)
+    inputs = (inputs - inputs.mean(1, keepdim=True)).requires_grad_()
+    weight, scale = torch.randn(5, requires_grad=True), inputs.square().mean(1, True).rsqrt()
+    outputs = torch.nn.functional.layer_norm(inputs, (5,), weight, eps=0)
+    found = private_apis.layer_norm_backward(gradient, inputs, weight, scale, of_weight=True)
+    torch.testing.assert_close(found, torch.autograd.grad(outputs, (inputs, weight), gradient))
+
+
+def test_the_cpus_flash_attention_is_the_public_one_both_ways():
+    inputs = [torch.randn(1, heads, 5, 8, requires_grad=True) for heads in (4, 2, 2)]
+    mask, gradient = torch.randn(5, 5), torch.randn(1, 4, 5, 8)
+    public = torch.nn.functional.scaled_dot_product_attention
+    expected = public(*inputs, mask, scale=0.3, enable_gqa=True)
+    outputs = private_apis.cpu_flash_attention(*inputs, mask, 0.3)
+    found = private_apis.cpu_flash_attention_backward(gradient, (*inputs, *outputs), mask, 0.3)
+    torch.testing.assert_close(outputs[0], expected)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, inputs, gradient))
+
+
 def test_flash_attention_runs_on_the_meta_device():
     query = torch.empty(1, 2, 5, 16, device="meta")
     assert private_apis.flash_attention(query, query, query).shape == query.shape

@@ -15,6 +15,7 @@ from callgrove.errors import InputError
 from callgrove.models.adapter_files import base_bits, is_adapter, whole_fingerprint
 from callgrove.models.devices import keep_to_cpu_quota, pick_device, pick_dtype
 from callgrove.models.kernels.matmul import speed_up_linears
+from callgrove.models.kernels.norms import speed_up_norms
 from callgrove.models.lora import add_lora, share_base, speed_up_adapters
 from callgrove.models.media.encoder import MediaEncoder
 from callgrove.models.media.families import preprocessor_of
@@ -175,8 +176,11 @@ def load_model(
     # Dropout stays off for good: the learner's logprobs must be those that were sampled from.
     (network if ranks or bits else network.to(device)).eval()
     speed_up_linears(network)
-    if not ranks:  # On a mesh, each part of an adapter has hooks of its own.
+    if (
+        not ranks
+    ):  # On a mesh, each part of an adapter has hooks of its own, and norms may be split.
         speed_up_adapters(network)
+        speed_up_norms(network)
     if device.type == "cpu":
         heap.keep_freed()
     if config.tree:

@@ -74,6 +74,39 @@ def softmax_backward(grad_weights: Tensor, weights: Tensor) -> Tensor:
     return result
 
 
+def layer_norm_backward(
+    gradient: Tensor, inputs: Tensor, weight: Tensor, scale: Tensor, *, of_weight: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Fused, with each row's mean taken as zero. A CPU has no such kernel for RMS norm."""
+    import torch
+
+    statistics, wanted = (torch.zeros_like(scale), scale), [True, of_weight, False]
+    found = torch.ops.aten.native_layer_norm_backward(
+        gradient, inputs, weight.shape, *statistics, weight, None, wanted
+    )
+    return found[0], found[1]
+
+
+def cpu_flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+) -> tuple[Tensor, ...]:
+    """The output and each query's logsumexp, which the public function drops."""
+    import torch
+
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return tuple(kernel(query, key, value, attn_mask=mask, scale=scale))
+
+
+def cpu_flash_attention_backward(
+    gradient: Tensor, saved: tuple[Tensor, ...], mask: Tensor, scale: float
+) -> tuple[Tensor, ...]:
+    """`saved` has its three inputs and two outputs. Autograd would keep every block's keys."""
+    import torch
+
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return tuple(kernel(gradient, *saved, 0.0, False, attn_mask=mask, scale=scale))
+
+
 def flash_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The flash kernel itself. For meta tensors, the public function picks the unfused one."""
     import torch

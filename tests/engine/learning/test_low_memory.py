@@ -293,7 +293,7 @@ def test_activations_are_kept_only_where_there_is_room(tmp_path):
         free = gigabytes * 10**9
         return budgets.with_budgets(config.updated(change), device, free, training=True).kept_tokens
 
-    assert (kept(80), kept(6), kept(80, kept_tokens=0)) == (640, 0, 0)
+    assert (kept(80), kept(14), kept(6), kept(80, kept_tokens=0)) == (1024, 640, 0, 0)
     assert [kept(gigabytes, "cuda") for gigabytes in (80, 24, 5)] == [4096, 2048, 0]
     assert kept(38, "cuda", **{"lora.rank": 0}) == 0 < kept(48, "cuda", **{"lora.rank": 0})
     assert kept(80, offload_activations=True) == kept(80, **{"mesh.shard": 2}) == 0

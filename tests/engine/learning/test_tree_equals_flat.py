@@ -12,6 +12,7 @@ from callgrove.engine.learning import packing
 from callgrove.engine.learning.logits import LOGITS_PER_SLICE
 from callgrove.models.kernels import matmul
 from callgrove.models.kernels.matmul import speed_up_linears
+from callgrove.models.kernels.norms import speed_up_norms
 from callgrove.models.memory.recompute import recompute_activations
 from callgrove.models.tree import attention, blocks
 from callgrove.protocols import Needs
@@ -64,13 +65,14 @@ def by_plain_transformers(kind, examples):
 
 
 @pytest.mark.parametrize("kind", support.ARCHITECTURES)
-@given(batches(), *map(st.sampled_from, ([1, 4, 128], [50, 10**6], [0, 10**6])))
-def test_tree_and_flat_both_equal_plain_transformers(kind, examples, block, size, pairs):
+@given(batches(), *map(st.sampled_from, ([1, 4, 128], [50, 10**6], [0, 10**6])), st.booleans())
+def test_tree_and_flat_both_equal_plain_transformers(kind, examples, block, size, pairs, flash):
     expected = by_plain_transformers(kind, examples)
     turns = [turn for example in examples for turn in example.turns]
     with (
         patch.object(blocks, "block_size", lambda device: block),
         patch.object(attention, "KEPT_PAIRS", pairs),
+        patch.object(matmul, "MKL_IS_FAST", flash),
         patch.dict(LOGITS_PER_SLICE, cpu=size),
         patch("callgrove.engine.learning.logits.KEPT_LOGITS", pairs),
     ):
@@ -118,7 +120,7 @@ def behind(prefix, example):
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3-mixed"])
-@given(batches(), st.sampled_from([2, 10]), st.sampled_from([1, 10_000]))
+@given(batches(), st.sampled_from([2, 10, 30]), st.sampled_from([1, 10_000]))
 def test_shared_prefixes_keep_the_gradient(kind, examples, kept, budget):
     found = support.model(kind)
     found.kept_tokens = kept
@@ -132,21 +134,28 @@ def test_shared_prefixes_keep_the_gradient(kind, examples, kept, budget):
 
 
 @pytest.mark.parametrize("trained", ["", "layers.0.self_attn.v_proj", "layers.1.mlp"])
+@pytest.mark.parametrize(
+    ("kept", "passes"),
+    [
+        pytest.param(400, [99, 299, 299, 299], marks=support.on_cpu),
+        (180, [99, *[150] * 6, 99]),  # The prefix is too long to keep, and is computed again.
+    ],
+)
 @pytest.mark.usefixtures("cheap_passes")
-def test_micro_batches_compute_their_shared_prefix_once_and_no_branch_twice(trained):
+def test_micro_batches_compute_their_shared_prefix_once_and_no_branch_twice(trained, kept, passes):
     examples = [
         cg.Example((support.turn([1, 2] * 50, [n] * 150),), (n - 4.5,) * 150) for n in range(3, 9)
     ]
     found, rows = support.model("qwen3"), []
-    found.kept_tokens = 300
+    found.kept_tokens = kept
     for name, parameter in found.network.named_parameters():
         parameter.requires_grad_(trained in name)
     recompute_activations(found)
     norm = found.network.model.layers[0].input_layernorm
     norm.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
     metrics = support.learner(found).accumulate(examples, token_loss, Needs(reference=False))
-    assert rows == [99, 299, 299, 299, 99]
-    assert metrics["tokens/computed"] == 99 + 3 * 299
+    assert rows == passes
+    assert metrics["tokens/computed"] == 99 + sum(count for count in passes if count != 99)
     expected = by_plain_transformers("qwen3", examples)
     gradients = {name: parameter.grad for name, parameter in found.trained.items()}
     support.assert_same(gradients, {name: expected[name] for name in gradients})
@@ -186,6 +195,35 @@ def test_onednn_gives_the_same_gradient(kind, monkeypatch):
     expected = by_plain_transformers(kind, EXAMPLES)
     del expected["logprobs"]
     support.assert_same(support.gradients(found), expected)
+
+
+@support.on_cpu
+@pytest.mark.parametrize("kind", ["qwen3", "mistral-window"])  # Qwen3 also has norms on its heads.
+@pytest.mark.parametrize("trained", ["", "proj"])
+def test_fused_norms_and_attention_give_the_same_gradient(kind, trained, monkeypatch):
+    monkeypatch.setattr(matmul, "MKL_IS_FAST", True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    found, plain = support.model(kind), support.model(kind, tree=False)
+    for subject in (found, plain):
+        torch.manual_seed(0)
+        for name, parameter in subject.network.named_parameters():
+            parameter.requires_grad_(trained in name)
+            if "norm" in name:
+                parameter.data.normal_()
+    speed_up_norms(found.network)
+    with torch.profiler.profile() as profile:
+        support.learner(found).accumulate(EXAMPLES, token_loss, Needs(reference=False))
+    names = {event.name for event in profile.events()}
+    assert {"_RMSNormBackward", "FlashAttentionBackward"} <= names
+    assert "RsqrtBackward0" not in names
+    support.learner(plain).accumulate(EXAMPLES, token_loss, Needs(reference=False))
+    support.assert_same(*({k: p.grad for k, p in one.trained.items()} for one in (found, plain)))
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "olmo2", "phi"])
+def test_a_norm_that_is_not_llamas_is_left_alone(kind):
+    speed_up_norms(network := support.network(kind))
+    assert not any("forward" in vars(module) for module in network.modules())
 
 
 @pytest.mark.parametrize(

@@ -192,12 +192,13 @@ class TorchLearner:
         self, examples: Sequence[Example], prefix_tokens: int, objective: Objective
     ) -> None:
         model, prefix = self.model, None
-        batches = micro_batches(
-            model, examples, objective, self._budget, self._batch_end(), prefix_tokens
-        )
+        # A short prefix keeps its activations, out of those that the micro-batches may keep.
+        keep = self._pass_factor == 1 and 2 * prefix_tokens <= model.kept_tokens
+        end = self._batch_end() - (prefix_tokens if keep else 0)
+        batches = micro_batches(model, examples, objective, self._budget, end, prefix_tokens)
         if prefix_tokens:
             first = examples[0].turns[0]
-            prefix = SharedPrefix(model, first, input_ids(first), prefix_tokens)
+            prefix = SharedPrefix(model, first, input_ids(first), prefix_tokens, keep=keep)
         run = partial(run_passes, model, entropy_gradient=objective.entropy_gradient, prefix=prefix)
         run([one for batch in batches for one in batch.first_passes()], training=False)
         run([one for batch in batches for one in batch.training_passes()], training=True)

@@ -23,16 +23,19 @@ from callgrove.records import Turn
 class SharedPrefix:
     """The first `length` ids of a turn's `sequence`. None of them may predict a sampled id."""
 
-    def __init__(self, model: Model, turn: Turn, sequence: Ids, length: int) -> None:
+    def __init__(self, model: Model, turn: Turn, sequence: Ids, length: int, *, keep: bool) -> None:
+        """`keep` its activations until `backward`, which otherwise computes them again."""
         self.length, self._model, self._turn = length, model, turn
         self._chain = build_tree([sequence[:length]])
         self._rotary = model.positions(sequence)[..., :length]
-        with torch.no_grad():
-            # In fp32 at any precision, since their gradients are sums over the micro-batches.
-            self._cached = {
-                layer: {name: part.float().requires_grad_() for name, part in parts.items()}
-                for layer, parts in self._carried().items()
-            }
+        with torch.set_grad_enabled(keep):
+            carried = self._carried()
+        self._kept = carried if keep else None
+        # In fp32 at any precision, since their gradients are sums over the micro-batches.
+        self._cached = {
+            layer: {name: part.detach().float().requires_grad_() for name, part in parts.items()}
+            for layer, parts in carried.items()
+        }
         self.states: States = {length - 1: self._cached}
 
     def prepend(self, layer: int, key_NHD: Tensor, value_NHD: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,10 +44,9 @@ class SharedPrefix:
         return torch.cat([keys, key_NHD]), torch.cat([values, value_NHD])
 
     def backward(self) -> None:
-        """Compute the prefix again and backpropagate, which saves keeping its activations."""
         terms = [
             (part * cached.grad).sum()
-            for layer, parts in self._carried().items()
+            for layer, parts in (self._kept or self._carried()).items()
             for part, cached in zip(parts.values(), self._cached[layer].values(), strict=True)
             if part.requires_grad and cached.grad is not None
         ]

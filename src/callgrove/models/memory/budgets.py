@@ -25,7 +25,9 @@ _SHARE = 0.4
 """The share of spare memory that each of the two budgets may take. The estimates are rough."""
 _LARGEST = {"cpu": (4096, 16384), "mps": (4096, 16384), "cuda": (16384, 262144)}
 """The tokens in a micro-batch and in the cache past which little speed is gained."""
-_MOST_KEPT = {"cpu": 640, "mps": 640, "cuda": 4096}
+_MOST_KEPT = {"cpu": 1024, "mps": 1024, "cuda": 4096}
+_FEWEST_KEPT = 640
+"""A CPU's micro-batches end at this count, so fewer would shrink them."""
 _counts: dict[str, int] = {}
 """Parameter counts by config, since building even an empty 72B takes a third of a second."""
 
@@ -193,8 +195,8 @@ def kept_tokens(config: Config, architecture: Any, spare: float, device: str) ->
         return 0
     sizes, most = Dimensions.of(architecture), _MOST_KEPT[device]
     room, each = _SHARE * spare, sizes.layers * sizes.in_layer
-    if device != "cuda":  # A CPU's micro-batches end at this count, so a few would shrink them.
-        return most if most * each <= room else 0
+    if device != "cuda":
+        return next((count for count in (most, _FEWEST_KEPT) if count * each <= room), 0)
     if config.precision == "bf16":
         each //= 2
         if not config.lora.rank:  # A kept layer also holds its trained matrices, cast.

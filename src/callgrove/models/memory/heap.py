@@ -8,9 +8,12 @@ import platform
 
 import psutil
 
-SLACK = 256 * 2**20
-"""The bytes of freed memory that may stay resident."""
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From malloc.h.
+
+
+def slack(in_use: int) -> int:
+    """The bytes of freed memory that may stay resident."""
+    return max(256 * 2**20, in_use // 6)
 
 
 class Heap:
@@ -25,7 +28,7 @@ class Heap:
             self._libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)  # The most that it takes.
 
     def trim_if_grown(self) -> None:
-        if self._libc and _resident() > self._most_in_use + SLACK:
+        if self._libc and _resident() > self._most_in_use + slack(self._most_in_use):
             self.trim()
 
     def trim(self) -> None:

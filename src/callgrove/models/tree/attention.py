@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from callgrove.models.kernels.flash import FlashAttention, suits_flash
 from callgrove.models.parallel.ranks import local
 from callgrove.models.tree.blocks import BlockwiseAttention, block_size, blocks_of
 from callgrove.models.tree.flex import SMALLEST_HEAD, FlexMasks, flex
@@ -63,9 +64,10 @@ def tree_layout(
     runs = partial(runs_of, tree, nodes, least=block_size(device))
     recurrence = cache(lambda: Recurrence(list(runs()), device, states or {}))
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        output: Tensor = BlockwiseAttention.apply(blocks, scoring, query, key, value, scoring.sinks)  # type: ignore[no-untyped-call]
-        return output
+    def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Any:
+        if suits_flash(query, key, value, scoring):
+            return FlashAttention.apply(blocks, scoring, query, key, value)  # type: ignore[no-untyped-call]
+        return BlockwiseAttention.apply(blocks, scoring, query, key, value, scoring.sinks)  # type: ignore[no-untyped-call]
 
     return Layout(attend, flex=masks, recur=lambda *layer: recurrence()(*layer))
 

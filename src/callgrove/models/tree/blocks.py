@@ -38,6 +38,11 @@ class Block:
             self._masks[window] = torch.where(visible_QK, 0.0, -torch.inf).to(dtype)
         return self._masks[window]
 
+    def gathered(self, key_KHD: Tensor, value_KHD: Tensor) -> tuple[Tensor, Tensor]:
+        """Its own keys and values, as [1, H, K, D]."""
+        key, value = (whole.index_select(0, self.keys_K) for whole in (key_KHD, value_KHD))
+        return key.transpose(0, 1)[None], value.transpose(0, 1)[None]
+
 
 def block_size(device: torch.device) -> int:
     """Queries per block. A CPU pays for masked pairs; an accelerator pays for each launch."""
@@ -73,10 +78,7 @@ class BlockwiseAttention(torch.autograd.Function):
         _, heads, length, _ = query.shape
         output = query.new_empty((1, length, heads, value_KHD.shape[-1]))
         for block in blocks():
-            key, value = (
-                whole.index_select(0, block.keys_K).transpose(0, 1)[None]
-                for whole in (key_KHD, value_KHD)
-            )
+            key, value = block.gathered(key_KHD, value_KHD)
             mask_QK = block.mask(scoring.window, query.dtype)
             attended = scoring.attend(query[:, :, block.queries], key, value, mask_QK)
             output[:, block.queries] = attended.transpose(1, 2)
@@ -118,7 +120,7 @@ def _gradients(
     mask_QK: Tensor,
     scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
-    """The backward pass of one head of keys. On a CPU it is twice as fast as the fused one."""
+    """The backward pass of one head of keys. On AMD's CPUs it is twice as fast as flash's."""
     gradient, query = grad_GQD.flatten(0, 1), query_GQD.flatten(0, 1)
     logits = scoring.capped(product(query, key_KD))
     slopes = 1 - (logits / scoring.cap) ** 2 if scoring.cap else None

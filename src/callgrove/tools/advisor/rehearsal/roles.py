@@ -161,7 +161,8 @@ def _on_device(parts: Parts, config: Config, model: Model) -> Parts:
     if model.trained and model.adapter is None and not model.ranks:
         # A CPU adds to this gradient in place, and makes no second one.
         activations = max(0, activations - embeddings.weight.nbytes)
-    return parts | {"activations": activations, "heap": min(heap.SLACK, activations)}
+    parts = parts | {"activations": activations}
+    return parts | {"heap": min(heap.slack(int(sum(parts.values()))), activations)}
 
 
 def _largest_batch(config: Config, work: Workload, vocabulary: int) -> list[Example]:
