@@ -1,5 +1,7 @@
 """Training time to 80% held-out accuracy on the built-in task: callgrove's defaults beside TRL.
 
+TRL's fastest way there is SFT, so this compares recipes as well as trainers. Both run in fp32.
+
     pip install -c constraints.txt -e '.[bench]'
     python benchmarks/race.py
 
@@ -76,9 +78,9 @@ class Referee:
     def start(self) -> None:
         self._started = time.process_time()
 
-    def is_over(self, network: Any, step: int) -> bool:
+    def is_over(self, network: Any, step: int, *, is_last: bool = False) -> bool:
         self._seconds += time.process_time() - self._started
-        if is_due := self._seconds >= self._due:
+        if is_due := is_last or self._seconds >= self._due:
             found = accuracy(network, self._tasks, self._hopeless)
             self.checks.append({"step": step, "s": round(self._seconds, 1), "accuracy": found})
             self._due = self._seconds * GROWTH
@@ -86,14 +88,14 @@ class Referee:
         return is_due and (found >= GOAL or self._seconds >= self._most)
 
 
-def train_ours(referee: Referee, seed: int, **settings: Any) -> list[Result]:
-    quiet = {"eval": {"every": 0}, "checkpoint": {"every": 0}}
-    with TemporaryDirectory() as out, cg.Run(settings | quiet, seed=seed, out=out) as run:
+def train_ours(referee: Referee, seed: int) -> list[Result]:
+    settings = {"precision": "fp32", "eval.every": 0, "checkpoint.every": 0}
+    with TemporaryDirectory() as out, cg.Run(settings, seed=seed, out=out) as run:
         network = run.engine.models["policy"].model.network
         referee.start()
         for _ in run.steps():
             run.train_step()
-            if referee.is_over(network, run.step):
+            if referee.is_over(network, run.step, is_last=run.step == run.config.steps):
                 break
     return referee.checks
 
@@ -135,7 +137,9 @@ def last_check(file: Path, train: Callable[..., list[Result]], *args: Any, **kwa
     if not file.exists():
         with ProcessPoolExecutor(1, get_context("spawn")) as apart:
             file.write_text(json.dumps(apart.submit(train, *args, **kwargs).result()))
-    print(json.dumps({file.stem: (checks := json.loads(file.read_text()))[-2:]}), flush=True)
+    checks = json.loads(file.read_text())
+    line = {"run": file.stem, "reached": checks[-1]["accuracy"] >= GOAL, "checks": checks[-2:]}
+    print(json.dumps(line), flush=True)
     return checks[-1]
 
 

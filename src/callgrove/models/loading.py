@@ -176,9 +176,7 @@ def load_model(
     # Dropout stays off for good: the learner's logprobs must be those that were sampled from.
     (network if ranks or bits else network.to(device)).eval()
     speed_up_linears(network)
-    if (
-        not ranks
-    ):  # On a mesh, each part of an adapter has hooks of its own, and norms may be split.
+    if not ranks:  # On a mesh, an adapter's parts have hooks of their own, and norms are split.
         speed_up_adapters(network)
         speed_up_norms(network)
     if device.type == "cpu":

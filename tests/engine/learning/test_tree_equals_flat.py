@@ -161,6 +161,19 @@ def test_micro_batches_compute_their_shared_prefix_once_and_no_branch_twice(trai
     support.assert_same(gradients, {name: expected[name] for name in gradients})
 
 
+@support.on_cpu
+@pytest.mark.usefixtures("cheap_passes")
+def test_a_kept_prefix_counts_against_kept_tokens():
+    examples = [cg.Example((support.turn([1, 2] * 50, [n] * 150),), (1.0,) * 150) for n in (3, 4)]
+    found, rows = support.model("qwen3"), []
+    found.kept_tokens = 200
+    recompute_activations(found)
+    norm = found.network.model.layers[0].input_layernorm
+    norm.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
+    support.learner(found, 150).accumulate(examples, token_loss, Needs(reference=False))
+    assert (rows, found.kept_tokens) == ([99, *[150] * 4], 200)
+
+
 EXAMPLES = [
     cg.Example((support.turn([1, 2, 3, 4, 5], [6, n, 7, 8]),), (n - 1.5,) * 4) for n in (1, 2)
 ]

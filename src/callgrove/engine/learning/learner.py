@@ -159,7 +159,8 @@ class TorchLearner:
         learned = active(examples, needs)
         with gradients_in_place(model):
             for prefix_tokens, sharing in self._by_shared_prefix(learned):
-                self._backpropagate(sharing, prefix_tokens, objective)
+                with self._making_room_for(prefix_tokens) as keep:
+                    self._backpropagate(sharing, prefix_tokens, objective, keep_prefix=keep)
         if model.ranks:
             mesh.sum_gradients(model, model.ranks)
         # The guard on the sampler runs even with nothing to learn. Every rank must join in it.
@@ -188,17 +189,31 @@ class TorchLearner:
         kept = self.model.kept_tokens
         return self._budget if kept and self._pass_factor > 1 else kept
 
+    @contextmanager
+    def _making_room_for(self, prefix_tokens: int) -> Iterator[bool]:
+        """Whether a prefix keeps its activations, which then count against `kept_tokens`."""
+        kept = self.model.kept_tokens
+        # Where micro-batches fill their budget, they would only recompute as much instead.
+        fits = 2 * prefix_tokens <= kept and self._batch_end() == kept
+        self.model.kept_tokens -= prefix_tokens if fits else 0
+        try:
+            yield fits
+        finally:
+            self.model.kept_tokens = kept
+
     def _backpropagate(
-        self, examples: Sequence[Example], prefix_tokens: int, objective: Objective
+        self,
+        examples: Sequence[Example],
+        prefix_tokens: int,
+        objective: Objective,
+        *,
+        keep_prefix: bool,
     ) -> None:
-        model, prefix = self.model, None
-        # A short prefix keeps its activations, out of those that the micro-batches may keep.
-        keep = self._pass_factor == 1 and 2 * prefix_tokens <= model.kept_tokens
-        end = self._batch_end() - (prefix_tokens if keep else 0)
+        model, prefix, end = self.model, None, self._batch_end()
         batches = micro_batches(model, examples, objective, self._budget, end, prefix_tokens)
         if prefix_tokens:
             first = examples[0].turns[0]
-            prefix = SharedPrefix(model, first, input_ids(first), prefix_tokens, keep=keep)
+            prefix = SharedPrefix(model, first, input_ids(first), prefix_tokens, keep=keep_prefix)
         run = partial(run_passes, model, entropy_gradient=objective.entropy_gradient, prefix=prefix)
         run([one for batch in batches for one in batch.first_passes()], training=False)
         run([one for batch in batches for one in batch.training_passes()], training=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from callgrove.models.kernels import matmul
 from callgrove.models.tree.blocks import Block
@@ -33,22 +34,22 @@ class FlashAttention(torch.autograd.Function):
         key_KHD: Tensor,
         value_KHD: Tensor,
     ) -> Tensor:
-        # With tokens first, so that the next layer keeps this same memory.
-        output = query.new_empty(query.transpose(1, 2).shape).transpose(1, 2)
-        logsumexp = query.new_empty(query.shape[:-1])
+        result = query.new_empty(query.transpose(1, 2).shape)
+        output, logsumexp = result.transpose(1, 2), query.new_empty(query.shape[:-1])
         for block in blocks():
             own, mask_QK = block.queries, block.mask(scoring.window, query.dtype)
             output[:, :, own], logsumexp[:, :, own] = cpu_flash_attention(
                 query[:, :, own], *block.gathered(key_KHD, value_KHD), mask_QK, scoring.scale
             )
-        ctx.save_for_backward(query, key_KHD, value_KHD, output, logsumexp)
+        ctx.save_for_backward(query, key_KHD, value_KHD, result, logsumexp)
         ctx.blocks, ctx.scoring = blocks, scoring
-        return output.transpose(1, 2)
+        return result
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
-        query, key_KHD, value_KHD, output, logsumexp = ctx.saved_tensors
-        grad_query = torch.empty_like(query)
+        query, key_KHD, value_KHD, result, logsumexp = ctx.saved_tensors
+        output, grad_query = result.transpose(1, 2), torch.empty_like(query)
         grad_key, grad_value = key_KHD.new_zeros(2, *key_KHD.shape)
         for block in ctx.blocks():
             own, mask_QK = block.queries, block.mask(ctx.scoring.window, query.dtype)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from callgrove.util.private_apis import layer_norm_backward
@@ -42,6 +43,7 @@ class _RMSNorm(torch.autograd.Function):
         return (inputs_ND * scale_N1).mul_(weight_D)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient_ND: Any) -> tuple[Tensor | None, ...]:
         inputs_ND, weight_D, scale_N1 = ctx.saved_tensors
         grad_inputs, grad_weight = layer_norm_backward(
