@@ -93,9 +93,9 @@ def train_ours(referee: Referee, seed: int) -> list[Result]:
     with TemporaryDirectory() as out, cg.Run(settings, seed=seed, out=out) as run:
         network = run.engine.models["policy"].model.network
         referee.start()
-        for _ in run.steps():
+        for step, _ in enumerate(run.steps(), 1):
             run.train_step()
-            if referee.is_over(network, run.step, is_last=run.step == run.config.steps):
+            if referee.is_over(network, step, is_last=step == run.config.steps):
                 break
     return referee.checks
 
