@@ -27,9 +27,13 @@ ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 FLOORS = dict(dependency.split(">=") for dependency in PROJECT["dependencies"])
 MAIN_JOB = "train steps=1 tasks_per_step=1 data.held_out=2 lora.rank=2".split()
+TREE_TESTS = "tests/engine/learning/test_tree_equals_flat.py"
 OLDEST_TESTS = ["tests/training/test_training.py", "tests/data", "tests/chat/test_parsing.py"]
-NEWEST_TESTS = ["tests/util/test_private_apis.py", "tests/engine/learning/test_tree_equals_flat.py"]
+OLDEST_TESTS += [TREE_TESTS]
+NEWEST_TESTS = ["tests/util/test_private_apis.py", TREE_TESTS]
 IMPORTS = {
+    "audio": "soundfile, soxr",
+    "browser": "miniwob, playwright.async_api",
     "envs": "gymnasium, omegaconf, reasoning_gym, skyrl_gym, textarena, websockets",
     "export": "callgrove.tools.exporting.gguf_vocabulary, callgrove.tools.exporting.gguf_weights",
     "hub": "datasets",
@@ -44,6 +48,10 @@ IMPORTS = {
 }
 IMPORTS |= {
     "all": ", ".join(IMPORTS.values()),
+    "alfworld": "alfworld.agents.environment.alfred_tw_env",
+    "embodied": "minigrid.utils.baby_ai_bot, textworld",
+    "swe": "swebench.harness.grading, swebench.harness.utils",
+    "tau2": "addict, deepdiff, dotenv, loguru, pandas, toml",
     "verifiers": "verifiers.v1",
     "bench": "bitsandbytes, gguf, matplotlib, PIL.Image, trl",
     "dev": "hypothesis, importlinter, mypy, playwright, pytest, ruff, schemathesis, trl, xdist",
@@ -153,7 +161,7 @@ def oldest(args: argparse.Namespace) -> None:
     run(*UV_INSTALL, args.torch, build(), *pins)
     print(*(f"{name}=={version}" for name, version in installed().items()))
     main_job(args)
-    run(*UV_INSTALL, args.torch, *pins, "pytest", "hypothesis")
+    run(*UV_INSTALL, args.torch, *pins, "pytest", "hypothesis", "pillow")
     tests = [ROOT / path for path in args.names or OLDEST_TESTS]
     # That test needs the `hub` extra, which would lift pyarrow off its floor.
     core_only = ["-k", "not hugging_face_datasets"]

@@ -236,3 +236,8 @@ def test_what_is_imported_at_the_start_is_declared(at_the_start):
 def test_the_drills_watch_methods_that_exist():
     phases = runpy.run_path(str(support.ROOT / "checks/trials.py"))["PHASES"]
     assert [phase for phase, (owner, name) in phases.items() if not hasattr(owner, name)] == []
+
+
+def test_the_install_checks_know_every_extra():
+    checks = runpy.run_path(str(support.ROOT / "checks/install.py"))
+    assert checks["IMPORTS"].keys() == checks["PROJECT"]["optional-dependencies"].keys()
