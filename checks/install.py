@@ -163,8 +163,8 @@ def oldest(args: argparse.Namespace) -> None:
     main_job(args)
     run(*UV_INSTALL, args.torch, *pins, "pytest", "hypothesis", "pillow")
     tests = [ROOT / path for path in args.names or OLDEST_TESTS]
-    # That test needs the `hub` extra, which would lift pyarrow off its floor.
-    core_only = ["-k", "not hugging_face_datasets"]
+    # Those need extras, and `hub` would lift pyarrow off its floor.
+    core_only = ["-k", "not hugging_face_datasets and not math_small_decimals"]
     run(*PYTEST, *core_only, *tests)
 
 
