@@ -57,11 +57,13 @@ def steps_of(job: Job) -> Iterator[dict[str, float]]:
     """Figures of each step but the first. Between them, the trainer waits and uses no core."""
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
         (file := Path(scratch, "job.json")).write_text(json.dumps(job))
-        checkout = Path(job.get("checkout") or Path(__file__).resolve().parents[1])
-        command = [sys.executable, checkout / "benchmarks/trainers.py", file]
-        env = dict(os.environ)
+        command = [sys.executable, Path(__file__).with_name("trainers.py"), file]
+        # torch.set_num_threads would make every side's attention slower than its users'.
+        env = os.environ | dict.fromkeys(
+            ("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(job["threads"])
+        )
         if "checkout" in job:
-            paths = str(checkout / "src"), env.get("PYTHONPATH")
+            paths = str(Path(job["checkout"], "src")), env.get("PYTHONPATH")
             env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if job["trainer"] != "callgrove" or "checkout" in job:
             env.pop("GOMP_SPINCOUNT", None)  # Importing this callgrove has set it.

@@ -195,7 +195,8 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
+    if args.threads != torch.get_num_threads():  # It slows attention, unlike OMP_NUM_THREADS.
+        torch.set_num_threads(args.threads)
     add_labels()
     with tempfile.TemporaryDirectory() as folder:
         if args.size:

@@ -25,7 +25,8 @@ def peak_gb(device: str = "cpu") -> float:
 
 def main() -> None:
     job, results = json.loads(Path(sys.argv[1]).read_text()), sys.stdout
-    torch.set_num_threads(job["threads"])
+    if "checkout" in job:
+        sys.path.insert(0, str(Path(job["checkout"], "benchmarks")))
 
     def report(figures: dict[str, Any]) -> None:
         print(json.dumps({"peak_gb": peak_gb(job["device"]), **figures}), file=results, flush=True)

@@ -31,7 +31,7 @@ from callgrove.training.results import Result
 from callgrove.training.run import STOP, Run
 from callgrove.training.standalone import evaluate, load_tasks
 from callgrove.util.secrets import strike_in_logs as _strike_in_logs
-from callgrove.util.threads import spin_briefly as _spin_briefly
+from callgrove.util.threads import prepare_torchs_threads as _prepare_torchs_threads
 
 __all__ = [
     "STOP",
@@ -85,7 +85,7 @@ def _load_index(model: str) -> _Index:
 _rollouts.EpisodeRuntime.make_endpoint = _make_endpoint
 _ToolRetriever.load_index = _load_index
 _ToolRetriever.trained_keys_of = _trained_keys_of
-_spin_briefly()
+_prepare_torchs_threads()
 _strike_in_logs()
 # The records lie below the code that can show them in a notebook.
 Episode._repr_html_ = _display.episode  # type: ignore[attr-defined]

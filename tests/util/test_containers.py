@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from callgrove.models import devices
+from callgrove.util import threads
 from callgrove.util.containers import cpu_quota
 
 V1 = {"cpu/job/cpu.cfs_period_us": "100000\n"}
@@ -38,6 +39,20 @@ def test_torch_keeps_to_the_quota_unless_the_user_has_chosen(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     devices.keep_to_cpu_quota()
     assert chosen == [2]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    devices.keep_to_cpu_quota()
+    assert chosen == [2]
+
+
+def test_the_quota_is_set_before_torch_is_imported(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(threads, "cpu_quota", lambda: 1)
+    threads.prepare_torchs_threads()
+    assert "OMP_NUM_THREADS" not in os.environ  # Too late, so it is left to loading.
+    monkeypatch.delitem(sys.modules, "torch")
+    threads.prepare_torchs_threads()
+    assert os.environ["OMP_NUM_THREADS"] == "1"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only there does torch use GNU OpenMP")

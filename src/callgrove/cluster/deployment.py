@@ -40,6 +40,7 @@ from callgrove.models.memory.budgets import holds_reference, with_budgets
 from callgrove.models.parallel.mesh_fit import check_parallelism
 from callgrove.protocols import CRITIC, Learner, Loss, Sampler
 from callgrove.records import MAIN
+from callgrove.util.containers import cpu_quota
 
 _log = logging.getLogger(__name__)
 _ENGINES = {"builtin": BuiltinReplica, "vllm": VllmServer, "sglang": SglangServer}
@@ -261,6 +262,8 @@ class Deployment:
         rivals = [*slots.learner, *slots.samplers] if self.config.staleness else peers
         threads = machine.cores // max(1, sum(other.machine == slot.machine for other in rivals))
         given = None if self.config.cluster.on_ray else os.environ.get("OMP_NUM_THREADS")
+        if given == str(cpu_quota()):  # That is the whole container's, which the workers share.
+            given = None
         env = {
             **machine.env,
             "CUDA_VISIBLE_DEVICES": ",".join(machine.gpus[place] for place in slot.gpus),

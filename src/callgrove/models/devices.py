@@ -23,9 +23,10 @@ def pick_device(wanted: str) -> torch.device:
 
 
 def keep_to_cpu_quota() -> None:
-    """torch counts the machine's cores, and threads beyond a container's quota stall the rest."""
-    if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()):
-        torch.set_num_threads(min(quota, torch.get_num_threads()))
+    """For a torch that was imported first. Threads beyond a container's quota stall the rest."""
+    quota = None if "OMP_NUM_THREADS" in os.environ else cpu_quota()
+    if quota and quota < torch.get_num_threads():
+        torch.set_num_threads(quota)
 
 
 def pick_dtype(wanted: str, device: torch.device) -> torch.dtype:

@@ -81,10 +81,11 @@ def usable_cores() -> int:
     return min(cores or 1, cpu_quota() or sys.maxsize)
 
 
-def spin_briefly() -> None:
-    """Have torch's threads sleep soon when they wait. It holds only if torch is not yet imported.
-
-    Beside other programs, a thread that spins uses up its turn while the one it waits for has none.
-    """
+def prepare_torchs_threads() -> None:
+    """Set what torch reads once, as it is imported."""
+    # Setting the count later makes attention on a CPU nearly twice as slow.
+    if "torch" not in sys.modules and cpu_quota() == usable_cores() < (os.cpu_count() or 1):
+        os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
+    # Beside other programs, a thread that spins uses up its turn while the one it awaits has none.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
