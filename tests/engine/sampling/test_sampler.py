@@ -149,6 +149,13 @@ def test_guesses_that_fail_are_soon_given_up():
 
 
 @support.on_cpu
+def test_no_row_drafts_unless_half_of_them_can():
+    repeating = (as_text([*range(9), *range(8)]), 1)
+    new = [(as_text(range(start, start + 9)), 1) for start in (10, 20)]
+    assert Drafter().drafts([repeating, new[0]]) == {repeating: [8], new[0]: []}
+    assert Drafter().drafts([repeating, *new]) == {}
+
+
 def test_shared_prefixes_and_samples_that_agree_are_computed_once(no_drafts):
     subject = support.model()
     counts = tokens_computed(subject)

@@ -5,7 +5,7 @@ each guess against the token that it draws, so drafts change the time and never 
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 MOST_TOKENS = 12
 STEP_TOKENS = 32
@@ -31,6 +31,12 @@ class Drafter:
         self._replies: dict[str, str] = {}
         """What a reply went on with, after each run of tokens."""
         self._tried, self._right = Counter[Source](), Counter[Source]()
+
+    def drafts(self, rows: Collection[tuple[str, int]]) -> dict[tuple[str, int], list[int]]:
+        """For each distinct text and room, or for none: few drafts would not save a step."""
+        drafts = {row: self.draft(*row, len(rows)) for row in rows}
+        with_room = [draft for (_, room), draft in drafts.items() if room]
+        return drafts if 2 * sum(map(bool, with_room)) >= len(with_room) else {}
 
     def draft(self, text: str, room: int, rows: int) -> list[int]:
         """At most `room` tokens to follow `text`, which is one of so many distinct `rows`."""

@@ -48,6 +48,12 @@ class _Job:
         self.priority = sort_key(self.request.prompt_ids), self.request.seed
         """Orders the queue, so that arrival has no effect and similar prompts join together."""
 
+    @property
+    def room(self) -> int:
+        """For a draft. A listener may end the reply at any token, and is asked between steps."""
+        is_open = self.text and not self.request.listener
+        return min(MOST_TOKENS, self.row.limit - len(self.row.tokens) - 1) if is_open else 0
+
     def follows_draft(self, depth: int) -> bool:
         """Whether its newest token is the draft's at this depth, and the reply goes on."""
         token = self.row.tokens[-1]
@@ -179,16 +185,10 @@ class BuiltinSampler:
             self._append_tokens([job for job, _ in going], own, [places[row] for _, row in going])
 
     def _draft(self, drafter: Drafter, jobs: list[_Job]) -> None:
-        drafts: dict[tuple[str, int], list[int]] = {}
-        rows = len({job.text for job in jobs})
+        drafts = drafter.drafts({(job.text, job.room) for job in jobs})
         for job in jobs:
-            # A listener may end the reply at any token, and is asked only between steps.
-            is_open = job.text and not job.request.listener
-            room = min(MOST_TOKENS, job.row.limit - len(job.row.tokens) - 1) if is_open else 0
-            if (job.text, room) not in drafts:
-                drafts[job.text, room] = drafter.draft(job.text, room, rows)
-            forced = job.cursor.forced()[:room] if job.cursor and room else []
-            draft = drafts[job.text, room]
+            forced = job.cursor.forced()[: job.room] if job.cursor and job.room else []
+            draft = drafts.get((job.text, job.room), [])
             job.row.draft = draft if draft[: len(forced)] == forced else forced
 
     def _append_tokens(self, jobs: list[_Job], logits: Tensor, rows: list[int]) -> None:
