@@ -54,14 +54,14 @@ def test_batches_end_at_the_kept_tokens_unless_that_would_repeat_a_long_prefix()
 
 @pytest.mark.parametrize(
     ("device", "prompt", "budget", "passes"),
-    [("cpu", 100, 1000, 5), ("cuda", 100, 1000, 1), ("cuda", 100, 500, 2), ("cuda", 1500, 400, 4)],
+    [("cpu", 100, 1000, 7), ("cuda", 100, 1000, 1), ("cuda", 100, 500, 2), ("cuda", 1500, 400, 4)],
 )
 def test_a_gpu_takes_few_passes_and_only_a_long_prefix_apart(
     device, prompt, budget, passes, monkeypatch
 ):
     monkeypatch.setitem(PASS_FACTORS, support.DEVICE, PASS_FACTORS[device])
     model, seen = support.model(), []
-    model.kept_tokens = 300
+    model.kept_tokens = 300  # On a CPU, the kept prompt leaves room for one reply in a pass.
     model.network.get_input_embeddings().register_forward_hook(lambda *_: seen.append(1))
     examples = [example([n] * 130, 1.0, [7] * prompt) for n in range(6)]
     support.learner(model, budget).accumulate(examples, reinforce, PLAIN)
